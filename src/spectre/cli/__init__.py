@@ -1,0 +1,41 @@
+"""The `spectre` command. Heavy imports wait inside each command, so that --help is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from spectre import __version__
+from spectre.cli.demo import demo
+from spectre.cli.keygen import keygen
+from spectre.cli.serve import serve
+from spectre.errors import SetupError
+from spectre.logs import configure_logging
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(demo)
+app.command()(keygen)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Serve a language model, with a small one drafting for it over the network."""
+
+
+def main() -> None:
+    configure_logging()
+    try:
+        app(prog_name="spectre")
+    except SetupError as error:
+        sys.exit(f"Error: {error}")

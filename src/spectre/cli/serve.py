@@ -1,0 +1,31 @@
+"""`spectre serve`."""
+
+import contextlib
+
+import typer
+
+from spectre.cli.flags import with_settings
+from spectre.settings import Settings
+
+
+@with_settings
+def serve(settings: Settings) -> None:
+    """Serve a model to OpenAI clients. --drafter borrows a small model; --lend lends this one."""
+    import uvloop
+
+    from spectre.api import server
+    from spectre.checkpoint import open_checkpoint
+    from spectre.link import address, keys
+
+    # A mistake in a flag should not have to wait for a download.
+    for text in (*settings.drafter, *([settings.lend] if settings.lend is not None else [])):
+        address.checked(text, settings)
+    if settings.link_key is not None:
+        keys.load_key(settings.link_key, lending=bool(settings.lend))
+    with server.bind(settings) as listener, contextlib.suppress(KeyboardInterrupt):
+        checkpoint = open_checkpoint(settings.model)
+        draft = None
+        if settings.draft_model and settings.borrows:
+            draft = open_checkpoint(settings.draft_model)
+        if not uvloop.run(server.serve(settings, listener, checkpoint, draft)):
+            raise typer.Exit(1)

@@ -1,0 +1,77 @@
+"""What passes between the HTTP process and the engine's: commands in, one report a round out."""
+
+from typing import Literal
+
+import msgspec
+
+from spectre.core.lender import Terms
+from spectre.core.messages import Sampling
+
+Finish = Literal["stop", "length", "error"]
+
+
+class Submit(msgspec.Struct, tag=True):
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = msgspec.field(default_factory=Sampling)
+    ignore_eos: bool = False
+    logit_bias: dict[int, float] = {}
+    grammar: str | None = None
+    speculate: bool = True
+
+
+class Abort(msgspec.Struct, tag=True):
+    id: int
+
+
+class SetTerms(msgspec.Struct, tag=True):
+    terms: Terms
+
+
+Command = Submit | Abort | SetTerms
+
+
+class Output(msgspec.Struct, array_like=True, gc=False):
+    id: int
+    tokens: list[int]
+    accepted: int = 0  # how many of the first tokens were drafts
+    finish: Finish | None = None
+    error: str = ""
+
+
+class Stats(msgspec.Struct):
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    request_rounds: int = 0
+    rollbacks: int = 0
+    rounds: dict[str, int] = {}
+    borrowed_sessions: int = 0
+    drafters: dict[str, bool] = {}
+    lent_sessions: int = 0
+    lent_seconds: float = 0.0
+
+
+class Report(msgspec.Struct, tag=True):
+    outputs: list[Output]
+    stats: Stats
+
+
+class Ready(msgspec.Struct, tag=True):
+    window: int
+    vocab_size: int
+
+
+class Failed(msgspec.Struct, tag=True):
+    reason: str
+
+
+Event = Report | Ready | Failed

@@ -1,0 +1,33 @@
+"""The noise that target and drafter share. Its bits are part of the protocol."""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MASK = 0xFFFFFFFF
+
+
+def noise_key(seed: int, choice: int = 0) -> int:
+    """63 bits from a request's seed and the index of its choice."""
+    digest = hashlib.sha256(f"{seed}:{choice}".encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 1
+
+
+def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def uniform(key: int, index: int, tokens: NDArray[np.integer]) -> NDArray[np.float32]:
+    """One draw for each token id, at `index` in the answer."""
+    first = _mix(np.array([(key + index * 0x9E3779B9) & _MASK], np.uint32))
+    second = _mix(first ^ np.uint32(key >> 32))
+    bits = _mix(_mix(tokens.astype(np.uint32) ^ first) + second)
+    # 23 bits and a half are exact in float32, so the result is never 0 or 1.
+    return ((bits >> 9).astype(np.float32) + np.float32(0.5)) * np.float32(2.0**-23)
+
+
+def gumbel(key: int, index: int, tokens: NDArray[np.integer]) -> NDArray[np.float32]:
+    return -np.log(-np.log(uniform(key, index, tokens)))

@@ -1,0 +1,191 @@
+"""The target's sessions: which drafter holds each request, and what it has been told."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from spectre.core import messages as wire
+from spectre.core.breaker import Breaker
+from spectre.core.compression import Cut, choose_cut
+from spectre.core.drafters import Drafter, Purpose
+from spectre.settings import Settings
+
+# How long a drafter that ended a session is offered no new one.
+BACK_OFF = {wire.UNKNOWN: 0.05}
+DEFAULT_BACK_OFF = 1.0
+MIN_ROOM = 8
+
+
+@dataclass(slots=True, eq=False)
+class Wave:
+    """The asks sent to one drafter under one round id."""
+
+    round: int
+    purpose: Purpose
+    sent_at: float
+    deadline: float
+
+
+@dataclass(slots=True, eq=False)
+class Borrowed:
+    """A running request, as the core sees it."""
+
+    tokens: list[int]
+    prompt: int
+    limit: int
+    sampling: wire.Sampling
+    session: "Session | None" = None
+    verifying: list[int] = field(default_factory=list)
+    rejected: bool = False
+
+    @property
+    def room(self) -> int:
+        """How many drafts could still be committed, beside the round's own token."""
+        return self.limit - len(self.tokens) - 1
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    id: int
+    request: Borrowed
+    drafter: Drafter
+    cut: Cut
+    window: int
+    sent: int = 0  # how many of the request's tokens the drafter has been told
+    asked: Wave | None = None
+    overdue: bool = False
+    branches: list[wire.Branch] = field(default_factory=list)
+
+    @property
+    def ready(self) -> bool:
+        """A round may wait for it: the drafter has caught up, and owes no late reply."""
+        return self.asked is None or not (self.overdue or self.asked.purpose is Purpose.SYNC)
+
+
+class Roster:
+    def __init__(self, settings: Settings, hello: wire.Hello, margin: int) -> None:
+        self._settings = settings
+        self._keep = settings.context_keep
+        self._hello = hello
+        self._margin = margin  # positions that drafting needs past the committed tokens
+        self._session_ids = itertools.count(1)
+        self._round_ids = itertools.count(1)
+        self.drafters: dict[str, Drafter] = {}
+        self.sessions: dict[int, Session] = {}
+
+    def add_drafter(self, name: str) -> None:
+        breaker = Breaker(self._settings.breaker_misses, self._settings.breaker_rounds)
+        self.drafters[name] = Drafter(name, breaker)
+
+    def remove_drafter(self, name: str) -> None:
+        self.vacate(self.drafters.pop(name))
+
+    def ping(self, now: float) -> None:
+        for drafter in self.drafters.values():
+            if drafter.ping_due(now):
+                drafter.outbox.append(self._hello)
+            if drafter.sessions and not drafter.usable:
+                self.vacate(drafter)
+
+    def place(self, requests: Iterable[Borrowed], verify: float, now: float) -> None:
+        """Opens a session for each request, on the drafter that should serve it best."""
+        depth = self._settings.num_speculative_tokens
+        opened = []
+        for request in requests:
+            offers = [d for d in self.drafters.values() if self._holds(d) and d.takes_session(now)]
+            if not offers:
+                break
+            size = len(request.tokens)
+            _, _, drafter = min(
+                ((self._holds(d) < size, d.seconds_per_token(verify, depth)), rank, d)
+                for rank, d in enumerate(offers)
+            )
+            slow = drafter.latency[Purpose.REPAIR].mean > verify > 0
+            room = self._holds(drafter)
+            cut = choose_cut(request.prompt, size, room, self._keep, slow=slow)
+            request.session = Session(next(self._session_ids), request, drafter, cut, room)
+            self.sessions[request.session.id] = request.session
+            drafter.sessions += 1
+            opened.append(request.session)
+        self.ask(opened, Purpose.SYNC, 0, verify, now)
+
+    def _holds(self, drafter: Drafter) -> int:
+        window = min(drafter.welcome.window, wire.MAX_MESSAGE_TOKENS) if drafter.welcome else 0
+        return window - self._margin if window - self._margin >= MIN_ROOM else 0
+
+    def close(self, session: Session) -> None:
+        del self.sessions[session.id]
+        session.request.session = session.asked = None
+        session.drafter.sessions -= 1
+        session.drafter.closed.append(session.id)
+
+    def vacate(self, drafter: Drafter) -> None:
+        for session in [s for s in self.sessions.values() if s.drafter is drafter]:
+            self.close(session)
+
+    def ended(self, session: Session, cause: str, now: float) -> None:
+        drafter = session.drafter
+        self.close(session)
+        drafter.no_sessions_until = now + BACK_OFF.get(cause, DEFAULT_BACK_OFF)
+        drafter.next_ping = -math.inf  # it may have restarted, and forgotten the handshake
+        if cause == wire.PAUSED:
+            drafter.stopped("its owner has stopped lending")
+        elif cause == wire.FULL and not drafter.sessions:
+            drafter.stopped("it is full")
+
+    def ask(
+        self, sessions: Iterable[Session], purpose: Purpose, depth: int, verify: float, now: float
+    ) -> None:
+        """Tells each session its new tokens, in one message for each drafter."""
+        waves: dict[Drafter, tuple[Wave, list[wire.Ask]]] = {}
+        for session in sessions:
+            drafter = session.drafter
+            if drafter not in waves:
+                deadline = now + drafter.patience(purpose, verify)
+                waves[drafter] = Wave(next(self._round_ids), purpose, now, deadline), []
+            session.asked, asks = waves[drafter]
+            session.overdue, session.branches = False, []
+            asks.append(_catch_up(session, purpose, depth))
+        for drafter, (wave, asks) in waves.items():
+            drafter.outbox += [wire.Round(wave.round, part) for part in _split(asks)]
+
+    def announce_verdict(self, seconds: float) -> None:
+        """Lets drafters keep their device free for the repairs that may follow."""
+        for drafter in self.drafters.values():
+            if drafter.sessions:
+                drafter.outbox.append(wire.Round(0, verdict_in=min(seconds, 3600)))
+
+    def take_messages(self, name: str) -> list[wire.ToDrafter]:
+        drafter = self.drafters[name]
+        # Closes go first, so that a full drafter has space for the opens behind them.
+        messages: list[wire.ToDrafter] = [
+            wire.Round(0, closed=drafter.closed[at : at + wire.MAX_SESSIONS])
+            for at in range(0, len(drafter.closed), wire.MAX_SESSIONS)
+        ]
+        messages += drafter.outbox
+        drafter.closed, drafter.outbox = [], []
+        return messages
+
+
+def _catch_up(session: Session, purpose: Purpose, depth: int) -> wire.Ask:
+    request, (head, dropped) = session.request, session.cut
+    tokens, sent = request.tokens, session.sent
+    session.sent = len(tokens)
+    if not sent:
+        opening = wire.Open(request.prompt - dropped, request.sampling)
+        return wire.Ask(session.id, 0, tokens[:head] + tokens[head + dropped :], open=opening)
+    if purpose is Purpose.AHEAD:
+        return wire.Ask(session.id, sent - dropped, tokens[sent:], depth, request.verifying, 1)
+    return wire.Ask(session.id, sent - dropped, tokens[sent:], depth)
+
+
+def _split(asks: list[wire.Ask]) -> Iterable[list[wire.Ask]]:
+    """Keeps a burst of long prompts under the size limit of a message."""
+    first = tokens = 0
+    for index, ask in enumerate(asks):
+        tokens += len(ask.tokens)
+        if tokens > wire.MAX_MESSAGE_TOKENS and index > first:
+            yield asks[first:index]
+            first, tokens = index, len(ask.tokens)
+    yield asks[first:]

@@ -1,0 +1,1 @@
+"""One engine for both roles: scheduling, the paged KV cache, the model and its kernels."""

@@ -1,0 +1,149 @@
+"""How a step reaches the device: one array, with its tokens' places and changes to the tables."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from spectre.engine.pages import PAGE, pages_for
+from spectre.engine.sequence import Row, Sequence
+
+SETTINGS = 8
+# Room past the window for drafts, and for branches under a 64-bit mask.
+TAIL = 128
+GREEDY_BELOW = 1e-5
+
+
+class Tables:
+    """What stays on the device for each lane: sampling settings, page table and tokens.
+
+    They are columns of one tensor, so that one scatter applies a step's changes. The last lane
+    belongs to the padding.
+    """
+
+    def __init__(self, lanes: int, window: int, device: torch.device) -> None:
+        self.padding_lane = lanes
+        self._tokens_at = SETTINGS + pages_for(window + TAIL)
+        self.width = self._tokens_at + window + TAIL
+        shape = (lanes + 1, self.width)
+        # numpy's zeros take no memory until they are written.
+        self.all = (
+            torch.from_numpy(np.zeros(shape, np.int32))
+            if device.type == "cpu"
+            else torch.zeros(shape, dtype=torch.int32, device=device)
+        )
+        self.settings = self.all[:, :SETTINGS]
+        self.pages = self.all[:, SETTINGS : self._tokens_at]
+        self.tokens = self.all[:, self._tokens_at :]
+
+    def changes(self, rows: list[Row]) -> tuple[list[int], list[int]]:
+        """Flat places and new values for what the device does not have yet."""
+        places: list[int] = []
+        values: list[int] = []
+
+        def put(at: int, new: list[int]) -> None:
+            places.extend(range(at, at + len(new)))
+            values.extend(new)
+
+        for sequence, start, size, _, drafts, _ in rows:
+            base = sequence.lane * self.width
+            if (have := sequence.uploaded_pages) < len(sequence.pages):
+                if not have:
+                    put(base, _settings(sequence))
+                put(base + SETTINGS + have, sequence.pages[have:])
+                sequence.uploaded_pages = len(sequence.pages)
+            if (have := sequence.uploaded_tokens) < len(sequence.tokens):
+                put(base + self._tokens_at + have, sequence.tokens[have:])
+                sequence.uploaded_tokens = len(sequence.tokens)
+            if drafts:
+                put(base + self._tokens_at + start + size - len(drafts), drafts)
+        return places, values
+
+
+def _settings(sequence: Sequence) -> list[int]:
+    """temperature, top_p, min_p, top_k, answer_start, and the two halves of the noise key."""
+    sampling = sequence.sampling
+    temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
+    top_p = max(sampling.top_p, 1e-30)  # less would round to 0, and keep no token at all
+    numbers = temperature, top_p, sampling.min_p, sampling.top_k, sequence.answer_start
+    return list(struct.unpack("<7i", struct.pack("<3f2iQ", *numbers, sampling.key)))
+
+
+class Shape(NamedTuple):
+    """What a CUDA graph fixes about a step."""
+
+    tokens: int
+    tile: int  # most queries of one row that attention handles together
+
+
+class Batch(NamedTuple):
+    """A step's tokens, flat. Every tensor but `splits` has one entry for each."""
+
+    shape: Shape
+    spans: list[tuple[int, int, int]]  # lane, start and size of each row, for the host's use
+    lane: Tensor
+    slot: Tensor  # where the token and its KV are stored in its sequence
+    position: Tensor
+    visible: Tensor
+    mask: Tensor
+    following: Tensor  # the slot that takes its sample
+    tile_first: Tensor
+    tile_size: Tensor
+    splits: Tensor  # into how many parts attention cuts each tile's KV
+
+
+FIELDS = 8
+
+
+def described_size(shape: Shape) -> int:
+    return FIELDS * shape.tokens + 1
+
+
+def view(described: Tensor, shape: Shape, rows: list[Row]) -> Batch:
+    fields = described[: FIELDS * shape.tokens].view(FIELDS, shape.tokens).unbind()
+    spans = [(row.sequence.lane, row.start, row.size) for row in rows]
+    return Batch(shape, spans, *fields, described[FIELDS * shape.tokens :])  # type: ignore[call-arg]
+
+
+def describe(
+    rows: list[Row], shape: Shape, padding_lane: int, workers: int
+) -> tuple[NDArray[np.int64], list[int]]:
+    """The fields of a `Batch` as one array, and which of its tokens need a sample.
+
+    Attention would like at least `workers` parts to work on at once.
+    """
+    lanes: list[int] = []
+    slots: list[int] = []
+    picks: list[int] = []
+    tile_first: list[int] = []
+    tile_size: list[int] = []
+    trees = []
+    longest = 0
+    for sequence, start, size, sampled, _, tree in rows:
+        first, end = len(slots), len(slots) + size
+        lanes += [sequence.lane] * size
+        slots += range(start, start + size)
+        picks += range(end - sampled, end)
+        for at in range(first, end, shape.tile):
+            tile_first.append(at)
+            tile_size.append(min(shape.tile, end - at))
+        longest = max(longest, start + size)
+        if tree:
+            trees.append((first, end, tree))
+
+    described = np.zeros(described_size(shape), np.int64)
+    fields = described[:-1].reshape(FIELDS, shape.tokens)
+    lane, slot, position, visible, mask, following, firsts, sizes = fields
+    lane[:] = padding_lane
+    lane[: len(lanes)], slot[: len(slots)] = lanes, slots
+    position[:] = slot
+    visible[:] = following[:] = slot + 1
+    for first, end, tree in trees:
+        position[first:end], visible[first:end], mask[first:end] = tree
+        following[first:end] = slot[first:end] + end - first
+    firsts[: len(tile_first)], sizes[: len(tile_size)] = tile_first, tile_size
+    described[-1] = max(1, min(workers // max(len(tile_first), 1), longest // (4 * PAGE)))
+    return described, picks

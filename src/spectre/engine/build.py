@@ -1,0 +1,121 @@
+"""Assembles an engine and its links from the settings."""
+
+import contextlib
+import dataclasses
+import logging
+
+import torch
+
+from spectre.checkpoint import Checkpoint
+from spectre.core import messages as wire
+from spectre.core.borrower import Borrower
+from spectre.core.estimates import CostCurve
+from spectre.core.lender import Lender, Terms
+from spectre.engine.engine import Engine
+from spectre.engine.model import Model
+from spectre.engine.pages import PAGE
+from spectre.engine.private import PrivateLink
+from spectre.engine.runner import Runner
+from spectre.engine.sizing import choose_device, choose_dtype, plan_capacity
+from spectre.engine.warmup import warm_up
+from spectre.errors import SetupError
+from spectre.link import address
+from spectre.link.drafter import DrafterLink, Listener
+from spectre.link.keys import load_key
+from spectre.link.resolver import Resolver
+from spectre.link.target import TargetLink
+from spectre.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def hello_of(checkpoint: Checkpoint) -> wire.Hello:
+    fingerprint = wire.fingerprint(checkpoint.tokenizer.get_vocab())
+    return wire.Hello(wire.PROTOCOL_VERSION, checkpoint.name[-256:], fingerprint)
+
+
+def welcome_of(checkpoint: Checkpoint, window: int = 0) -> wire.Welcome:
+    hello = hello_of(checkpoint)
+    return wire.Welcome(hello.version, hello.model, hello.fingerprint, window)
+
+
+def make_lender(settings: Settings, checkpoint: Checkpoint, runner: Runner) -> Lender:
+    capacity = runner.capacity
+    terms = Terms(time_share=settings.lend_time_share, kv_share=settings.lend_kv_share)
+    welcome = welcome_of(checkpoint, capacity.window)
+    return Lender(welcome, terms, settings.lend_max_sessions, (capacity.pages - 1) * PAGE)
+
+
+def load_runners(
+    settings: Settings, checkpoint: Checkpoint, draft: Checkpoint | None = None
+) -> tuple[Runner, Runner | None]:
+    device = choose_device(settings.device)
+    try:
+        model = Model(checkpoint, device, choose_dtype(settings.dtype, checkpoint, device))
+        drafter = draft and Model(draft, device, choose_dtype(settings.dtype, draft, device))
+        capacity = plan_capacity(settings, model, drafter)
+        runner = Runner(model, capacity)
+        if drafter is None:
+            return runner, None
+        window = min(drafter.size.window, capacity.window + 2 * wire.MAX_DEPTH + 2)
+        own = capacity._replace(window=window, lanes=settings.max_num_seqs)
+        return runner, Runner(drafter, own, urgent=True)
+    except torch.OutOfMemoryError:
+        raise SetupError(
+            f"{checkpoint.name} and its KV cache do not fit in the free memory of {device}"
+        ) from None
+
+
+def assemble(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    runner: Runner,
+    cost: CostCurve | None = None,
+    private: tuple[Checkpoint, Runner] | None = None,
+) -> Engine:
+    """An engine with its roles, and no socket yet."""
+    borrower = None
+    if settings.borrows:
+        borrower = Borrower(settings, hello_of(checkpoint), runner.model.size.vocab, cost)
+    lender = make_lender(settings, checkpoint, runner) if settings.lend else None
+    engine = Engine(settings, checkpoint, runner, borrower, lender)
+    if borrower and private:
+        own = dataclasses.replace(
+            settings, lend_time_share=1, lend_kv_share=1, lend_max_sessions=settings.max_num_seqs
+        )
+        link = PrivateLink(borrower, Engine(own, *private, lender=make_lender(own, *private)))
+        engine.links.append(link)
+        engine.companion = link.work
+    return engine
+
+
+def build_engine(
+    settings: Settings, checkpoint: Checkpoint, draft: Checkpoint | None = None
+) -> Engine:
+    # Whatever can fail quickly does so before the weights load.
+    drafters = [address.checked(text, settings) for text in settings.drafter]
+    key = load_key(settings.link_key) if settings.link_key else None
+    if draft and (reason := wire.mismatch(hello_of(checkpoint), welcome_of(draft))):
+        raise SetupError(f"Cannot use --draft-model: {reason}")
+    with contextlib.ExitStack() as on_failure:
+        listener = None
+        if settings.lend:
+            listener = Listener(address.checked(settings.lend, settings), settings.link_key)
+            on_failure.callback(listener.close)
+        runner, draft_runner = load_runners(settings, checkpoint, draft)
+        cost = warm_up(runner, graphs=not settings.enforce_eager)
+        if draft_runner:
+            warm_up(draft_runner, graphs=not settings.enforce_eager)
+        on_failure.pop_all()
+    private = (draft, draft_runner) if draft and draft_runner else None
+    engine = assemble(settings, checkpoint, runner, cost, private)
+    if engine.lender and listener:
+        engine.links.append(DrafterLink(engine.lender, listener))
+    if engine.borrower and drafters:
+        engine.links.append(TargetLink(engine.borrower, Resolver(drafters), key))
+    model, capacity = runner.model, runner.capacity
+    log.info(
+        "Loaded %s: %s on %s, window %d, KV cache of %d tokens",
+        checkpoint.name, model.dtype, model.device, capacity.window, (capacity.pages - 1) * PAGE,
+    )  # fmt: skip
+    return engine

@@ -1,0 +1,265 @@
+"""The engine's loop body: take messages, launch a step, collect one. It never blocks."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from spectre.checkpoint import Checkpoint
+from spectre.commands import Abort, Command, Output, Report, Stats, Submit
+from spectre.core.borrower import Borrower
+from spectre.core.lender import Lender
+from spectre.core.turns import Turn, Turns
+from spectre.engine.constraints import Compiler, Constraint, adjuster
+from spectre.engine.drafting import Drafting, DraftWork
+from spectre.engine.pages import PagePool
+from spectre.engine.runner import Runner, Ticket
+from spectre.engine.scheduler import Scheduler, Work
+from spectre.link.sockets import Link
+from spectre.settings import Settings
+
+IDLE_SECONDS = 0.05
+# While sessions are open, a prefill is cut to this, which takes about two decode steps.
+LENDING_CHUNK = {"cuda": 256, "cpu": 64}
+
+
+class Flight(NamedTuple):
+    """A step under way."""
+
+    ticket: Ticket
+    lent: list[DraftWork]
+    native: list[Work]
+    tokens: int
+    turn: Turn
+    launched_at: float
+
+
+class Engine:
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        runner: Runner,
+        borrower: Borrower | None = None,
+        lender: Lender | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.runner, self.borrower, self.lender = runner, borrower, lender
+        self.links: list[Link] = []
+        # Work on the same thread, told whether the device has time to spare; True if it has more.
+        self.companion: Callable[[bool], bool] | None = None
+        self.stats = Stats()
+        self._clock = clock
+        capacity, model = runner.capacity, runner.model
+        self.pool = PagePool(capacity.pages, capacity.lanes, caching=settings.enable_prefix_caching)
+        self._chunk = min(LENDING_CHUNK[model.device.type], capacity.step_tokens)
+        self.drafting = lender and Drafting(lender, self.pool, model.size.vocab, self._chunk)
+        evict = self.drafting.evict if self.drafting else lambda: False
+        self.scheduler = Scheduler(
+            self.pool, settings.max_num_seqs, checkpoint.eos, self.stats, borrower, evict
+        )
+        self._turns = Turns(settings.fairness_interval)
+        self._compiler = Compiler(checkpoint)
+        self._compiling: dict[int, tuple[Submit, Future[Constraint]]] = {}
+        self._flights: deque[Flight] = deque()
+        self._outputs: list[Output] = []
+        self._collected_at = 0.0
+        self._sessions_first = False
+
+    def obey(self, command: Command) -> None:
+        if isinstance(command, Submit):
+            if command.grammar:
+                self._compiling[command.id] = command, self._compiler.compile(command)
+            else:
+                bias = Constraint(command.logit_bias, None) if command.logit_bias else None
+                self.scheduler.add(command, self.runner.capacity.window, bias)
+        elif isinstance(command, Abort):
+            if compiling := self._compiling.pop(command.id, None):
+                compiling[1].cancel()
+            self.scheduler.remove(command.id)
+        elif self.lender:
+            self.lender.set_terms(command.terms)
+
+    def _take_compiled(self) -> None:
+        for key in [key for key, (_, future) in self._compiling.items() if future.done()]:
+            submit, future = self._compiling.pop(key)
+            if error := str(future.exception() or future.result().error):
+                self._outputs.append(Output(key, [], finish="error", error=error))
+            else:
+                self.scheduler.add(submit, self.runner.capacity.window, future.result())
+
+    @property
+    def idle(self) -> bool:
+        scheduler = self.scheduler
+        return not (self._flights or scheduler.running or scheduler.waiting or self._compiling)
+
+    def step(self) -> float:
+        """Does what can be done now, and returns how long it may sleep if no message comes."""
+        self.exchange()
+        wake_at = self._launch()
+        collected = bool(self._flights) and self._flights[0].ticket.done()
+        if collected:
+            self._collect(self._flights.popleft())
+        self._send()
+        spare = not collected and (wake_at is not None or self.runner.overlaps)
+        busy = self.companion(spare) if self.companion else False
+        if busy or collected or self._flights or wake_at is None:
+            return 0.0
+        longest = 0.002 if self._compiling else IDLE_SECONDS
+        return min(max(wake_at - self._clock(), 0.0), longest)
+
+    def exchange(self) -> None:
+        """Takes in what the links have brought."""
+        now = self._clock()
+        for link in self.links:
+            link.receive(now)
+        if self._compiling:
+            self._take_compiled()
+        if self.drafting:
+            self.drafting.lender.tick(now)
+            self.drafting.take_asks()
+
+    def _send(self) -> None:
+        for link in self.links:
+            link.send()
+
+    def _launch(self) -> float | None:
+        """Launches a step if one is due. Otherwise returns when to try again."""
+        now, borrower = self._clock(), self.borrower
+        later = now + IDLE_SECONDS
+        speculating = borrower is not None and borrower.speculating
+        # Drafts depend on the last verdict; any other step can queue behind the one under way.
+        if len(self._flights) > (self.runner.overlaps and not speculating):
+            return later
+        deadline = None
+        if borrower:
+            borrower.tick(now)
+            if not self._flights:
+                deadline = borrower.wait(now)
+            elif borrower.speculating:
+                return later
+        turn, lent, native = self._plan(now, with_native=deadline is None)
+        if not lent and not native:
+            return min(deadline or later, self._turns.hold_until if turn is Turn.HOLD else later)
+
+        rows = [item.row for item in lent] + [item.row for item in native]
+        tokens = sum(row.size for row in rows)
+        at, constrained = sum(item.row.sampled for item in lent), []
+        for request, row, _ in native:
+            if row.sampled and request.constraint:
+                constrained.append((at, request.constraint, row.drafts or []))
+            at += row.sampled
+        # Drafters should start as the step does, and a CPU's launch returns only when it is over.
+        if not self.runner.overlaps:
+            self._tell_drafters(native, tokens, now)
+        ticket = self.runner.launch(rows, adjuster(constrained) if constrained else None)
+        if self.runner.overlaps:
+            self._tell_drafters(native, tokens, now)
+        self._flights.append(Flight(ticket, lent, native, tokens, turn, now))
+        return None
+
+    def _tell_drafters(self, native: list[Work], tokens: int, now: float) -> None:
+        verifying = [item for item in native if item.row.sampled]
+        if self.borrower:
+            self.borrower.tick(now)  # opens sessions for the requests just admitted
+        if verifying and self.borrower:
+            keys = [item.request.submit.id for item in verifying]
+            self.borrower.launched(keys, [item.row.drafts or [] for item in verifying], tokens, now)
+        self._send()
+
+    def _plan(self, now: float, *, with_native: bool) -> tuple[Turn, list[DraftWork], list[Work]]:
+        scheduler, drafting, budget = (
+            self.scheduler,
+            self.drafting,
+            self.runner.capacity.step_tokens,
+        )
+        if drafting is None or not drafting.drafts:
+            native = scheduler.decodes(budget) if with_native else []
+            budget -= sum(item.row.size for item in native)
+            return Turn.NATIVE, [], native + (scheduler.prefills(budget) if with_native else [])
+
+        native_prefill = with_native and scheduler.has_prefill
+        prefill = native_prefill or drafting.has_prefill
+        decoding = len(scheduler.running) if with_native else 0
+        if not (prefill or decoding or drafting.has_drafts):
+            return Turn.NATIVE, [], []
+        verdicts = (peer.verdict_at for peer in drafting.lender.peers.values())
+        turn = self._turns.choose(
+            now,
+            drafts=drafting.has_drafts,
+            prefill=prefill,
+            queued=len(self._flights),
+            verdicts=verdicts,
+        )
+        if turn is Turn.HOLD:
+            return turn, [], []
+        lent = drafting.draft_rows(budget, now) if turn is Turn.DRAFT else []
+        budget -= sum(item.row.size for item in lent)
+        native = scheduler.decodes(budget) if with_native else []
+        self._turns.launched(turn, left_waiting=prefill or decoding > budget)
+        if turn is Turn.NATIVE:
+            budget -= sum(item.row.size for item in native)
+            # With no one to hold up, prefill may take the whole step.
+            if decoding or drafting.lender.session_count > 1 or native_prefill:
+                budget = min(budget, self._chunk)
+            self._sessions_first = not self._sessions_first
+            if native_prefill and not (self._sessions_first and drafting.has_prefill):
+                chunks = scheduler.prefills(budget)
+                budget -= sum(item.row.size for item in chunks)
+                native += chunks
+            lent = drafting.prefill_rows(budget, now)
+        # Making room for native requests may have evicted a session that had a row.
+        return turn, [item for item in lent if item.row.sequence.lane >= 0], native
+
+    def _collect(self, flight: Flight) -> None:
+        samples, seconds = self.runner.collect(flight.ticket)
+        now, at = self._clock(), 0
+        if self.drafting:
+            at = self.drafting.commit(flight.lent, samples, seconds / flight.tokens)
+            lent = sum(item.row.size for item in flight.lent)
+            self.stats.lent_seconds += seconds * lent / flight.tokens
+            if flight.turn is Turn.NATIVE:
+                self._turns.timed(seconds, prefill=flight.tokens > len(flight.native))
+        outputs = self.scheduler.commit(flight.native, samples, at)
+        if self.borrower and outputs:
+            going_on = [output for output in outputs if not output.finish]
+            self.borrower.commit(
+                [output.id for output in going_on],
+                [output.tokens for output in going_on],
+                flight.tokens,
+                now - max(flight.launched_at, self._collected_at),
+            )
+            if not self._flights:
+                self.borrower.wait(now)  # repairs are on the critical path, so they leave first
+        elif outputs:
+            self.stats.rounds["plain"] = self.stats.rounds.get("plain", 0) + 1
+        self._outputs += outputs
+        self._collected_at = now
+
+    @property
+    def has_outputs(self) -> bool:
+        return bool(self._outputs)
+
+    def report(self) -> Report:
+        stats, scheduler = self.stats, self.scheduler
+        stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
+        stats.kv_usage = 1 - self.pool.free / self.pool.size
+        if self.borrower:
+            roster = self.borrower.roster
+            stats.rounds, stats.rollbacks = dict(self.borrower.rounds), self.borrower.rollbacks
+            stats.borrowed_sessions = len(roster.sessions)
+            stats.drafters = {name: drafter.usable for name, drafter in roster.drafters.items()}
+        if self.lender:
+            stats.lent_sessions = self.lender.session_count
+        outputs, self._outputs = self._outputs, []
+        return Report(outputs, stats)
+
+    def audit(self) -> None:
+        """Raises if a KV page has leaked."""
+        lent = [draft.sequence for draft in self.drafting.drafts.values()] if self.drafting else []
+        self.pool.audit(lent + [request.sequence for request in self.scheduler.running.values()])
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close()

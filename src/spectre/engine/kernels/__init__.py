@@ -1,0 +1,59 @@
+"""The operations that the model is made of: plain torch anywhere, Triton on CUDA."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from spectre.engine.batch import Batch, Tables
+from spectre.engine.weights import Dimensions, Layer, Linear
+
+Attend = Callable[[Tensor, Layer, Tensor], Tensor]
+
+
+class Memory(NamedTuple):
+    """What outlives a step."""
+
+    tables: Tables
+    caches: list[Tensor]  # for each layer: [page * PAGE + offset, key or value, KV head, head]
+    rotary: Tensor
+
+
+class Ops(Protocol):
+    workers: int  # how many parts attention can work on at once
+
+    def tile(self, tokens: int) -> int:
+        """How many queries of a row attention takes together, in a step of this size."""
+
+    def prepare(self, linear: Linear) -> None:
+        """Rearranges a weight, once, into the layout that multiplies fastest."""
+
+    def embed(self, embedding: Tensor, batch: Batch, tables: Tables) -> Tensor: ...
+
+    def norm_linear(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor: ...
+
+    def norm_gate(self, x: Tensor, norm: Tensor, gate_up: Linear) -> Tensor: ...
+
+    def add_linear(self, x: Tensor, update: Tensor, linear: Linear) -> Tensor:
+        """x + linear(update). It may overwrite x."""
+
+    def attention(self, batch: Batch, memory: Memory) -> Attend:
+        """A function that rotates a layer's queries and keys, stores its KV, and attends."""
+
+    def sample(self, logits: Tensor, picks: Tensor, batch: Batch, tables: Tables) -> Tensor:
+        """Draws a token for each pick, and stores it in the slot that follows.
+
+        Returns three int32 rows: the tokens, whether each equals the one that it replaced, and
+        the bits of a float32 confidence.
+        """
+
+
+def ops_for(size: Dimensions, device: torch.device, dtype: torch.dtype) -> Ops:
+    if device.type == "cuda":
+        from spectre.engine.kernels.cuda import TritonOps  # a CPU install has no Triton
+
+        return TritonOps(size, device, dtype)
+    from spectre.engine.kernels.plain import TorchOps
+
+    return TorchOps(size)

@@ -1,0 +1,57 @@
+"""`--draft-model`: a drafter on the target's own thread, driven through the usual messages.
+
+Two processes on a GPU do not overlap, but two streams of one process do.
+"""
+
+import logging
+from collections.abc import Sequence
+
+from spectre.core.borrower import Borrower
+from spectre.core.messages import encode
+from spectre.engine.engine import Engine
+from spectre.link.sockets import Socket
+
+log = logging.getLogger(__name__)
+
+NAME = "private"
+_ADDRESS = b"owner"
+
+
+class PrivateLink:
+    sockets: Sequence[Socket] = ()
+
+    def __init__(self, borrower: Borrower, drafter: Engine) -> None:
+        assert drafter.drafting is not None
+        self._borrower = borrower
+        self._drafter = drafter
+        self._drafting = drafter.drafting
+        self._now = 0.0
+        self._failed = False
+        borrower.roster.add_drafter(NAME)
+
+    def receive(self, now: float) -> None:
+        self._now = now
+        for _, message in self._drafting.lender.take_messages():
+            if not self._failed:
+                self._borrower.receive(NAME, encode(message), now)
+
+    def send(self) -> None:
+        for message in () if self._failed else self._borrower.roster.take_messages(NAME):
+            self._drafting.lender.receive(_ADDRESS, "", encode(message), self._now)
+
+    def work(self, spare: bool) -> bool:
+        """Steps the drafter. With no time to spare, a draft is left until a round waits for it."""
+        if self._failed:
+            return False
+        try:
+            self._drafter.exchange()
+            if spare or (self._drafting.has_prefill and not self._drafting.has_drafts):
+                return self._drafter.step() == 0 or self._drafting.lender.has_messages
+        except Exception:
+            log.exception("The private drafter failed; serving goes on without it")
+            self._failed = True
+            self._borrower.roster.remove_drafter(NAME)
+        return self._drafting.lender.has_messages
+
+    def close(self) -> None:
+        self._drafter.close()

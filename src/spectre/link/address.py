@@ -1,0 +1,69 @@
+"""Link addresses: parsing, and the rule on which need a key."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass
+
+from spectre.errors import SetupError
+from spectre.settings import Settings
+
+MAX_IPC_BYTES = 107
+_TCP = re.compile(r"tcp://(?:\[([0-9a-fA-F:.]+)\]|(\*|[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)):(\d{1,5})")
+
+
+@dataclass(frozen=True)
+class Ipc:
+    path: str
+
+    def __str__(self) -> str:
+        return f"ipc://{self.path}"
+
+
+@dataclass(frozen=True)
+class Tcp:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"tcp://{host}:{self.port}"
+
+    @property
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        try:
+            return ipaddress.ip_address(self.host)
+        except ValueError:
+            return None
+
+    @property
+    def loopback(self) -> bool:
+        # Any other name may point somewhere else tomorrow.
+        return self.ip.is_loopback if self.ip else self.host == "localhost"
+
+
+Address = Ipc | Tcp
+
+
+def parse(text: str) -> Address:
+    if text.startswith("ipc://") and text != "ipc://":
+        path = os.path.abspath(text.removeprefix("ipc://"))
+        if (size := len(os.fsencode(path))) > MAX_IPC_BYTES:
+            raise SetupError(f"The path of {text} has {size} bytes; the limit is {MAX_IPC_BYTES}")
+        return Ipc(path)
+    match = _TCP.fullmatch(text) if text.isascii() else None
+    if not match or not 0 < int(match[3]) < 65536:
+        raise SetupError(f"{text!r} is not a link address: write tcp://HOST:PORT or ipc://PATH")
+    host = match[1] or match[2].lower()
+    return Tcp("0.0.0.0" if host == "*" else host, int(match[3]))
+
+
+def checked(text: str, settings: Settings) -> Address:
+    address = parse(text)
+    exposed = isinstance(address, Tcp) and not address.loopback
+    if exposed and not (settings.link_key or settings.link_insecure):
+        raise SetupError(
+            f"{address} is beyond loopback, and prompts cross the link. Make keys with "
+            "`spectre keygen` and pass --link-key, or pass --link-insecure on a network you trust"
+        )
+    return address

@@ -1,0 +1,108 @@
+"""The drafter's end of the link: one ROUTER for all targets."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+
+from spectre.core.lender import Lender
+from spectre.core.messages import encode
+from spectre.errors import SetupError
+from spectre.link.address import Address, Ipc, Tcp
+from spectre.link.keys import load_key
+from spectre.link.resolver import lookup_host
+from spectre.link.sockets import Socket, drain, make_socket, offer
+
+log = logging.getLogger(__name__)
+
+
+class _Admission:
+    """Rereads the key file for each new connection, so that adding a target needs no restart."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.key = load_key(path, lending=True)
+        self._last_refused = b""
+
+    def callback(self, domain: str, public: bytes) -> bool:
+        with contextlib.suppress(SetupError):
+            self.key = load_key(self._path, lending=True)
+        admitted = public.decode() in (self.key.drafter, *self.key.targets.values())
+        if not admitted and public != self._last_refused:
+            log.warning("Refused a target: its key %r is not in %s", public.decode(), self._path)
+            self._last_refused = public
+        return admitted
+
+
+class Listener:
+    """A bound address. It is taken before the model loads, so that a clash is reported at once."""
+
+    def __init__(self, address: Address, key_path: str | None) -> None:
+        self.keyed = key_path is not None
+        with contextlib.ExitStack() as stack:
+            context: zmq.Context[Socket] = zmq.Context()
+            stack.callback(context.term)
+            self.socket = stack.enter_context(make_socket(context, zmq.ROUTER))
+            self.socket.router_handover = True  # a target that reconnects keeps its sessions
+            if key_path:
+                admission = _Admission(key_path)
+                authenticator = ThreadAuthenticator(context)
+                authenticator.start()
+                stack.callback(authenticator.stop)
+                authenticator.configure_curve_callback("*", admission)
+                self.socket.curve_secretkey = admission.key.secret.encode()
+                self.socket.curve_server = True
+            try:
+                if isinstance(address, Ipc):
+                    _claim(Path(address.path), stack)
+                elif address.ip is None:
+                    address = Tcp(lookup_host(address.host)[0], address.port)
+                self.socket.ipv6 = isinstance(address, Tcp) and ":" in address.host
+                self.socket.bind(str(address))
+            except (OSError, zmq.ZMQError) as error:
+                raise SetupError(f"Cannot lend on {address}: {error.strerror}") from None
+            self.close = stack.pop_all().close
+
+
+def _claim(path: Path, stack: contextlib.ExitStack) -> None:
+    """ZeroMQ would take over a path in use, or delete a file there, without a word."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = path.parent.stat()
+    if folder.st_mode & 0o077 or folder.st_uid != os.getuid():
+        raise SetupError(f"Other users can reach {path.parent}. Use a folder of yours, mode 0700")
+    if path.exists() and not stat.S_ISSOCK(path.stat().st_mode):
+        raise SetupError(f"Cannot lend on {path}: it exists and is not a socket")
+    lock = stack.enter_context(open(f"{path}.lock", "w"))  # noqa: SIM115
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise SetupError(f"Another drafter is lending on {path}") from None
+
+
+class DrafterLink:
+    def __init__(self, lender: Lender, listener: Listener) -> None:
+        self._lender = lender
+        self._listener = listener
+        self._socket = listener.socket
+
+    @property
+    def sockets(self) -> Sequence[Socket]:
+        return [self._socket]
+
+    def receive(self, now: float) -> None:
+        for address, body, *_ in drain(self._socket):
+            trust = str(body.get("User-Id")) if self._listener.keyed else ""
+            self._lender.receive(address.bytes, trust, body.bytes, now)
+
+    def send(self) -> None:
+        for address, message in self._lender.take_messages():
+            offer(self._socket, address, encode(message))
+
+    def close(self) -> None:
+        self._listener.close()

@@ -1,0 +1,111 @@
+"""The target's end of the link: one DEALER for each drafter."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from spectre.core.borrower import Borrower
+from spectre.core.messages import encode
+from spectre.link.keys import Key
+from spectre.link.resolver import Resolver
+from spectre.link.sockets import Socket, drain, make_socket, offer, readable
+
+log = logging.getLogger(__name__)
+
+_KEY_FAILURES = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+MONITOR_INTERVAL = 0.25
+
+
+class _Connection(NamedTuple):
+    socket: Socket
+    monitor: Socket
+
+
+class TargetLink:
+    def __init__(self, borrower: Borrower, resolver: Resolver, key: Key | None) -> None:
+        self._borrower = borrower
+        self._resolver = resolver
+        self._key = key
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._connections: dict[str, _Connection] = {}
+        self._next_check = 0.0
+
+    @property
+    def sockets(self) -> Sequence[Socket]:
+        return [connection.socket for connection in self._connections.values()]
+
+    def receive(self, now: float) -> None:
+        if now >= self._next_check:
+            self._next_check = now + MONITOR_INTERVAL
+            self._follow_resolver()
+            self._check_handshakes()
+        for endpoint, connection in self._connections.items():
+            for frames in drain(connection.socket):
+                self._borrower.receive(endpoint, frames[0].bytes, now)
+
+    def send(self) -> None:
+        for endpoint, connection in self._connections.items():
+            for message in self._borrower.roster.take_messages(endpoint):
+                offer(connection.socket, encode(message))
+
+    def _follow_resolver(self) -> None:
+        endpoints = self._resolver.endpoints
+        for endpoint in sorted(endpoints - self._connections.keys()):
+            self._connections[endpoint] = self._connect(endpoint)
+            self._borrower.roster.add_drafter(endpoint)
+        for endpoint in self._connections.keys() - endpoints:
+            log.info("Drafter %s has left DNS", endpoint)
+            roster = self._borrower.roster
+            roster.vacate(roster.drafters[endpoint])
+            self.send()
+            roster.remove_drafter(endpoint)
+            self._disconnect(endpoint)
+
+    def _connect(self, endpoint: str) -> _Connection:
+        socket = make_socket(self._context, zmq.DEALER)
+        socket.routing_id = b"t" + os.urandom(16)
+        socket.immediate = True  # nothing queues up for a drafter that is not there
+        socket.ipv6 = "[" in endpoint
+        if self._key:
+            socket.curve_secretkey = self._key.secret.encode()
+            socket.curve_publickey = self._key.public
+            socket.curve_serverkey = self._key.drafter.encode()
+        monitor = socket.get_monitor_socket(_KEY_FAILURES, f"inproc://{os.urandom(8).hex()}")
+        socket.connect(endpoint)
+        return _Connection(socket, monitor)
+
+    def _check_handshakes(self) -> None:
+        for endpoint, (socket, monitor) in self._connections.items():
+            events = set()
+            while readable(monitor):
+                events.add(recv_monitor_message(monitor)["event"])
+            if not events:
+                continue
+            self._borrower.roster.drafters[endpoint].refused(
+                "it does not admit this --link-key"
+                if zmq.EVENT_HANDSHAKE_FAILED_AUTH in events
+                else "only one side has a --link-key, or their keys were not made together"
+            )
+            # ZeroMQ gives up after a failed handshake, but the drafter's keys may be corrected.
+            _close(socket, monitor)
+            self._connections[endpoint] = self._connect(endpoint)
+            self._next_check += 1.0
+
+    def _disconnect(self, endpoint: str) -> None:
+        _close(*self._connections.pop(endpoint))
+
+    def close(self) -> None:
+        self._resolver.close()
+        for endpoint in list(self._connections):
+            self._disconnect(endpoint)
+        self._context.term()
+
+
+def _close(socket: Socket, monitor: Socket) -> None:
+    socket.disable_monitor()
+    monitor.close(linger=0)
+    socket.close(linger=100)  # long enough for the last closes of sessions to leave

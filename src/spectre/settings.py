@@ -1,0 +1,120 @@
+"""Every setting, declared once. The flags and their reference page are made from this class."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar, get_args
+
+from spectre.errors import SetupError
+
+T = TypeVar("T")
+PolicyName = Literal["off", "ordinary", "parallel", "hybrid"]
+
+
+def option(default: T, group: str, text: str, within: tuple[float, float] | None = None) -> T:
+    return field(default=default, metadata={"group": group, "help": text, "within": within})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+
+    host: str = option("127.0.0.1", "Server", "Address of the HTTP server.")
+    port: int = option(8000, "Server", "Port of the HTTP server.", (1, 65535))
+
+    device: str = option("auto", "Engine", "auto, cpu, cuda or cuda:N.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
+        "auto", "Engine", "Type of weights and KV cache. auto follows the checkpoint and device."
+    )
+    max_model_len: int | None = option(
+        None,
+        "Engine",
+        "Most tokens in a prompt and its answer. Default: the model's window, if it fits.",
+        (2, 1 << 20),
+    )
+    max_num_seqs: int = option(256, "Engine", "Most requests running at once.", (1, 4096))
+    max_num_batched_tokens: int | None = option(
+        None,
+        "Engine",
+        "Most tokens in a step; longer prompts are chunked. Default: 2048 on a GPU, else 512.",
+        (1, 1 << 16),
+    )
+    gpu_memory_utilization: float = option(
+        0.9, "Engine", "Share of the GPU's memory that this server may use.", (0.01, 1)
+    )
+    kv_cache_memory_bytes: int | None = option(
+        None,
+        "Engine",
+        "Size of the KV cache. Default: what is left on a GPU; a quarter of free RAM, "
+        "up to 4 GiB, on a CPU.",
+        (1, 1 << 50),
+    )
+    enable_prefix_caching: bool = option(True, "Engine", "Reuse the KV of prompts seen before.")
+    enforce_eager: bool = option(False, "Engine", "Run without CUDA graphs.")
+
+    drafter: tuple[str, ...] = option(
+        (), "Borrowing", "A drafter, as tcp://HOST:PORT or ipc://PATH. Repeat for several."
+    )
+    draft_model: str | None = option(None, "Borrowing", "Run this model as a private drafter.")
+    policy: PolicyName = option("hybrid", "Borrowing", "When a round waits for drafts.")  # noqa: RUF009
+    num_speculative_tokens: int = option(
+        3, "Borrowing", "Drafts verified for each request in a round.", (1, 16)
+    )
+    draft_context_keep: str = option(
+        "auto", "Borrowing", "Share of a long prompt that the drafter sees, in (0, 1], or auto."
+    )
+    breaker_misses: int = option(
+        4, "Borrowing", "Missed replies in a row before a drafter is dropped.", (1, 1000)
+    )
+    breaker_rounds: int = option(
+        32, "Borrowing", "Rounds before a dropped drafter is probed.", (1, 1_000_000)
+    )
+
+    lend: str | None = option(
+        None, "Lending", "Draft for targets that connect to tcp://HOST:PORT or ipc://PATH."
+    )
+    fairness_interval: int = option(
+        10, "Lending", "Draft steps in a row before waiting native work gets a step.", (1, 10_000)
+    )
+    lend_time_share: float = option(1.0, "Lending", "Most of the time spent drafting.", (0.01, 1))
+    lend_kv_share: float = option(
+        0.5, "Lending", "Most of the KV cache held by sessions.", (0.01, 1)
+    )
+    lend_max_sessions: int = option(512, "Lending", "Most sessions, of all targets.", (1, 4096))
+
+    link_key: str | None = option(
+        None, "Link", "Key file from `spectre keygen`: encrypts the link and admits known peers."
+    )
+    link_insecure: bool = option(False, "Link", "Allow TCP beyond loopback with no key.")
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            _check(item.name, getattr(self, item.name), item.metadata.get("within"))
+        if self.policy not in get_args(PolicyName):
+            raise SetupError(f"--policy must be one of {', '.join(get_args(PolicyName))}")
+        self.context_keep  # noqa: B018 - parsed now, so that a typo fails before the model loads
+
+    @property
+    def context_keep(self) -> float | None:
+        """`draft_context_keep` as a share; None means auto."""
+        if self.draft_context_keep == "auto":
+            return None
+        try:
+            if 0 < (share := float(self.draft_context_keep)) <= 1:
+                return share
+        except ValueError:
+            pass
+        raise SetupError(
+            f"--draft-context-keep must be auto or in (0, 1], not {self.draft_context_keep!r}"
+        )
+
+    @property
+    def borrows(self) -> bool:
+        return self.policy != "off" and bool(self.drafter or self.draft_model)
+
+
+def _check(name: str, value: Any, within: tuple[float, float] | None) -> None:
+    if within and value is not None and not within[0] <= value <= within[1]:
+        raise SetupError(f"{flag(name)} must be from {within[0]} to {within[1]}, not {value}")
