@@ -102,7 +102,7 @@ class Borrower:
                 timed.add(wave)
             session.asked, session.overdue = None, False
         for wave in timed:
-            drafter.measured(wave.purpose, now - wave.sent_at, now)
+            drafter.measured(wave.purpose, max(now - wave.began, 0.0), now)
         for ended in message.ended:
             if (session := sessions.get(ended.session)) and session.drafter is drafter:
                 self.roster.ended(session, ended.cause, now)
@@ -204,7 +204,12 @@ class Borrower:
         self._delivered.clear()
 
     def commit(
-        self, keys: Sequence[int], committed: Sequence[list[int]], tokens: int, seconds: float
+        self,
+        keys: Sequence[int],
+        committed: Sequence[list[int]],
+        tokens: int,
+        seconds: float,
+        now: float,
     ) -> None:
         """The verdict of a step of `tokens` tokens that took `seconds`."""
         self._batch, self._live = [], None
@@ -226,3 +231,4 @@ class Borrower:
         if verified == tokens:  # a step with prefill in it says little about T_T
             self._verify.add(seconds)
         self._rounds_since_repair += 1
+        self.roster.start_waiting(self._verify.mean, now)

@@ -67,19 +67,21 @@ class Drafter:
         return (verify + latency * crowding) / (self.length.mean or depth + 1)
 
     def patience(self, purpose: Purpose, verify: float) -> float:
-        """Seconds from an ask to its deadline."""
+        """How many seconds a round may wait for a reply."""
         longest = max(MAX_WAIT_SECONDS, MAX_WAIT_STEPS * verify)
         latency = self.latency.get(purpose)
         if latency is None or not latency.samples:
             return longest
-        slack = max(4 * latency.deviation, latency.mean / 2, verify / 2, MIN_SLACK)
-        # Jitter may stretch a wait by two steps at most: a frozen drafter's gap stays short.
-        return min(latency.mean + min(slack, max(2 * verify, latency.mean, MIN_SLACK)), longest)
+        # Enough for a hiccup, but a drafter that freezes costs little more than one step.
+        usual = max(latency.mean, self.latency[Purpose.REPAIR].mean)
+        slack = max(min(4 * latency.deviation, max(verify, usual)), verify / 2, usual / 2)
+        return min(usual + max(slack, MIN_SLACK), longest)
 
     def measured(self, purpose: Purpose, seconds: float, now: float) -> None:
         # A reply that sat in a frozen process says nothing about the next one.
         latency = self.latency[purpose]
-        latency.add(min(seconds, 8 * latency.mean + MIN_SLACK) if latency.samples else seconds)
+        most = 8 * (latency.mean + MIN_SLACK) if latency.samples else MAX_WAIT_SECONDS
+        latency.add(min(seconds, most))
         self._measured_at = now
 
     def ping_due(self, now: float) -> bool:

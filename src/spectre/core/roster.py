@@ -23,8 +23,8 @@ class Wave:
 
     round: int
     purpose: Purpose
-    sent_at: float
-    deadline: float
+    began: float = math.inf  # the time from which a round could be waiting for it
+    deadline: float = math.inf
 
 
 @dataclass(slots=True, eq=False)
@@ -71,6 +71,7 @@ class Roster:
         self._margin = margin  # positions that drafting needs past the committed tokens
         self._session_ids = itertools.count(1)
         self._round_ids = itertools.count(1)
+        self._ahead: list[tuple[Drafter, Wave]] = []
         self.drafters: dict[str, Drafter] = {}
         self.sessions: dict[int, Session] = {}
 
@@ -142,13 +143,22 @@ class Roster:
         for session in sessions:
             drafter = session.drafter
             if drafter not in waves:
-                deadline = now + drafter.patience(purpose, verify)
-                waves[drafter] = Wave(next(self._round_ids), purpose, now, deadline), []
+                waves[drafter] = Wave(next(self._round_ids), purpose), []
             session.asked, asks = waves[drafter]
             session.overdue, session.branches = False, []
             asks.append(_catch_up(session, purpose, depth))
         for drafter, (wave, asks) in waves.items():
+            if purpose is Purpose.AHEAD:
+                self._ahead.append((drafter, wave))
+            else:
+                wave.began, wave.deadline = now, now + drafter.patience(purpose, verify)
             drafter.outbox += [wire.Round(wave.round, part) for part in _split(asks)]
+
+    def start_waiting(self, verify: float, now: float) -> None:
+        """Drafting ahead costs nothing until the verdict, so its clock starts then."""
+        for drafter, wave in self._ahead:
+            wave.began, wave.deadline = now, now + drafter.patience(wave.purpose, verify)
+        self._ahead.clear()
 
     def announce_verdict(self, seconds: float) -> None:
         """Lets drafters keep their device free for the repairs that may follow."""

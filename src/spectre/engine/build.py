@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import logging
+import time
+from collections.abc import Callable
 
 import torch
 
@@ -72,18 +74,20 @@ def assemble(
     runner: Runner,
     cost: CostCurve | None = None,
     private: tuple[Checkpoint, Runner] | None = None,
+    clock: Callable[[], float] = time.monotonic,
 ) -> Engine:
     """An engine with its roles, and no socket yet."""
     borrower = None
     if settings.borrows:
         borrower = Borrower(settings, hello_of(checkpoint), runner.model.size.vocab, cost)
     lender = make_lender(settings, checkpoint, runner) if settings.lend else None
-    engine = Engine(settings, checkpoint, runner, borrower, lender)
+    engine = Engine(settings, checkpoint, runner, borrower, lender, clock)
     if borrower and private:
         own = dataclasses.replace(
             settings, lend_time_share=1, lend_kv_share=1, lend_max_sessions=settings.max_num_seqs
         )
-        link = PrivateLink(borrower, Engine(own, *private, lender=make_lender(own, *private)))
+        drafter = Engine(own, *private, None, make_lender(own, *private), clock)
+        link = PrivateLink(borrower, drafter)
         engine.links.append(link)
         engine.companion = link.work
     return engine

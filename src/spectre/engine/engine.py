@@ -47,7 +47,7 @@ class Engine:
     ) -> None:
         self.runner, self.borrower, self.lender = runner, borrower, lender
         self.links: list[Link] = []
-        # Work on the same thread, told whether the device has time to spare; True if it has more.
+        # Work on the same thread, told whether the engine is waiting; True if it has more.
         self.companion: Callable[[bool], bool] | None = None
         self.stats = Stats()
         self._clock = clock
@@ -102,8 +102,7 @@ class Engine:
         if collected:
             self._collect(self._flights.popleft())
         self._send()
-        spare = not collected and (wake_at is not None or self.runner.overlaps)
-        busy = self.companion(spare) if self.companion else False
+        busy = self.companion(wake_at is not None) if self.companion else False
         if busy or collected or self._flights or wake_at is None:
             return 0.0
         longest = 0.002 if self._compiling else IDLE_SECONDS
@@ -229,8 +228,10 @@ class Engine:
                 [output.tokens for output in going_on],
                 flight.tokens,
                 now - max(flight.launched_at, self._collected_at),
+                now,
             )
             if not self._flights:
+                self.exchange()
                 self.borrower.wait(now)  # repairs are on the critical path, so they leave first
         elif outputs:
             self.stats.rounds["plain"] = self.stats.rounds.get("plain", 0) + 1

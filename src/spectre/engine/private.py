@@ -39,14 +39,21 @@ class PrivateLink:
         for message in () if self._failed else self._borrower.roster.take_messages(NAME):
             self._drafting.lender.receive(_ADDRESS, "", encode(message), self._now)
 
-    def work(self, spare: bool) -> bool:
-        """Steps the drafter. With no time to spare, a draft is left until a round waits for it."""
+    def work(self, waiting: bool) -> bool:
+        """Steps the drafter, and says whether there is more to do."""
         if self._failed:
             return False
+        drafter, drafting = self._drafter, self._drafting
         try:
-            self._drafter.exchange()
-            if spare or (self._drafting.has_prefill and not self._drafting.has_drafts):
-                return self._drafter.step() == 0 or self._drafting.lender.has_messages
+            if drafter.runner.overlaps:
+                return drafter.step() == 0 or drafting.lender.has_messages
+            # Nothing overlaps on a CPU, so a draft is left until a round waits for it. By then
+            # the verdict has replaced most of those that were going to be wrong.
+            drafter.exchange()
+            while (waiting or drafting.has_prefill) and drafting.has_drafts:
+                drafter.step()
+            if drafting.has_prefill:
+                drafter.step()
         except Exception:
             log.exception("The private drafter failed; serving goes on without it")
             self._failed = True

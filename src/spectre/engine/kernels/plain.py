@@ -121,10 +121,10 @@ class _Attention:
         parts = []
         for (tokens, places), mask in zip(self._rows, self._masks[window], strict=True):
             keys, values = cache.index_select(0, places).permute(1, 2, 0, 3).chunk(2)
-            parts.append(
-                F.scaled_dot_product_attention(
-                    queries[:, :, tokens], keys, values, mask, enable_gqa=True
-                )
-            )
+            own = queries[:, :, tokens]
+            # A lone bfloat16 query takes a path in torch that is four times slower than two.
+            twice = own.expand(-1, -1, max(len(mask), 2), -1)
+            mixed = F.scaled_dot_product_attention(twice, keys, values, mask, enable_gqa=True)
+            parts.append(mixed[:, :, : len(mask)])
         out = parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
         return out.transpose(1, 2).reshape(len(qkv), -1)

@@ -1,0 +1,1 @@
+"""The scripts behind docs/performance.md. Run each as `python -m benchmarks.NAME --help`."""

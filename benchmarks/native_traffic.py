@@ -1,0 +1,110 @@
+"""What lending costs both sides: a planted drafter with its own users, and a paced target."""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import random
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from benchmarks import paced_target
+from benchmarks.common import save, spread
+from benchmarks.planted import SHAPES, Trace, planted
+from spectre.client import EngineClient, start_engine
+from spectre.commands import Submit
+from spectre.engine.build import hello_of
+from spectre.settings import Settings
+
+TOKENS = 256
+
+
+async def native_load(
+    engine: EngineClient, trace: Trace, rate: float, seed: int, until: asyncio.Future[object]
+) -> float:
+    """Poisson arrivals until `until` is done. Returns the mean milliseconds between tokens."""
+    seconds = gaps = 0.0
+
+    async def one(index: int) -> None:
+        nonlocal seconds, gaps
+        then = None
+        submit = Submit(engine.new_id(), trace.prompt(index, TOKENS), TOKENS, ignore_eos=True)
+        async for output in engine.generate(submit):
+            now = time.perf_counter()
+            if then is not None:
+                seconds, gaps = seconds + now - then, gaps + len(output.tokens)
+            then = now
+
+    rng, tasks, due = random.Random(seed), [], time.perf_counter()
+    while rate and not until.done():
+        tasks.append(asyncio.create_task(one(len(tasks))))
+        due += rng.expovariate(rate)
+        await asyncio.wait([until], timeout=max(due - time.perf_counter(), 0))
+    await until
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return 1000 * seconds / gaps if gaps else 0.0
+
+
+async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[str, float]]]:
+    trace = Trace.read(args.trace)
+    checkpoint = planted(args.drafter, trace, drafter=True)
+    by_width = json.loads(args.step_times.read_text())["step_ms"]["32B"][str(args.batch)]
+    verify_ms = {int(width) * args.batch: ms for width, ms in by_width.items()}
+    target = Settings("paced 32B", drafter=(link,), policy=args.policy)
+    paced = partial(paced_target.run, target, hello_of(checkpoint), trace, verify_ms, args.batch)
+    # Runs repeat their prompts, so a prefix cache would spare the later ones their prefill.
+    settings = Settings(args.drafter, lend=link, max_model_len=1024, enable_prefix_caching=False)
+    results: dict[str, list[dict[str, float]]] = {str(rate): [] for rate in [0, *args.rates]}
+    loop = asyncio.get_running_loop()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        warm = loop.run_in_executor(pool, paced, 0, 0.1)
+        async with start_engine(settings, checkpoint) as engine:
+            await warm
+            for repeat in range(args.repeats):
+                for rate in [0, *args.rates]:
+                    running = loop.run_in_executor(pool, paced, 100 * repeat, args.seconds)
+                    lending = await native_load(engine, trace, rate, repeat, running)
+                    pause = asyncio.ensure_future(asyncio.sleep(args.seconds if rate else 0))
+                    alone = await native_load(engine, trace, rate, repeat, pause)
+                    row = running.result()._asdict() | {"lending_ms": lending, "alone_ms": alone}
+                    results[str(rate)].append(row)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path, help="JSONL with `rank` and `confidence` lists")
+    parser.add_argument("step_times", type=Path, help="JSON: step_ms[model][batch][tokens each]")
+    parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
+    parser.add_argument("--policy", default="hybrid")
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--rates", type=int, nargs="+", default=[2, 4, 8, 16, 32, 64])
+    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--out", type=Path)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        results = asyncio.run(measure(args, f"ipc://{folder}/link"))
+    save(args.out, results)
+    for rate, rows in results.items():
+        speeds = [row["tokens_per_second"] for row in rows]
+        idle = [row["tokens_per_second"] for row in results["0"]]
+        losses = (100 * (1 - a / b) for a, b in zip(speeds, idle, strict=True))
+        print(
+            f"{rate}/s: target {statistics.median(speeds):.0f} tokens/s, loss {spread(losses, 1)}%, "
+            f"round {spread(row['round_ms'] for row in rows)} ms, "
+            f"length {statistics.mean(row['length'] for row in rows):.2f}; native ms a token "
+            f"{spread(row['lending_ms'] for row in rows)} lending, "
+            f"{spread(row['alone_ms'] for row in rows)} alone, ratio "
+            f"{spread(row['lending_ms'] / (row['alone_ms'] or 1) for row in rows)}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+torch.set_num_threads(1)  # tiny models run faster so, and servers need the other cores
+
+from tests.support import models  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model():
+    return models.random_model()
+
+
+@pytest.fixture(scope="session")
+def target(model):
+    return models.checkpoint_of(model)
+
+
+@pytest.fixture(scope="session")
+def drafter(model):
+    return models.checkpoint_of(models.blurred(model, 0.04), "drafter")

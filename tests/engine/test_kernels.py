@@ -1,0 +1,186 @@
+"""The Triton kernels against plain torch: on the GPU if there is one, else in the interpreter."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from spectre.core import noise
+from spectre.core.messages import Sampling
+from spectre.engine import batch as batches
+from spectre.engine.kernels import Memory
+from spectre.engine.kernels.plain import TorchOps
+from spectre.engine.pages import PAGE, pages_for
+from spectre.engine.sequence import Row, Sequence, Tree
+from spectre.engine.weights import Dimensions, Layer, Linear
+
+triton = pytest.importorskip("triton")
+import triton.language as tl  # noqa: E402
+
+from spectre.engine.kernels.cuda import TritonOps  # noqa: E402
+from spectre.engine.kernels.sampling import uniform  # noqa: E402
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if GPU else "cpu")
+HALF = torch.bfloat16 if GPU else torch.float16  # the interpreter has no bfloat16
+WINDOW = 1200
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def assert_close(got, expected):
+    limit = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}[got.dtype]
+    errors = (got.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.max() < limit
+
+
+def random_tensor(*shape, dtype=torch.float32):
+    return torch.randn(*shape, device=DEVICE).to(dtype)
+
+
+def make_step(spans, ops, padding=0, samplings=None):
+    """Rows of (start, size, tree) on shuffled pages."""
+    tables, rng = batches.Tables(len(spans), WINDOW, DEVICE), random.Random(0)
+    total = sum(pages_for(start + size) for start, size, _ in spans)
+    free, rows = rng.sample(range(1, total + 1), total), []
+    for lane, (start, size, tree) in enumerate(spans):
+        sampling = samplings[lane] if samplings else Sampling()
+        pages = [free.pop() for _ in range(pages_for(start + size))]
+        sequence = Sequence([lane % 7] * (start + size + 1), sampling, 3, b"", lane, pages)
+        rows.append(Row(sequence, start, size, size, None, tree))
+    tokens = sum(row.size for row in rows) + padding
+    shape = batches.Shape(tokens, ops.tile(tokens))
+    described, picks = batches.describe(rows, shape, tables.padding_lane, ops.workers)
+    places, values = tables.changes(rows)
+    tables.all.view(-1)[places] = torch.tensor(values, dtype=torch.int32, device=DEVICE)
+    batch = batches.view(torch.from_numpy(described).to(DEVICE), shape, rows)
+    return batch, tables, total + 1, torch.tensor(picks, device=DEVICE)
+
+
+# Three branches, two tokens deep, that leave a trunk of 72 tokens at different points.
+BRANCHES = Tree(positions=[71, 72, 73], visible=[70, 71, 72], masks=[0b1001] * 3)
+STEPS = {
+    "decode": [(130, 1, None), (0, 1, None), (15, 1, None), (16, 1, None)],
+    "split": [(700, 4, None)],
+    "ragged": [(63, 4, None), (0, 37, None), (200, 2, None), (75, 3, BRANCHES), (20, 11, None)],
+}
+if GPU:
+    STEPS["long prefill"] = [(100, 1000, None), (511, 1, None)]
+    STEPS["crowd"] = [(5 * row, 1 + row % 4, None) for row in range(150)]
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head", "window", "normed", "dtype"),
+    [
+        (16, 2, 128, 0, True, HALF),
+        (6, 2, 24, 50, False, torch.float32),
+        (2, 2, 64, 0, False, HALF),
+    ],
+)
+def test_attention_matches_torch(step, heads, kv_heads, head, window, normed, dtype):
+    torch.manual_seed(0)
+    size = Dimensions(1, 8, 8, heads, kv_heads, head, 8, WINDOW, 1e-6)
+    ops, padding = TritonOps(size, DEVICE, dtype), 3
+    ops.workers = ops.workers if GPU else 8
+    batch, tables, pages, _ = make_step(STEPS[step], ops, padding)
+    angles = random_tensor(WINDOW, head // 2)
+    rotary = torch.stack([angles.cos(), angles.sin()], dim=1)
+    cache = random_tensor(pages * PAGE, 2, kv_heads, head, dtype=dtype)
+    for lane, start, _ in batch.spans:  # what was never written must never be read
+        for slot in range(start, pages_for(start) * PAGE):
+            cache[tables.pages[lane, slot // PAGE] * PAGE + slot % PAGE] = torch.nan
+    qkv = random_tensor(batch.shape.tokens, (heads + 2 * kv_heads) * head, dtype=dtype)
+    norm = 1 + random_tensor(heads + kv_heads, head, dtype=dtype) / 4 if normed else None
+    layer = Layer(None, None, norm, None, None, None, None, window)
+
+    plain_cache = cache.float().clone()
+    plain_batch, *_ = make_step(STEPS[step], ops)
+    attend = TorchOps(size).attention(plain_batch, Memory(tables, [plain_cache], rotary))
+    expected = attend(qkv[:-padding].float().clone(), layer, plain_cache)
+
+    attend = ops.attention(batch, Memory(tables, [cache], rotary))
+    got = attend(qkv.clone(), layer, cache)[:-padding]
+    assert_close(got, expected)
+    assert_close(cache[PAGE:].nan_to_num(1), plain_cache[PAGE:].nan_to_num(1))
+    for _ in range(20 if GPU else 1):  # a race between splits would show as a changing result
+        assert torch.equal(attend(qkv.clone(), layer, cache)[:-padding], got)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize("tokens", [1, 5, 32, 70])
+@pytest.mark.parametrize("biased", [False, True])
+def test_norms_gates_and_residuals_match_torch(tokens, dtype, biased):
+    torch.manual_seed(0)
+    size = Dimensions(1, 192, 1088, 2, 2, 16, 8, WINDOW, 1e-5)
+    ops, plain = TritonOps(size, DEVICE, dtype), TorchOps(size)
+    x, norm = random_tensor(tokens, 192, dtype=dtype), random_tensor(192, dtype=dtype)
+    inner = random_tensor(tokens, 1088, dtype=dtype)
+
+    def both(rows, columns):
+        weight = random_tensor(rows, columns, dtype=dtype) / 8
+        bias = random_tensor(rows, dtype=dtype) if biased else None
+        return Linear(weight, bias), Linear(weight.float(), bias.float() if biased else None)
+
+    up, plain_up = both(2 * 1088, 192)
+    down, plain_down = both(192, 1088)
+    for name in ("norm_linear", "norm_gate"):
+        expected = getattr(plain, name)(x.float(), norm.float(), plain_up)
+        assert_close(getattr(ops, name)(x, norm, up), expected)
+    expected = plain.add_linear(x.float().clone(), inner.float(), plain_down)
+    assert_close(ops.add_linear(x, inner, down), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+def test_sampling_matches_the_host(dtype):
+    torch.manual_seed(0)
+    vocab = 151_936 if GPU else 700
+    filters = [(0, 1, 0), (0, 0.9, 0), (0, 0.2, 0), (1, 1, 0), (20, 0.7, 0), (400, 1, 0.1)]
+    samplings = [Sampling()] + [
+        Sampling(temperature, top_k, top_p, min_p, noise.noise_key(top_k))
+        for temperature in (0.6, 1.5)
+        for top_k, top_p, min_p in filters
+    ]
+    size = Dimensions(1, 8, 8, 2, 2, 16, vocab, WINDOW, 1e-5)
+    ops, each = TritonOps(size, DEVICE, dtype), 12 if GPU else 2
+    batch, tables, _, picks = make_step([(9, each, None)] * len(samplings), ops, 0, samplings)
+    logits = (3 * random_tensor(len(picks), vocab)).to(dtype)
+    logits[::2] -= 30  # all negative
+    logits[:, 10:50] = -torch.inf
+    logits[0, 0] = 99  # the draft in this place is token 0
+
+    plain_tables = copy.deepcopy(tables)
+    expected = TorchOps(size).sample(logits, picks, batch, plain_tables).cpu()
+    got = ops.sample(logits, picks, batch, tables).cpu()
+    assert torch.equal(got[:2], expected[:2])
+    assert got[1, 0] == 1
+    assert not got[1].all()
+    assert torch.equal(tables.tokens, plain_tables.tokens)
+    assert torch.allclose(got[2].view(torch.float32), expected[2].view(torch.float32), atol=1e-3)
+
+
+def test_logits_that_are_not_numbers_still_give_a_token():
+    size = Dimensions(1, 8, 8, 2, 2, 16, 700, WINDOW, 1e-5)
+    samplings = [Sampling(), Sampling(1.0, 5, 0.5, 0.1)]
+    for ops in (TritonOps(size, DEVICE, torch.float32), TorchOps(size)):
+        batch, tables, _, picks = make_step([(9, 1, None)] * 2, ops, 0, samplings)
+        for value in (torch.nan, -torch.inf, torch.inf):
+            logits = torch.full((2, 700), value, device=DEVICE)
+            assert all(0 <= token < 700 for token in ops.sample(logits, picks, batch, tables)[0])
+
+
+@triton.jit
+def _write_uniform(out, numbers):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    low, high, index = tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 2)
+    tl.store(out + at, uniform(low, high, index, at))
+
+
+@pytest.mark.parametrize(("seed", "index"), [(0, 0), (1, 77), (2**63, 1_000_000), (5, -3)])
+def test_noise_has_the_same_bits_on_the_device(seed, index):
+    key, out = noise.noise_key(seed), torch.empty(8192, device=DEVICE)
+    numbers = np.append(np.array([key], np.uint64).view(np.int32), np.int32(index))
+    _write_uniform[(8,)](out, torch.from_numpy(numbers).to(DEVICE))
+    assert np.array_equal(out.cpu().numpy(), noise.uniform(key, index, np.arange(8192)))

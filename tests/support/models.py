@@ -1,0 +1,94 @@
+"""Small random models, a byte tokenizer, and transformers' answers to compare with."""
+
+import copy
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+
+from spectre.checkpoint import Checkpoint
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EOS = 256
+VOCAB = 264  # padded past the tokenizer's 257 ids
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def byte_tokenizer(swap=None):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    if swap:
+        alphabet[swap[0]], alphabet[swap[1]] = alphabet[swap[1]], alphabet[swap[0]]
+    tokenizer = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def random_model(kind="llama", seed=0, **changes):
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.25,  # large enough that context decides the next token
+        "bos_token_id": None,
+        "eos_token_id": EOS,
+        "tie_word_embeddings": False,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | changes))
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.ndim == 1:  # norms start as ones and biases as zeros, which hides mistakes
+                weight += 0.2 * torch.randn_like(weight)
+    return model.eval()
+
+
+def blurred(model, amount=0.02):
+    """A drafter that agrees with `model` most of the time."""
+    other, generator = copy.deepcopy(model), torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for weight in other.parameters():
+            weight += amount * torch.randn(weight.shape, generator=generator) * weight.std()
+    return other
+
+
+def checkpoint_of(model, name="tiny", eos=(EOS,), tokenizer=None):
+    tensors = model.state_dict().items
+    return Checkpoint(name, model.config, tokenizer or _shared_tokenizer(), frozenset(eos), tensors)
+
+
+@cache
+def _shared_tokenizer():
+    return byte_tokenizer()
+
+
+def save(model, folder, tokenizer=None, **options):
+    model.save_pretrained(folder, **options)
+    (tokenizer or _shared_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+@torch.no_grad()
+def greedy_answer(model, prompt, count):
+    """transformers' own decoding, with no end-of-text."""
+    settings = GenerationConfig(
+        max_new_tokens=count, do_sample=False, eos_token_id=-1, pad_token_id=0
+    )
+    inputs = torch.tensor([prompt])
+    out = model.generate(inputs, settings, attention_mask=torch.ones_like(inputs))
+    return out[0, len(prompt) :].tolist()
+
+
+def random_prompt(rng, length):
+    return [rng.randrange(256) for _ in range(length)]

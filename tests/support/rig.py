@@ -1,0 +1,120 @@
+"""Real engines in one process, joined by the network in memory."""
+
+import dataclasses
+import itertools
+import random
+
+from spectre.commands import Submit
+from spectre.core.lender import EXPIRY
+from spectre.engine.build import assemble, load_runners
+from spectre.engine.runner import Runner
+from spectre.engine.warmup import warm_up
+from spectre.settings import Settings
+from tests.support.network import Clock, DrafterEnd, Network, TargetEnd
+
+TICK = 0.001
+BASE = Settings("tiny", device="cpu", dtype="float32", max_num_seqs=8, lend_max_sessions=16)
+
+
+class LaggingRunner:
+    """Behaves as a GPU's runner does: a step is still under way when `launch` returns."""
+
+    overlaps = True
+
+    def __init__(self, runner, rng):
+        self._runner, self._rng = runner, rng
+        self.model, self.capacity = runner.model, runner.capacity
+
+    def launch(self, rows, adjust=None):
+        ticket = self._runner.launch(rows, adjust)
+        return _LaggingTicket(ticket, self._rng)
+
+    def collect(self, lagging):
+        return self._runner.collect(lagging.ticket)[0], TICK
+
+
+@dataclasses.dataclass
+class _LaggingTicket:
+    ticket: object
+    rng: random.Random
+
+    def done(self):
+        return self.rng.random() < 0.4
+
+
+class Rig:
+    def __init__(self, seed=0, weather=None, lagging=False, base=BASE):
+        self.clock, self.rng = Clock(), random.Random(seed)
+        self.network = Network(self.clock, self.rng, weather)
+        self.engines, self.outputs = {}, {}
+        self._ids, self._lagging, self._base = itertools.count(), lagging, base
+
+    def add(self, name, checkpoint, pages=None, draft=None, trust=None, **changes):
+        """`pages` sets the size of the KV pool."""
+        settings = dataclasses.replace(self._base, **changes)
+        if draft:
+            settings = dataclasses.replace(settings, draft_model=draft.name)
+        runner, private = load_runners(settings, checkpoint, draft)
+        if pages:
+            window = min(runner.capacity.window, pages * 16)
+            runner = Runner(runner.model, runner.capacity._replace(pages=pages + 1, window=window))
+        if settings.device != "cpu":
+            for each in filter(None, (runner, private)):
+                warm_up(each, graphs=not settings.enforce_eager)
+        if self._lagging:
+            runner = LaggingRunner(runner, self.rng)
+        pair = (draft, private) if draft else None
+        engine = assemble(settings, checkpoint, runner, None, pair, self.clock)
+        if engine.borrower and settings.drafter:
+            engine.links.append(TargetEnd(self.network, name, engine.borrower, settings.drafter))
+        if engine.lender:
+            engine.links.append(DrafterEnd(self.network, name, engine.lender, trust))
+        self.engines[name] = engine
+        return engine
+
+    def pair(self, target, drafter, **changes):
+        self.add("drafter", drafter, lend="memory")
+        engine = self.add("target", target, drafter=("drafter",), **changes)
+        self.step(5)
+        return engine
+
+    def step(self, count=1):
+        for _ in range(count):
+            self.clock.now += TICK
+            for name, engine in self.engines.items():
+                # A drafter is several times as fast as its target.
+                for _ in range(6 if engine.lender else 1):
+                    engine.step()
+                for output in engine.report().outputs:
+                    self.outputs[name, output.id].append(output)
+
+    def submit(self, prompt, count, on="target", key=None, **options):
+        key = next(self._ids) if key is None else key
+        self.outputs[on, key] = []
+        self.engines[on].obey(Submit(key, prompt, count, **{"ignore_eos": True} | options))
+        return on, key
+
+    def tokens(self, request):
+        return [token for output in self.outputs[request] for token in output.tokens]
+
+    def finish(self, limit=20_000):
+        for _ in range(limit):
+            self.step()
+            if all(engine.idle for engine in self.engines.values()):
+                return
+        raise AssertionError("requests stalled")
+
+    def answers(self, prompts, count, **options):
+        requests = [self.submit(prompt, count, **options) for prompt in prompts]
+        self.finish()
+        return [self.tokens(request) for request in requests]
+
+    def assert_nothing_leaked(self):
+        for _ in range(2):
+            self.step(100)
+            self.clock.now += EXPIRY + 1
+        self.step(20)
+        for engine in self.engines.values():
+            engine.audit()
+            stats = engine.report().stats
+            assert (stats.kv_usage, stats.lent_sessions, stats.borrowed_sessions) == (0, 0, 0)
