@@ -112,7 +112,7 @@ def main() -> None:
             for policy, own in runs.items():
                 name, _, depth = policy.partition(":")
                 settings = dataclasses.replace(
-                    base, policy=name, num_speculative_tokens=int(depth or 3)
+                    base, policy=name, num_speculative_tokens=int(depth) if depth else None
                 )
                 engine = assemble(settings, target, runner, cost, private)
                 # Plain decoding does not depend on the trace, so a shorter run will do.

@@ -51,7 +51,7 @@ def run(
             link.receive(clock())
             borrower.tick(clock())
             deadline = borrower.wait(clock())
-            link.send()
+            link.send(clock())
             if deadline is None:
                 return
             zmq.zmq_poll([(socket, zmq.POLLIN) for socket in link.sockets], 1)
@@ -66,7 +66,7 @@ def run(
         drafts = borrower.drafts(keys)
         tokens = batch + sum(map(len, drafts))
         borrower.launched(keys, drafts, tokens, launched)
-        link.send()
+        link.send(clock())
         ends = launched + np.interp(tokens, list(verify_ms), list(verify_ms.values())) / 1000
         verdicts = []
         for key, own in zip(keys, drafts, strict=True):
@@ -88,6 +88,6 @@ def run(
     elapsed, rounds = clock() - began, rounds - WARM_ROUNDS
     for key in last:
         borrower.close(key)
-    link.send()
+    link.send(clock())
     link.close()
     return Paced(committed / elapsed, 1000 * elapsed / rounds, committed / rounds / batch)

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, get_args
 from spectre.errors import SetupError
 
 T = TypeVar("T")
-PolicyName = Literal["off", "ordinary", "parallel", "hybrid"]
+PolicyName = Literal["off", "ordinary", "parallel", "hybrid", "auto"]
 
 
 def option(default: T, group: str, text: str, within: tuple[float, float] | None = None) -> T:
@@ -58,9 +58,12 @@ class Settings:
         (), "Borrowing", "A drafter, as tcp://HOST:PORT or ipc://PATH. Repeat for several."
     )
     draft_model: str | None = option(None, "Borrowing", "Run this model as a private drafter.")
-    policy: PolicyName = option("hybrid", "Borrowing", "When a round waits for drafts.")  # noqa: RUF009
-    num_speculative_tokens: int = option(
-        3, "Borrowing", "Drafts verified for each request in a round.", (1, 16)
+    policy: PolicyName = option("auto", "Borrowing", "What to verify, and when to wait.")  # noqa: RUF009
+    num_speculative_tokens: int | None = option(
+        None,
+        "Borrowing",
+        "Drafts verified for each request in a round. Default: 3; auto takes up to 8.",
+        (1, 16),
     )
     draft_context_keep: str = option(
         "auto", "Borrowing", "Share of a long prompt that the drafter sees, in (0, 1], or auto."
@@ -109,6 +112,10 @@ class Settings:
         raise SetupError(
             f"--draft-context-keep must be auto or in (0, 1], not {self.draft_context_keep!r}"
         )
+
+    @property
+    def depth(self) -> int:
+        return self.num_speculative_tokens or (8 if self.policy == "auto" else 3)
 
     @property
     def borrows(self) -> bool:

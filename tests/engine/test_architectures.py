@@ -2,12 +2,14 @@
 
 import json
 import random
+from typing import get_args
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from spectre.checkpoint import open_checkpoint
 from spectre.errors import SetupError
+from spectre.settings import PolicyName
 from tests.support.models import (
     blurred,
     checkpoint_of,
@@ -49,7 +51,7 @@ def test_greedy_answers_equal_transformers(variant, tmp_path):
     drafter = checkpoint_of(blurred(model), tokenizer=checkpoint.tokenizer)
     prompts = [random_prompt(rng, length) for length in (1, 17, 70)]
     expected = [greedy_answer(model, prompt, 30) for prompt in prompts]
-    for policy in ("off", "ordinary", "parallel", "hybrid"):
+    for policy in get_args(PolicyName):
         rig = Rig()
         engine = rig.pair(checkpoint, drafter, policy=policy, max_num_batched_tokens=32)
         assert rig.answers(prompts[1:2], 30) == expected[1:2]

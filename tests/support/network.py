@@ -63,7 +63,7 @@ class TargetEnd:
         for source, frame in self.network.collect(self.name):
             self.borrower.receive(source, frame, now)
 
-    def send(self):
+    def send(self, now):
         for drafter in self.borrower.roster.drafters:
             for message in self.borrower.roster.take_messages(drafter):
                 self.network.post(self.name, drafter, message)
@@ -79,6 +79,6 @@ class DrafterEnd:
         for source, frame in self.network.collect(self.name):
             self.lender.receive(source.encode(), self.trust.get(source, ""), frame, now)
 
-    def send(self):
-        for address, message in self.lender.take_messages():
+    def send(self, now):
+        for address, message in self.lender.take_messages(now):
             self.network.post(self.name, address.decode(), message)

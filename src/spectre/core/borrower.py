@@ -9,31 +9,38 @@ A round arrives as parallel arrays, and no call blocks: `wait` returns a time in
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 
 from spectre.core import messages as wire
-from spectre.core.drafters import Drafter, Purpose
+from spectre.core.auto import Auto
+from spectre.core.drafters import Drafter, Purpose, longest_wait
 from spectre.core.estimates import CostCurve, Estimate
-from spectre.core.policies import POLICIES, Outlook
+from spectre.core.policies import Hybrid, Ordinary, Outlook, Parallel, Policy, Verdict
 from spectre.core.roster import Borrowed, Roster, Session, Wave
-from spectre.core.sessions import matching_drafts
+from spectre.core.sessions import NO_DRAFTS, matching_branch
 from spectre.settings import Settings
 
-# A session further behind than this needs a prefill, which no round waits for.
-MAX_BACKLOG = 64
 # A reply this late was probably lost, so the session is asked again.
 RETRY_SECONDS = 1.0
 # After this many rounds with no repair, its measured time is no longer trusted.
 REPAIR_STALE_ROUNDS = 64
 
 
+def _policy(settings: Settings, cost: CostCurve) -> Policy:
+    if settings.policy == "auto":
+        return Auto(settings.depth, cost)
+    fixed = {"ordinary": Ordinary, "parallel": Parallel, "hybrid": Hybrid}
+    return fixed[settings.policy](settings.depth)
+
+
 class Borrower:
     def __init__(
         self, settings: Settings, hello: wire.Hello, vocab_size: int, cost: CostCurve | None = None
     ) -> None:
-        self._policy = POLICIES[settings.policy](settings.num_speculative_tokens)
         self._hello = hello
         self._vocab_size = vocab_size
         self._cost = cost or CostCurve()
+        self._policy = _policy(settings, self._cost)
         self.roster = Roster(settings, hello, margin=2 * self._policy.depth + 2)
         self._requests: dict[int, Borrowed] = {}
         self._verify = Estimate(0.25)
@@ -44,6 +51,8 @@ class Borrower:
         self._live: list[Session] | None = None
         self._repaired: set[Session] = set()
         self._delivered: set[Drafter] = set()
+        self._asked_ahead = False
+        self._unlearned: Verdict | None = None
         self.rounds: Counter[str] = Counter()
         self.rollbacks = 0
 
@@ -65,10 +74,14 @@ class Borrower:
     def tick(self, now: float) -> None:
         """Pings drafters, and finds one for each request that has none."""
         self.roster.ping(now)
-        if len(self.roster.sessions) < len(self._requests):
+        sessions, most = self.roster.sessions, min(len(self._requests), self._policy.max_sessions)
+        while len(sessions) > most:
+            self.roster.close(next(reversed(sessions.values())))
+        if len(sessions) < most and any(
+            d.takes_session(now) for d in self.roster.drafters.values()
+        ):
             homeless = (r for r in self._requests.values() if not r.session and r.room > 1)
-            if any(drafter.takes_session(now) for drafter in self.roster.drafters.values()):
-                self.roster.place(homeless, self._verify.mean, now)
+            self.roster.place(islice(homeless, int(most) - len(sessions)), self._verify.mean, now)
 
     def receive(self, name: str, frame: bytes, now: float) -> None:
         drafter = self.roster.drafters[name]
@@ -102,7 +115,10 @@ class Borrower:
                 timed.add(wave)
             session.asked, session.overdue = None, False
         for wave in timed:
-            drafter.measured(wave.purpose, max(now - wave.began, 0.0), now)
+            seconds = min(max(now - wave.began, 0.0), 2 * longest_wait(self._verify.mean))
+            drafter.measured(wave.purpose, wave.depth, seconds, now)
+            ahead = wave.purpose is Purpose.AHEAD
+            self._policy.replied(wave.depth, seconds, message.seconds, ahead=ahead)
         for ended in message.ended:
             if (session := sessions.get(ended.session)) and session.drafter is drafter:
                 self.roster.ended(session, ended.cause, now)
@@ -112,7 +128,7 @@ class Borrower:
         if self._live is None:
             self._live = self._review(now)
         live = [session for session in self._live if session.request.session is session]
-        deadlines, rolled_back = [], []
+        deadlines, rolled_back, offers = [], [], []
         for session in live:
             wave = session.asked
             hopeless = wave and wave.purpose is Purpose.AHEAD and session.request.rejected
@@ -121,77 +137,89 @@ class Borrower:
                     deadlines.append(wave.deadline)
                     continue
                 session.overdue = True
-            if session in self._repaired or not self._drafts(session):
+            if session not in self._repaired and (offer := self._offer(session)).drafts:
+                offers.append(offer)
+            else:
                 rolled_back.append(session)
         # r only grows as replies come in, so repairs need not wait for the last of them.
-        repairs = [s for s in rolled_back if not s.overdue and s not in self._repaired]
-        if repairs and self._policy.waits(len(rolled_back) / len(live), self._outlook(repairs)):
-            self.roster.ask(repairs, Purpose.REPAIR, self._policy.depth, self._verify.mean, now)
-            self._repaired.update(repairs)
-            self._rounds_since_repair = 0
-            deadlines += [session.asked.deadline for session in repairs if session.asked]
+        if repairs := [s for s in rolled_back if not s.overdue and s not in self._repaired]:
+            outlook = Outlook(
+                len(self._batch), len(live), len(rolled_back), offers,
+                self._verify.mean, self._repair_time(repairs), self._length.mean or None,
+            )  # fmt: skip
+            if depth := self._policy.repair_depth(outlook):
+                self.roster.ask(repairs, Purpose.REPAIR, depth, self._verify.mean, now)
+                self._repaired.update(repairs)
+                self._rounds_since_repair = 0
+                deadlines += [session.asked.deadline for session in repairs if session.asked]
         return min(deadlines, default=None)
 
     def _review(self, now: float) -> list[Session]:
         """The sessions that this round may wait for. It is fixed once, so the wait is bounded."""
         live, behind = [], []
         for request in self._batch:
-            session, length = request.session, len(request.tokens)
+            session = request.session
             if session is None or request.room < 1:
                 continue
-            if length - session.cut.dropped > session.window:
+            if not session.fits:
                 self.roster.close(session)  # the next tick opens it again, cut to fit
             elif not session.ready:
                 if session.asked and now > session.asked.deadline + RETRY_SECONDS:
                     behind.append(session)
-            elif length - session.sent > MAX_BACKLOG:
+            elif session.far_behind:
                 behind.append(session)
             else:
                 live.append(session)
         self.roster.ask(behind, Purpose.SYNC, 0, self._verify.mean, now)
         return live
 
-    def _outlook(self, repairs: list[Session]) -> Outlook:
+    def _repair_time(self, repairs: list[Session]) -> float | None:
         drafters = {session.drafter for session in repairs}
-        repair = max(drafter.latency[Purpose.REPAIR].mean for drafter in drafters)
-        fresh = self._rounds_since_repair < REPAIR_STALE_ROUNDS
-        return Outlook(self._verify.mean, repair if fresh else None, self._length.mean or None)
+        slowest = max(drafter.latency[Purpose.REPAIR].mean for drafter in drafters)
+        return slowest if slowest and self._rounds_since_repair < REPAIR_STALE_ROUNDS else None
 
-    def _drafts(self, session: Session) -> list[int]:
-        start, since = session.sent - session.cut.dropped, session.request.tokens[session.sent :]
-        return matching_drafts(session.branches, start, since, self._vocab_size)
+    def _offer(self, session: Session | None) -> wire.Branch:
+        if session is None or not session.branches:
+            return NO_DRAFTS
+        request = session.request
+        start, since = session.sent - session.cut.dropped, request.tokens[session.sent :]
+        most = min(self._policy.depth, request.room)
+        return matching_branch(session.branches, start, since, most, self._vocab_size)
 
     def drafts(self, keys: Sequence[int]) -> list[list[int]]:
         """What each request should verify now."""
-        depth = self._policy.depth
-        requests = (self._requests[key] for key in keys)
-        return [
-            self._drafts(r.session)[: min(depth, r.room)] if r.session else [] for r in requests
-        ]
+        offers = []
+        for key in keys:
+            request = self._requests[key]
+            request.offer = self._offer(request.session)
+            offers.append(request.offer)
+        counts = self._policy.select(offers)
+        return [offer.drafts[:count] for offer, count in zip(offers, counts, strict=True)]
 
     def launched(
         self, keys: Sequence[int], drafts: Sequence[list[int]], tokens: int, now: float
     ) -> None:
         """A step of `tokens` tokens has begun, in which these requests verify these drafts."""
         live = self._live or []
-        self.rounds["ordinary" if self._repaired else "parallel" if live else "plain"] += 1
-        if self._policy.drafts_ahead:
-            self.rollbacks += sum(s in self._repaired or not self._drafts(s) for s in live)
+        if self._asked_ahead:
+            self.rollbacks += sum(s in self._repaired or not s.request.offer.drafts for s in live)
+        went_on = "parallel" if live and self._asked_ahead else "plain"
+        self.rounds["ordinary" if self._repaired else went_on] += 1
         self._judge_drafters()
-        ahead = []
+        if self._unlearned:  # left until now, when the device is busy and the host is not
+            self._policy.learn(self._unlearned, now)
+            self._unlearned = None
+        depth, ahead = self._policy.ahead_depth(), []
         for key, verifying in zip(keys, drafts, strict=True):
             request = self._requests[key]
-            request.verifying = verifying
-            session = request.session
-            if session and session.ready and request.room > len(verifying) + 1:
-                length = len(request.tokens)
-                fits = length - session.cut.dropped <= session.window
-                if fits and length - session.sent <= MAX_BACKLOG:
-                    ahead.append(session)
-        if self._policy.drafts_ahead:
-            self.roster.ask(ahead, Purpose.AHEAD, self._policy.depth, self._verify.mean, now)
-        self.roster.announce_verdict(self._cost(tokens))
-        self._batch, self._live, self._repaired = [], None, set()
+            request.verifying, session = verifying, request.session
+            useful = depth and request.room > len(verifying) + 1
+            if useful and session and session.ready and session.fits and not session.far_behind:
+                ahead.append(session)
+        self.roster.ask(ahead, Purpose.AHEAD, depth, self._verify.mean, now)
+        if self.speculating:
+            self.roster.announce_verdict(self._cost.expect(tokens, contended=bool(ahead)))
+        self._batch, self._live, self._repaired, self._asked_ahead = [], None, set(), bool(ahead)
 
     def _judge_drafters(self) -> None:
         late = {session.drafter for session in self.roster.sessions.values() if session.overdue}
@@ -212,23 +240,22 @@ class Borrower:
         now: float,
     ) -> None:
         """The verdict of a step of `tokens` tokens that took `seconds`."""
-        self._batch, self._live = [], None
-        verified = 0
+        self._batch, self._live = [self._requests[key] for key in keys], None
+        offers = [request.offer for request in self._batch]
+        verified = [len(request.verifying) for request in self._batch]
         lengths: dict[Drafter, list[int]] = {}
-        for key, new in zip(keys, committed, strict=True):
-            request = self._requests[key]
+        for request, new in zip(self._batch, committed, strict=True):
             request.tokens += new
-            request.rejected = len(new) <= len(request.verifying)
-            verified += len(request.verifying) + 1
+            request.rejected, request.offer = len(new) <= len(request.verifying), NO_DRAFTS
             if request.verifying and request.session:
                 lengths.setdefault(request.session.drafter, []).append(len(new))
-            self._batch.append(request)
         for drafter, own in lengths.items():
             drafter.length.add(sum(own) / len(own))
         if lengths:
             self._length.add(sum(map(sum, lengths.values())) / sum(map(len, lengths.values())))
-        self._cost.add(tokens, seconds)
-        if verified == tokens:  # a step with prefill in it says little about T_T
-            self._verify.add(seconds)
+        if tokens == len(keys) + sum(verified):  # a step with prefill says little about T_T
+            self._verify.add_clipped(seconds)
+            self._cost.add(tokens, seconds, contended=self._asked_ahead)
+        self._unlearned = Verdict(offers, verified, committed, self._asked_ahead)
         self._rounds_since_repair += 1
         self.roster.start_waiting(self._verify.mean, now)

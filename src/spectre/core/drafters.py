@@ -29,6 +29,10 @@ class Purpose(Enum):
     REPAIR = "repair"
 
 
+def longest_wait(verify: float) -> float:
+    return max(MAX_WAIT_SECONDS, MAX_WAIT_STEPS * verify)
+
+
 class Drafter:
     def __init__(self, name: str, breaker: Breaker) -> None:
         self.name = name
@@ -48,6 +52,7 @@ class Drafter:
     def _forget_speed(self) -> None:
         self.latency = {Purpose.AHEAD: Estimate(), Purpose.REPAIR: Estimate()}
         self.length = Estimate(0.02)
+        self._depth = Estimate()
         self._measured_at = math.inf
 
     @property
@@ -66,22 +71,21 @@ class Drafter:
         crowding = 1 + self.sessions / SESSIONS_TO_DOUBLE + self.welcome.load
         return (verify + latency * crowding) / (self.length.mean or depth + 1)
 
-    def patience(self, purpose: Purpose, verify: float) -> float:
+    def patience(self, purpose: Purpose, depth: int, verify: float) -> float:
         """How many seconds a round may wait for a reply."""
-        longest = max(MAX_WAIT_SECONDS, MAX_WAIT_STEPS * verify)
+        longest = longest_wait(verify)
         latency = self.latency.get(purpose)
         if latency is None or not latency.samples:
             return longest
         # Enough for a hiccup, but a drafter that freezes costs little more than one step.
         usual = max(latency.mean, self.latency[Purpose.REPAIR].mean)
         slack = max(min(4 * latency.deviation, max(verify, usual)), verify / 2, usual / 2)
-        return min(usual + max(slack, MIN_SLACK), longest)
+        deeper = max(depth / (self._depth.mean or depth), 1)
+        return min(usual * deeper + max(slack, MIN_SLACK), longest)
 
-    def measured(self, purpose: Purpose, seconds: float, now: float) -> None:
-        # A reply that sat in a frozen process says nothing about the next one.
-        latency = self.latency[purpose]
-        most = 8 * (latency.mean + MIN_SLACK) if latency.samples else MAX_WAIT_SECONDS
-        latency.add(min(seconds, most))
+    def measured(self, purpose: Purpose, depth: int, seconds: float, now: float) -> None:
+        self._depth.add(depth)
+        self.latency[purpose].add_clipped(seconds)
         self._measured_at = now
 
     def ping_due(self, now: float) -> bool:

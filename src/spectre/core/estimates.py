@@ -1,7 +1,9 @@
 """Running estimates of times and lengths."""
 
-from bisect import bisect_left
 from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 
 class Estimate:
@@ -22,35 +24,64 @@ class Estimate:
         self.deviation += weight * (abs(error) - self.deviation)
         self.mean += weight * (value - self.mean)
 
+    def add_clipped(self, seconds: float) -> None:
+        """For a time: one stall says little about the next wait."""
+        self.add(min(seconds, 4 * self.mean + 0.004) if self.samples else seconds)
+
 
 class CostCurve:
     """Seconds for a step, by its number of tokens.
 
-    The shape is measured at start-up. What it leaves out (context, host time, other work on
-    the device) is learned from real steps, as one offset and a correction for each size.
+    The shape is measured at start-up. What it leaves out (context, host time) is learned from
+    real steps, as one offset and a correction for each size.
     """
 
-    def __init__(self, measured: Mapping[int, float] | None = None) -> None:
+    def __init__(self, measured: Mapping[int, float] | None = None, padded_to: int = 0) -> None:
+        """A step of up to `padded_to` tokens costs as much as the next measured size."""
         measured = measured or dict.fromkeys((1 << power for power in range(13)), 0.0)
-        self.sizes = sorted(measured)
-        self._seconds = [measured[size] for size in self.sizes]
+        sizes = sorted(measured)
+        # Past the last size, time is taken to grow in proportion.
+        self._sizes = np.array([*sizes, sizes[-1] << 16], float)
+        self._seconds = np.array([*(measured[size] for size in sizes), measured[sizes[-1]] * 65536])
+        self._padded_to = min(padded_to, sizes[-1])
         self._offset = 0.0
         self._samples = 0
+        self.contention = Estimate()
+        self._refresh()
+
+    def _refresh(self) -> None:
+        # A size that was measured badly must not look dearer than a larger one.
+        rising = np.minimum.accumulate(self._seconds[::-1])[::-1]
+        self._curve = np.maximum(rising + self._offset, 1e-6)
+
+    def smooth(self, tokens: ArrayLike) -> NDArray[np.float64]:
+        """For a number of tokens that is only an average."""
+        return np.asarray(np.interp(np.asarray(tokens), self._sizes, self._curve))
+
+    def exact(self, tokens: ArrayLike) -> NDArray[np.float64]:
+        tokens = np.asarray(tokens)
+        padded = self._sizes[self._sizes.searchsorted(np.minimum(tokens, self._padded_to))]
+        return self.smooth(np.where(tokens <= self._padded_to, padded, tokens))
 
     def __call__(self, tokens: int) -> float:
-        index = bisect_left(self.sizes, tokens)
-        if index == len(self.sizes):
-            return max(self._seconds[-1] * tokens / self.sizes[-1] + self._offset, 0.0)
-        return max(self._seconds[index] + self._offset, 0.0)
+        return float(self.exact(tokens))
 
-    def add(self, tokens: int, seconds: float) -> None:
-        index = bisect_left(self.sizes, tokens)
-        if index == len(self.sizes):
+    def expect(self, tokens: int, *, contended: bool) -> float:
+        return max(self(tokens) + self.contention.mean * contended, 0.0)
+
+    def add(self, tokens: int, seconds: float, *, contended: bool = False) -> None:
+        """`contended`: a drafter was at work meanwhile, perhaps on the same device."""
+        if contended:
+            self.contention.add(seconds - self(tokens))
+            return
+        if tokens > self._sizes[-2]:
             return
         self._samples += 1
-        expected = self(tokens)
-        # One stall must not look like a lasting change.
-        error = min(seconds - expected, expected if self._samples > 1 and expected else seconds)
-        self._offset += error * max(0.15, 1 / self._samples)
-        if self._samples > 1:
-            self._seconds[index] += error * 0.1
+        expected, index = self(tokens), self._sizes.searchsorted(tokens)
+        if self._samples == 1:
+            self._offset += seconds - expected
+        else:
+            error = min(seconds - expected, expected / 2)  # one stall is not a lasting change
+            self._offset += 0.15 * error
+            self._seconds[index] += 0.05 * error
+        self._refresh()

@@ -40,6 +40,7 @@ class Peer:
     credit: float = 0.0  # seconds of drafting it may still take under a cap
     served_at: float = -math.inf
     verdict_at: float = -math.inf
+    asked_at: float = 0.0  # when the ask behind the last reply arrived
     replies: list[wire.Reply] = field(default_factory=list)
     ended: list[wire.Ended] = field(default_factory=list)
 
@@ -209,7 +210,7 @@ class Lender:
         return True
 
     def answer(self, session: Session, branches: list[wire.Branch]) -> None:
-        session.job = None
+        session.job, session.peer.asked_at = None, session.heard_at
         session.peer.replies.append(wire.Reply(session.id, session.round, branches))
 
     def has_time(self, peer: Peer) -> bool:
@@ -251,13 +252,14 @@ class Lender:
     def has_messages(self) -> bool:
         return bool(self._outbox) or any(p.replies or p.ended for p in self.peers.values())
 
-    def take_messages(self) -> list[tuple[bytes, wire.ToTarget]]:
+    def take_messages(self, now: float) -> list[tuple[bytes, wire.ToTarget]]:
         messages, self._outbox = self._outbox, []
         most = 1024  # keeps a message of full replies under the size limit
         for peer in self.peers.values():
             for at in range(0, max(len(peer.replies), len(peer.ended)), most):
-                part = wire.Drafts(peer.replies[at : at + most], peer.ended[at : at + most])
-                messages.append((peer.address, part))
+                replies, ended = peer.replies[at : at + most], peer.ended[at : at + most]
+                seconds = min(max(now - peer.asked_at, 0.0), EXPIRY)
+                messages.append((peer.address, wire.Drafts(replies, ended, seconds)))
             peer.replies, peer.ended = [], []
         return messages
 

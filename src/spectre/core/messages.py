@@ -106,6 +106,7 @@ class Ended(Wire):
 class Drafts(Wire, tag="drafts"):
     replies: Annotated[list[Reply], Meta(max_length=MAX_SESSIONS)] = []
     ended: Annotated[list[Ended], Meta(max_length=MAX_SESSIONS)] = []
+    seconds: Seconds = 0.0  # since the last of these asks arrived
 
 
 UNKNOWN, FULL, TOO_LONG, PAUSED = "unknown", "full", "too_long", "paused"

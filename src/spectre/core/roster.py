@@ -9,12 +9,15 @@ from spectre.core import messages as wire
 from spectre.core.breaker import Breaker
 from spectre.core.compression import Cut, choose_cut
 from spectre.core.drafters import Drafter, Purpose
+from spectre.core.sessions import NO_DRAFTS
 from spectre.settings import Settings
 
 # How long a drafter that ended a session is offered no new one.
 BACK_OFF = {wire.UNKNOWN: 0.05}
 DEFAULT_BACK_OFF = 1.0
 MIN_ROOM = 8
+# A session further behind than this needs a prefill, which no round waits for.
+MAX_BACKLOG = 64
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +26,7 @@ class Wave:
 
     round: int
     purpose: Purpose
+    depth: int
     began: float = math.inf  # the time from which a round could be waiting for it
     deadline: float = math.inf
 
@@ -36,7 +40,8 @@ class Borrowed:
     limit: int
     sampling: wire.Sampling
     session: "Session | None" = None
-    verifying: list[int] = field(default_factory=list)
+    offer: wire.Branch = field(default_factory=lambda: NO_DRAFTS)
+    verifying: list[int] = field(default_factory=list)  # the part of the offer that was taken
     rejected: bool = False
 
     @property
@@ -56,6 +61,14 @@ class Session:
     asked: Wave | None = None
     overdue: bool = False
     branches: list[wire.Branch] = field(default_factory=list)
+
+    @property
+    def fits(self) -> bool:
+        return len(self.request.tokens) - self.cut.dropped <= self.window
+
+    @property
+    def far_behind(self) -> bool:
+        return len(self.request.tokens) - self.sent > MAX_BACKLOG
 
     @property
     def ready(self) -> bool:
@@ -91,7 +104,7 @@ class Roster:
 
     def place(self, requests: Iterable[Borrowed], verify: float, now: float) -> None:
         """Opens a session for each request, on the drafter that should serve it best."""
-        depth = self._settings.num_speculative_tokens
+        depth = self._settings.depth
         opened = []
         for request in requests:
             offers = [d for d in self.drafters.values() if self._holds(d) and d.takes_session(now)]
@@ -143,7 +156,7 @@ class Roster:
         for session in sessions:
             drafter = session.drafter
             if drafter not in waves:
-                waves[drafter] = Wave(next(self._round_ids), purpose), []
+                waves[drafter] = Wave(next(self._round_ids), purpose, depth), []
             session.asked, asks = waves[drafter]
             session.overdue, session.branches = False, []
             asks.append(_catch_up(session, purpose, depth))
@@ -151,13 +164,16 @@ class Roster:
             if purpose is Purpose.AHEAD:
                 self._ahead.append((drafter, wave))
             else:
-                wave.began, wave.deadline = now, now + drafter.patience(purpose, verify)
+                wave.began, wave.deadline = now, now + drafter.patience(purpose, depth, verify)
             drafter.outbox += [wire.Round(wave.round, part) for part in _split(asks)]
 
     def start_waiting(self, verify: float, now: float) -> None:
         """Drafting ahead costs nothing until the verdict, so its clock starts then."""
         for drafter, wave in self._ahead:
-            wave.began, wave.deadline = now, now + drafter.patience(wave.purpose, verify)
+            wave.began, wave.deadline = (
+                now,
+                now + drafter.patience(wave.purpose, wave.depth, verify),
+            )
         self._ahead.clear()
 
     def announce_verdict(self, seconds: float) -> None:

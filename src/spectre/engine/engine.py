@@ -121,7 +121,7 @@ class Engine:
 
     def _send(self) -> None:
         for link in self.links:
-            link.send()
+            link.send(self._clock())
 
     def _launch(self) -> float | None:
         """Launches a step if one is due. Otherwise returns when to try again."""

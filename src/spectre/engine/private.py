@@ -25,19 +25,17 @@ class PrivateLink:
         self._borrower = borrower
         self._drafter = drafter
         self._drafting = drafter.drafting
-        self._now = 0.0
         self._failed = False
         borrower.roster.add_drafter(NAME)
 
     def receive(self, now: float) -> None:
-        self._now = now
-        for _, message in self._drafting.lender.take_messages():
+        for _, message in self._drafting.lender.take_messages(now):
             if not self._failed:
                 self._borrower.receive(NAME, encode(message), now)
 
-    def send(self) -> None:
+    def send(self, now: float) -> None:
         for message in () if self._failed else self._borrower.roster.take_messages(NAME):
-            self._drafting.lender.receive(_ADDRESS, "", encode(message), self._now)
+            self._drafting.lender.receive(_ADDRESS, "", encode(message), now)
 
     def work(self, waiting: bool) -> bool:
         """Steps the drafter, and says whether there is more to do."""

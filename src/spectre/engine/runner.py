@@ -68,6 +68,11 @@ class Runner:
             batches.described_size(Shape(BUCKETS[-1], 1)), dtype=torch.int64, device=device
         )
 
+    @property
+    def padded_to(self) -> int:
+        """The largest step that is padded to a graph's size."""
+        return max(self._buckets, default=0)
+
     def _on_stream(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
 

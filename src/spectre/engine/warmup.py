@@ -7,7 +7,7 @@ from spectre.engine.runner import BUCKETS, Runner
 from spectre.engine.sequence import Row, Sequence
 
 # A CPU takes seconds over a large step, and has nothing to compile for one.
-CPU_SIZES = (1, 2, 4, 8, 16, 32)
+CPU_SIZES = (1, 4, 8, 16, 32, 64)
 ROW_TOKENS = 4
 
 
@@ -23,7 +23,7 @@ def warm_up(runner: Runner, *, graphs: bool) -> CostCurve:
     if on_gpu:
         # A bias turns logits to float32, which has a kernel of its own.
         runner.collect(runner.launch(_rows(runner, 1), lambda logits: logits.float()))
-    return CostCurve(measured)
+    return CostCurve(measured, runner.padded_to)
 
 
 def _rows(runner: Runner, tokens: int) -> list[Row]:

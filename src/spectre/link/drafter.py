@@ -100,8 +100,8 @@ class DrafterLink:
             trust = str(body.get("User-Id")) if self._listener.keyed else ""
             self._lender.receive(address.bytes, trust, body.bytes, now)
 
-    def send(self) -> None:
-        for address, message in self._lender.take_messages():
+    def send(self, now: float) -> None:
+        for address, message in self._lender.take_messages(now):
             offer(self._socket, address, encode(message))
 
     def close(self) -> None:

@@ -41,18 +41,18 @@ class TargetLink:
     def receive(self, now: float) -> None:
         if now >= self._next_check:
             self._next_check = now + MONITOR_INTERVAL
-            self._follow_resolver()
+            self._follow_resolver(now)
             self._check_handshakes()
         for endpoint, connection in self._connections.items():
             for frames in drain(connection.socket):
                 self._borrower.receive(endpoint, frames[0].bytes, now)
 
-    def send(self) -> None:
+    def send(self, now: float) -> None:
         for endpoint, connection in self._connections.items():
             for message in self._borrower.roster.take_messages(endpoint):
                 offer(connection.socket, encode(message))
 
-    def _follow_resolver(self) -> None:
+    def _follow_resolver(self, now: float) -> None:
         endpoints = self._resolver.endpoints
         for endpoint in sorted(endpoints - self._connections.keys()):
             self._connections[endpoint] = self._connect(endpoint)
@@ -61,7 +61,7 @@ class TargetLink:
             log.info("Drafter %s has left DNS", endpoint)
             roster = self._borrower.roster
             roster.vacate(roster.drafters[endpoint])
-            self.send()
+            self.send(now)
             roster.remove_drafter(endpoint)
             self._disconnect(endpoint)
 

@@ -1,0 +1,97 @@
+"""Real: output tokens over wall time, through HTTP, for each policy against plain decoding."""
+
+import argparse
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks.common import DRAFTER, TARGET, first_prompts, save, spread
+from benchmarks.servers import Server, free_port
+
+COUNTERS = ("spec_decode_num_accepted_tokens_total", "request_rounds_total")
+
+
+def measure(server: Server, prompts: list[str], options: dict[str, object]) -> dict[str, object]:
+    before, began = [server.metric(name) for name in COUNTERS], time.perf_counter()
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        answers = list(pool.map(lambda prompt: server.chat(prompt, **options), prompts))
+    seconds = time.perf_counter() - began
+    accepted, rounds = (
+        server.metric(name) - old for name, old in zip(COUNTERS, before, strict=True)
+    )
+    return {
+        "tokens": sum(answer.tokens for answer in answers),
+        "seconds": seconds,
+        "accepted": accepted,
+        "rounds": rounds,
+        "texts": [answer.text for answer in answers],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=Path, help="JSONL with `category` and `prompt`")
+    parser.add_argument("--target", default=TARGET)
+    parser.add_argument("--drafter", default=DRAFTER)
+    parser.add_argument("--policies", nargs="+", default=["auto", "hybrid", "ordinary", "parallel"])
+    parser.add_argument(
+        "--categories", nargs="+", default=["chat", "code", "math", "qa", "translation"]
+    )
+    parser.add_argument("--each", type=int, default=3, help="prompts from each category")
+    parser.add_argument("--concurrency", type=int, default=1)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--temperature", type=float, default=0, help="above 0, top-p is 0.95")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--out", type=Path)
+    args = parser.parse_args()
+
+    prompts, link = (
+        first_prompts(args.prompts, args.categories, args.each),
+        f"tcp://127.0.0.1:{free_port()}",
+    )
+    results: dict[str, list[list[dict]]] = {policy: [] for policy in ["off", *args.policies]}
+    with ExitStack() as stack:
+        # Every repeat pays for its prefill, as a prompt that is seen once does.
+        cold = "--no-enable-prefix-caching"
+        stack.enter_context(Server(args.drafter, "--lend", link, cold)).ready()
+        servers = {}
+        for policy in results:  # one at a time: warming up measures the cost curve
+            server = Server(args.target, "--drafter", link, "--policy", policy, cold)
+            servers[policy] = stack.enter_context(server).connected(int(policy != "off"))
+            server.chat("Say hello.", max_tokens=8)
+        for repeat in range(args.repeats):
+            options = {"max_tokens": args.max_tokens, "temperature": args.temperature}
+            options |= {"top_p": 0.95, "seed": repeat}
+            for runs in results.values():
+                runs.append([])
+            # The servers take turns prompt by prompt, and sleep in between.
+            for at in range(0, len(prompts), args.concurrency):
+                for policy, server in servers.items():
+                    batch = prompts[at : at + args.concurrency]
+                    results[policy][-1].append(measure(server, batch, options))
+            save(args.out, results)
+    report(results)
+
+
+def report(results: dict[str, list[list[dict]]]) -> None:
+    def ratio(run: list[dict], above: str, below: str) -> float:
+        return sum(row[above] for row in run) / sum(row[below] for row in run)
+
+    def texts(runs: list[list[dict]]) -> list[str]:
+        return [text for run in runs for row in run for text in row["texts"]]
+
+    plain = [ratio(run, "tokens", "seconds") for run in results["off"]]
+    for policy, runs in results.items():
+        speeds = [ratio(run, "tokens", "seconds") for run in runs]
+        same = [a == b for a, b in zip(texts(runs), texts(results["off"]), strict=True)]
+        print(
+            f"{policy}: {spread(speeds, 1)} tokens/s, "
+            f"speed-up {spread(a / b for a, b in zip(speeds, plain, strict=True))}, "
+            f"accepted length {spread(1 + ratio(run, 'accepted', 'rounds') for run in runs)}, "
+            f"{sum(same)} of {len(same)} answers equal plain decoding's"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Real `spectre serve` processes on loopback, for benchmarks and tests."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition: Callable[[], object], what: str, seconds: float = 60) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Gave up waiting until {what}")
+        time.sleep(0.05)
+
+
+class Streamed(NamedTuple):
+    text: str
+    tokens: int
+    seconds: float
+    gaps: list[float]
+
+
+class Server:
+    """Starts at once; `ready` waits for it. As a context, it stops what it started."""
+
+    def __init__(self, model: str, *flags: object, env: dict[str, str] | None = None) -> None:
+        self.model, port = model, free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self._command = [sys.executable, "-m", "spectre", "serve", model, "--port", str(port)]
+        self._command += map(str, flags)
+        self._env = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | (env or {})
+        self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        self.start()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(
+            self._command, env=self._env, stdout=self._log, stderr=self._log, process_group=0
+        )
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        self.http.close()
+        self.client.close()
+        self._log.close()
+
+    @property
+    def log(self) -> str:
+        with open(self._log.name, errors="replace") as file:
+            return file.read()
+
+    def ready(self) -> "Server":
+        def answers() -> bool:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"The server exited:\n{self.log}")
+            try:
+                return self.http.get("/health").is_success
+            except httpx.TransportError:
+                return False
+
+        wait_until(answers, "the server is up", 600)
+        return self
+
+    def connected(self, drafters: int = 1) -> "Server":
+        self.ready()
+        wait_until(lambda: self.metric("drafter_up") >= drafters, "its drafter is in use")
+        return self
+
+    def signal(self, number: int) -> None:
+        """Reaches the HTTP process and the engine's."""
+        os.killpg(self.process.pid, number)
+
+    def kill(self) -> None:
+        if self.process.poll() is None:
+            self.signal(signal.SIGKILL)
+        self.process.wait()
+
+    def processes(self) -> list[psutil.Process]:
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children()]
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the samples that have these labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for sample in family.samples
+            if sample.name == f"spectre:{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def chat(
+        self, prompt: str, on_chunk: Callable[[int], object] | None = None, **options: object
+    ) -> Streamed:
+        text, tokens, times, began = "", 0, [], time.perf_counter()
+        for chunk in self.client.chat.completions.create(
+            model=self.model,
+            messages=[{"role": "user", "content": prompt}],
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"temperature": 0} | options,
+        ):
+            if chunk.usage:
+                tokens = chunk.usage.completion_tokens
+                continue
+            text += chunk.choices[0].delta.content
+            times.append(time.perf_counter())
+            if on_chunk:
+                on_chunk(len(times))
+        gaps = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]
+        return Streamed(text, tokens, times[-1] - began, gaps)

@@ -1,0 +1,67 @@
+"""From a drafter's confidences to the chance that each draft is committed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spectre.core.messages import Branch
+
+Floats = NDArray[np.float64]
+LEVELS = 12  # of confidence; one more stands for a drafter that gives none
+BINS = 24  # of chance
+BIN_CHANCES = (np.arange(BINS, 0, -1) - 0.5) / BINS  # likeliest first
+# How many observations each level remembers, and how many requests' drafts the forecast does.
+LEVEL_MEMORY = 200
+FORECAST_MEMORY = 24
+
+
+class Chances:
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+        # Until it has been checked, a drafter is taken at its word.
+        self._tried = np.full(LEVELS + 1, 2.0)
+        self._accepted = self._tried * np.append((np.arange(LEVELS) + 0.5) / LEVELS, 0.7)
+        self.agreement = 0.8  # of one draft, given those before it
+        # [depth, bin]: how a fresh request's drafts are expected to spread over the bins.
+        self.forecast = self.histogram(np.cumprod(np.full((1, depth), self.agreement), axis=1))
+
+    def _levels(self, offers: Sequence[Branch]) -> NDArray[np.int64]:
+        """[request, depth], with -1 past the end of its drafts."""
+        flat: list[float] = []
+        for offer in offers:
+            count = len(offer.drafts)
+            flat += offer.confidences[:count] if len(offer.confidences) >= count else [2.0] * count
+            flat += [-1.0] * (self._depth - count)
+        scaled = np.array(flat).reshape(-1, self._depth) * (LEVELS - 1e-6)
+        return scaled.clip(-1, LEVELS).astype(np.int64)
+
+    def of(self, offers: Sequence[Branch]) -> Floats:
+        """[request, depth]: the chance that this draft and all before it are accepted."""
+        return np.cumprod(np.append(self._accepted / self._tried, 0)[self._levels(offers)], axis=1)
+
+    def histogram(self, chances: Floats) -> Floats:
+        """[depth, bin]: how many of these drafts there are."""
+        bins = ((1 - chances) * BINS).astype(np.int64).clip(0, BINS - 1)
+        places = (bins + np.arange(self._depth) * BINS)[chances > 0]
+        return np.bincount(places, minlength=self._depth * BINS).reshape(-1, BINS).astype(float)
+
+    def learn(self, offers: Sequence[Branch], committed: Sequence[list[int]]) -> None:
+        """A draft is judged by any token committed in its place, whether or not it was verified."""
+        levels, places = self._levels(offers), np.arange(self._depth)
+        judged = [min(len(o.drafts), len(new)) for o, new in zip(offers, committed, strict=True)]
+        right = [
+            count - (offer.drafts[count - 1] != new[count - 1])
+            for offer, new, count in zip(offers, committed, judged, strict=True)
+        ]
+        tried = np.bincount(levels[places < np.array(judged)[:, None]], minlength=LEVELS + 1)
+        accepted = np.bincount(levels[places < np.array(right)[:, None]], minlength=LEVELS + 1)
+        fade = np.exp(-tried / LEVEL_MEMORY)
+        self._tried, self._accepted = self._tried * fade + tried, self._accepted * fade + accepted
+
+        rates = self._accepted / self._tried
+        weight = min(len(offers) / FORECAST_MEMORY, 0.5)
+        self.agreement += weight * (float(rates[levels[levels >= 0]].mean()) - self.agreement)
+        # Depths that were not drafted are filled in, or a shallow habit would never be left.
+        chances = np.cumprod(np.append(rates, self.agreement)[levels], axis=1)
+        self.forecast += weight * (self.histogram(chances) / len(offers) - self.forecast)
