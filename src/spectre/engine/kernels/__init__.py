@@ -1,4 +1,4 @@
-"""The operations that the model is made of: plain torch anywhere, Triton on CUDA."""
+"""The operations that the model is made of: plain torch anywhere, C or Triton where they can."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -54,6 +54,7 @@ def ops_for(size: Dimensions, device: torch.device, dtype: torch.dtype) -> Ops:
         from spectre.engine.kernels.cuda import TritonOps  # a CPU install has no Triton
 
         return TritonOps(size, device, dtype)
+    from spectre.engine.kernels.native import native_ops
     from spectre.engine.kernels.plain import TorchOps
 
-    return TorchOps(size)
+    return (dtype is torch.bfloat16 and native_ops(size)) or TorchOps(size)

@@ -8,7 +8,7 @@ from torch import Tensor
 from spectre.engine.batch import Batch, Tables
 from spectre.engine.kernels import Attend, Memory
 from spectre.engine.kernels.draw import draw
-from spectre.engine.pages import PAGE
+from spectre.engine.pages import PAGE, pages_for
 from spectre.engine.weights import Dimensions, Layer, Linear
 
 
@@ -67,10 +67,12 @@ class TorchOps:
 
 def _linear(x: Tensor, linear: Linear) -> Tensor:
     if linear.weight.is_mkldnn:
+        # A lone row is summed in another order than a batch's rows, which can flip a near-tie.
+        rows = x.repeat(2, 1) if len(x) == 1 else x
         packed: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-            x, linear.weight, linear.bias, "none", [], ""
+            rows, linear.weight, linear.bias, "none", [], ""
         )
-        return packed
+        return packed[: len(x)]
     return F.linear(x, linear.weight, linear.bias)
 
 
@@ -87,7 +89,9 @@ class _Attention:
         self._rows: list[tuple[slice, Tensor]] = []
         first = 0
         for lane, start, count in batch.spans:
-            slots = torch.arange(start + count, device=pages.device)
+            # Whole pages, masked at the end, give the same sums with drafts as without.
+            slots = torch.arange(pages_for(start + count) * PAGE, device=pages.device)
+            slots.clamp_(max=start + count - 1)
             places = pages[lane, slots // PAGE] * PAGE + slots % PAGE
             self._rows.append((slice(first, first + count), places))
             first += count
