@@ -34,7 +34,8 @@ def main() -> None:
     parser.add_argument("prompts", type=Path, help="JSONL with `category` and `prompt`")
     parser.add_argument("--target", default=TARGET)
     parser.add_argument("--drafter", default=DRAFTER)
-    parser.add_argument("--policies", nargs="+", default=["auto", "hybrid", "ordinary", "parallel"])
+    parser.add_argument("--policies", nargs="+", default=["auto"])
+    parser.add_argument("--once", nargs="*", default=[], help="policies for the first repeat only")
     parser.add_argument(
         "--categories", nargs="+", default=["chat", "code", "math", "qa", "translation"]
     )
@@ -50,7 +51,9 @@ def main() -> None:
         first_prompts(args.prompts, args.categories, args.each),
         f"tcp://127.0.0.1:{free_port()}",
     )
-    results: dict[str, list[list[dict]]] = {policy: [] for policy in ["off", *args.policies]}
+    results: dict[str, list[list[dict]]] = {
+        policy: [] for policy in ["off", *args.policies, *args.once]
+    }
     with ExitStack() as stack:
         # Every repeat pays for its prefill, as a prompt that is seen once does.
         cold = "--no-enable-prefix-caching"
@@ -63,8 +66,11 @@ def main() -> None:
         for repeat in range(args.repeats):
             options = {"max_tokens": args.max_tokens, "temperature": args.temperature}
             options |= {"top_p": 0.95, "seed": repeat}
-            for runs in results.values():
-                runs.append([])
+            if repeat == 1:
+                for policy in args.once:
+                    servers.pop(policy).kill()
+            for policy in servers:
+                results[policy].append([])
             # The servers take turns prompt by prompt, and sleep in between.
             for at in range(0, len(prompts), args.concurrency):
                 for policy, server in servers.items():
@@ -84,10 +90,10 @@ def report(results: dict[str, list[list[dict]]]) -> None:
     plain = [ratio(run, "tokens", "seconds") for run in results["off"]]
     for policy, runs in results.items():
         speeds = [ratio(run, "tokens", "seconds") for run in runs]
-        same = [a == b for a, b in zip(texts(runs), texts(results["off"]), strict=True)]
+        same = [a == b for a, b in zip(texts(runs), texts(results["off"]), strict=False)]
         print(
             f"{policy}: {spread(speeds, 1)} tokens/s, "
-            f"speed-up {spread(a / b for a, b in zip(speeds, plain, strict=True))}, "
+            f"speed-up {spread(a / b for a, b in zip(speeds, plain, strict=False))}, "
             f"accepted length {spread(1 + ratio(run, 'accepted', 'rounds') for run in runs)}, "
             f"{sum(same)} of {len(same)} answers equal plain decoding's"
         )

@@ -121,7 +121,8 @@ def main() -> None:
         for policy, own in runs.items():
             pairs = list(zip(own, runs["off"], strict=True))
             print(
-                f"{args.target} batch {batch} {policy}: round {spread(r.round_ms for r in own)} ms, "
+                f"{args.target} batch {batch} {policy}: "
+                f"round {spread(r.round_ms for r in own)} ms, "
                 f"{statistics.median(r.decode for r in own):.0f} tokens/s, "
                 f"length {statistics.mean(r.length for r in own):.2f}, "
                 f"speed-up {spread(r.decode / plain.decode for r, plain in pairs)}, "

@@ -97,7 +97,8 @@ def main() -> None:
         idle = [row["tokens_per_second"] for row in results["0"]]
         losses = (100 * (1 - a / b) for a, b in zip(speeds, idle, strict=True))
         print(
-            f"{rate}/s: target {statistics.median(speeds):.0f} tokens/s, loss {spread(losses, 1)}%, "
+            f"{rate}/s: target {statistics.median(speeds):.0f} tokens/s, "
+            f"loss {spread(losses, 1)}%, "
             f"round {spread(row['round_ms'] for row in rows)} ms, "
             f"length {statistics.mean(row['length'] for row in rows):.2f}; native ms a token "
             f"{spread(row['lending_ms'] for row in rows)} lending, "

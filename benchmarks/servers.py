@@ -1,5 +1,6 @@
 """Real `spectre serve` processes on loopback, for benchmarks and tests."""
 
+import itertools
 import os
 import signal
 import socket
@@ -127,5 +128,5 @@ class Server:
             times.append(time.perf_counter())
             if on_chunk:
                 on_chunk(len(times))
-        gaps = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]
+        gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
         return Streamed(text, tokens, times[-1] - began, gaps)

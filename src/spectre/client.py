@@ -37,7 +37,7 @@ def _tune_threads(settings: Settings) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if settings.lend or (settings.drafter and settings.borrows):
         # OpenMP's idle threads spin for milliseconds, on the cores that the other side needs.
-        os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 
 class EngineClient:

@@ -49,12 +49,12 @@ class Rig:
         self.engines, self.outputs = {}, {}
         self._ids, self._lagging, self._base = itertools.count(), lagging, base
 
-    def add(self, name, checkpoint, pages=None, draft=None, trust=None, **changes):
-        """`pages` sets the size of the KV pool."""
+    def add(self, name, checkpoint, pages=None, draft=None, trust=None, runner=None, **changes):
+        """`pages` sets the size of the KV pool, and `runner` reuses loaded weights."""
         settings = dataclasses.replace(self._base, **changes)
         if draft:
             settings = dataclasses.replace(settings, draft_model=draft.name)
-        runner, private = load_runners(settings, checkpoint, draft)
+        runner, private = (runner, None) if runner else load_runners(settings, checkpoint, draft)
         if pages:
             window = min(runner.capacity.window, pages * 16)
             runner = Runner(runner.model, runner.capacity._replace(pages=pages + 1, window=window))

@@ -50,7 +50,6 @@ class Borrower:
         self._batch: list[Borrowed] = []
         self._live: list[Session] | None = None
         self._repaired: set[Session] = set()
-        self._delivered: set[Drafter] = set()
         self._asked_ahead = False
         self._unlearned: Verdict | None = None
         self.rounds: Counter[str] = Counter()
@@ -110,7 +109,7 @@ class Borrower:
                 drafter.breaker.probe_answered()
             elif not session.overdue:
                 session.branches = reply.branches
-                self._delivered.add(drafter)
+                drafter.on_time = True
             if reply.branches and wave.purpose is not Purpose.SYNC:
                 timed.add(wave)
             session.asked, session.overdue = None, False
@@ -205,7 +204,7 @@ class Borrower:
             self.rollbacks += sum(s in self._repaired or not s.request.offer.drafts for s in live)
         went_on = "parallel" if live and self._asked_ahead else "plain"
         self.rounds["ordinary" if self._repaired else went_on] += 1
-        self._judge_drafters()
+        self.roster.judge_round()
         if self._unlearned:  # left until now, when the device is busy and the host is not
             self._policy.learn(self._unlearned, now)
             self._unlearned = None
@@ -220,16 +219,6 @@ class Borrower:
         if self.speculating:
             self.roster.announce_verdict(self._cost.expect(tokens, contended=bool(ahead)))
         self._batch, self._live, self._repaired, self._asked_ahead = [], None, set(), bool(ahead)
-
-    def _judge_drafters(self) -> None:
-        late = {session.drafter for session in self.roster.sessions.values() if session.overdue}
-        for drafter in self.roster.drafters.values():
-            drafter.breaker.round_passed()
-            if drafter in self._delivered:
-                drafter.delivered()
-            elif drafter in late:
-                drafter.missed()
-        self._delivered.clear()
 
     def commit(
         self,

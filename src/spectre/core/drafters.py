@@ -39,6 +39,7 @@ class Drafter:
         self.breaker = breaker
         self.welcome: Welcome | None = None
         self.sessions = 0
+        self.on_time = False  # whether it has met a deadline in this round
         self.outbox: list[ToDrafter] = []
         self.closed: list[int] = []  # sessions whose end it has not been told
         self.no_sessions_until = -math.inf
@@ -124,18 +125,20 @@ class Drafter:
         self._trouble = self._refusal = reason
 
     def stopped(self, reason: str) -> None:
+        self.on_time = False
         if self._trouble is None:
             what = "Drafting with %s stopped" if self._known else "Serving without drafter %s"
             log.warning(what + ": %s", self.name, reason)
             self._trouble = reason
 
-    def delivered(self) -> None:
-        self.breaker.hit()
-        if self._trouble is not None:
-            log.info("Drafting with %s resumed", self.name)
-            self._trouble = None
-
-    def missed(self) -> None:
-        self.breaker.miss()
-        if self.breaker.state is State.OPEN:
-            self.stopped(f"it missed {self.breaker.max_misses} replies in a row")
+    def judge_round(self, *, owes_replies: bool) -> None:
+        self.breaker.round_passed()
+        if self.on_time:
+            self.breaker.hit()
+            if self._trouble is not None:
+                log.info("Drafting with %s resumed", self.name)
+            self._trouble, self.on_time = None, False
+        elif owes_replies:
+            self.breaker.miss()
+            if self.breaker.state is State.OPEN:
+                self.stopped(f"it missed {self.breaker.max_misses} replies in a row")

@@ -213,6 +213,10 @@ class Lender:
         session.job, session.peer.asked_at = None, session.heard_at
         session.peer.replies.append(wire.Reply(session.id, session.round, branches))
 
+    def targets_busy(self, now: float) -> bool:
+        """Whether one is verifying. A verdict can come later than was announced."""
+        return any(now < peer.verdict_at + 1 for peer in self.peers.values())
+
     def has_time(self, peer: Peer) -> bool:
         return self.terms.time_share >= 1 or peer.credit >= 0
 

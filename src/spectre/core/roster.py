@@ -167,6 +167,11 @@ class Roster:
                 wave.began, wave.deadline = now, now + drafter.patience(purpose, depth, verify)
             drafter.outbox += [wire.Round(wave.round, part) for part in _split(asks)]
 
+    def judge_round(self) -> None:
+        late = {session.drafter for session in self.sessions.values() if session.overdue}
+        for drafter in self.drafters.values():
+            drafter.judge_round(owes_replies=drafter in late)
+
     def start_waiting(self, verify: float, now: float) -> None:
         """Drafting ahead costs nothing until the verdict, so its clock starts then."""
         for drafter, wave in self._ahead:

@@ -114,6 +114,7 @@ def build_engine(
     private = (draft, draft_runner) if draft and draft_runner else None
     engine = assemble(settings, checkpoint, runner, cost, private)
     if engine.lender and listener:
+        engine.lends_locally = listener.local
         engine.links.append(DrafterLink(engine.lender, listener))
     if engine.borrower and drafters:
         engine.links.append(TargetLink(engine.borrower, Resolver(drafters), key))

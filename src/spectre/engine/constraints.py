@@ -26,14 +26,16 @@ class Constraint:
 
     @property
     def error(self) -> str:
-        return self._matcher.get_error() if self._matcher else ""
+        return self._matcher.get_error().partition("\n<")[0] if self._matcher else ""
 
     def allowed(self, drafts: list[int]) -> list[int]:
         return drafts[: self._matcher.validate_tokens(drafts)] if self._matcher else drafts
 
     def commit(self, tokens: list[int]) -> None:
-        if self._matcher:
-            self._matcher.consume_tokens(tokens)
+        for token in tokens:
+            # A finished grammar allows only end-of-text, but counts it as an error.
+            if self._matcher and not self._matcher.is_stopped():
+                self._matcher.consume_token(token)
 
     def apply(self, logits: Tensor, drafts: list[int]) -> None:
         """`logits` has a row for the last committed token, and one for each draft."""

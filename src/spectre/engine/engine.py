@@ -49,6 +49,7 @@ class Engine:
         self.links: list[Link] = []
         # Work on the same thread, told whether the engine is waiting; True if it has more.
         self.companion: Callable[[bool], bool] | None = None
+        self.lends_locally = False  # whether its targets run on this host
         self.stats = Stats()
         self._clock = clock
         capacity, model = runner.capacity, runner.model
@@ -149,6 +150,8 @@ class Engine:
             if row.sampled and request.constraint:
                 constrained.append((at, request.constraint, row.drafts or []))
             at += row.sampled
+        if self.lender and self.lends_locally:
+            self.runner.share_cores(self.lender.targets_busy(now))
         # Drafters should start as the step does, and a CPU's launch returns only when it is over.
         if not self.runner.overlaps:
             self._tell_drafters(native, tokens, now)

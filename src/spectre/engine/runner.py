@@ -58,6 +58,7 @@ class Runner:
         )
         # Whether `launch` leaves the host free, so that a second step can be queued.
         self.overlaps = device.type == "cuda"
+        self._threads = torch.get_num_threads()
         self._stream = None
         if device.type == "cuda":
             torch.cuda.synchronize(device)
@@ -72,6 +73,12 @@ class Runner:
     def padded_to(self) -> int:
         """The largest step that is padded to a graph's size."""
         return max(self._buckets, default=0)
+
+    def share_cores(self, shared: bool) -> None:
+        """Two processes that each take every core are slower than two that take half."""
+        threads = max(self._threads // 2, 1) if shared else self._threads
+        if self._stream is None and threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
 
     def _on_stream(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()

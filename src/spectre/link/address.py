@@ -15,6 +15,7 @@ _TCP = re.compile(r"tcp://(?:\[([0-9a-fA-F:.]+)\]|(\*|[\w-]{1,63}(?:\.[\w-]{1,63
 @dataclass(frozen=True)
 class Ipc:
     path: str
+    loopback = True
 
     def __str__(self) -> str:
         return f"ipc://{self.path}"
@@ -46,22 +47,23 @@ Address = Ipc | Tcp
 
 
 def parse(text: str) -> Address:
-    if text.startswith("ipc://") and text != "ipc://":
+    if text.startswith("ipc://") and text != "ipc://" and text.isprintable():
         path = os.path.abspath(text.removeprefix("ipc://"))
         if (size := len(os.fsencode(path))) > MAX_IPC_BYTES:
             raise SetupError(f"The path of {text} has {size} bytes; the limit is {MAX_IPC_BYTES}")
         return Ipc(path)
     match = _TCP.fullmatch(text) if text.isascii() else None
-    if not match or not 0 < int(match[3]) < 65536:
-        raise SetupError(f"{text!r} is not a link address: write tcp://HOST:PORT or ipc://PATH")
-    host = match[1] or match[2].lower()
-    return Tcp("0.0.0.0" if host == "*" else host, int(match[3]))
+    if match and 0 < int(match[3]) < 65536:
+        host = match[1] or match[2].lower()
+        address = Tcp("0.0.0.0" if host == "*" else host, int(match[3]))
+        if address.ip or not match[1]:
+            return address
+    raise SetupError(f"{text!r} is not a link address: write tcp://HOST:PORT or ipc://PATH")
 
 
 def checked(text: str, settings: Settings) -> Address:
     address = parse(text)
-    exposed = isinstance(address, Tcp) and not address.loopback
-    if exposed and not (settings.link_key or settings.link_insecure):
+    if not (address.loopback or settings.link_key or settings.link_insecure):
         raise SetupError(
             f"{address} is beyond loopback, and prompts cross the link. Make keys with "
             "`spectre keygen` and pass --link-key, or pass --link-insecure on a network you trust"

@@ -45,6 +45,7 @@ class Listener:
 
     def __init__(self, address: Address, key_path: str | None) -> None:
         self.keyed = key_path is not None
+        self.local = address.loopback
         with contextlib.ExitStack() as stack:
             context: zmq.Context[Socket] = zmq.Context()
             stack.callback(context.term)

@@ -16,7 +16,11 @@ from spectre.link.sockets import Socket, drain, make_socket, offer, readable
 
 log = logging.getLogger(__name__)
 
-_KEY_FAILURES = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_FAILURES = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
 MONITOR_INTERVAL = 0.25
 
 
@@ -74,7 +78,7 @@ class TargetLink:
             socket.curve_secretkey = self._key.secret.encode()
             socket.curve_publickey = self._key.public
             socket.curve_serverkey = self._key.drafter.encode()
-        monitor = socket.get_monitor_socket(_KEY_FAILURES, f"inproc://{os.urandom(8).hex()}")
+        monitor = socket.get_monitor_socket(_FAILURES, f"inproc://{os.urandom(8).hex()}")
         socket.connect(endpoint)
         return _Connection(socket, monitor)
 
@@ -85,15 +89,18 @@ class TargetLink:
                 events.add(recv_monitor_message(monitor)["event"])
             if not events:
                 continue
-            self._borrower.roster.drafters[endpoint].refused(
-                "it does not admit this --link-key"
-                if zmq.EVENT_HANDSHAKE_FAILED_AUTH in events
-                else "only one side has a --link-key, or their keys were not made together"
-            )
+            drafter = self._borrower.roster.drafters[endpoint]
+            if zmq.EVENT_HANDSHAKE_FAILED_AUTH in events:
+                drafter.refused("it does not admit this --link-key")
+            else:
+                # A drafter that cannot decrypt the greeting hangs up, as a dying one does.
+                drafter.stopped(
+                    "the handshake failed. Both sides need a --link-key from the same "
+                    "`spectre keygen` folder, or neither"
+                )
             # ZeroMQ gives up after a failed handshake, but the drafter's keys may be corrected.
             _close(socket, monitor)
             self._connections[endpoint] = self._connect(endpoint)
-            self._next_check += 1.0
 
     def _disconnect(self, endpoint: str) -> None:
         _close(*self._connections.pop(endpoint))

@@ -1,4 +1,4 @@
-"""The CPU's fast path: `native.c`, compiled on first use. With no compiler, torch does the work."""
+"""The CPU's fast path: the C in `c/`, built on first use. With no compiler, torch does it all."""
 
 import ctypes
 import hashlib
@@ -6,20 +6,22 @@ import logging
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable
+from ctypes import c_float, c_int, c_long, c_void_p
 from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from spectre.engine.batch import Batch
+from spectre.engine.kernels import Attend, Memory
 from spectre.engine.kernels.plain import TorchOps
-from spectre.engine.weights import Dimensions, Linear
+from spectre.engine.weights import Dimensions, Layer, Linear
 
 log = logging.getLogger(__name__)
 
-COLUMNS = 32
-_SOURCE = Path(__file__).with_suffix(".c")
+COLUMNS, LANES, MAX_HEAD = 32, 16, 256
+_SOURCES = sorted(Path(__file__).with_name("c").iterdir())
 _FLAGS = ["-O2", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing", "-mavx512bf16"]
 
 
@@ -28,38 +30,53 @@ def _build(library: Path) -> None:
     # Moved into place whole, because a target and its drafter may both be building it.
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         built = Path(folder, library.name)
-        command = [os.environ.get("CC", "cc"), *_FLAGS, str(_SOURCE), "-o", str(built), "-lm"]
+        sources = [str(source) for source in _SOURCES if source.suffix == ".c"]
+        command = [os.environ.get("CC", "cc"), *_FLAGS, *sources, "-o", str(built), "-lm"]
         subprocess.run(command, check=True, capture_output=True, timeout=120)
         built.replace(library)
 
 
 @cache
-def load_kernel() -> Callable[..., int] | None:
+def load_kernels() -> ctypes.CDLL | None:
     if not torch.cpu._is_avx512_bf16_supported():
         return None
     try:
-        digest = hashlib.sha256(_SOURCE.read_bytes() + str(_FLAGS).encode()).hexdigest()[:16]
+        source = b"".join(map(Path.read_bytes, _SOURCES)) + str(_FLAGS).encode()
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        if not (library := home / "spectre" / f"native-{digest}.so").exists():
+        library = home / "spectre" / f"native-{hashlib.sha256(source).hexdigest()[:16]}.so"
+        if not library.exists():
             _build(library)
-        kernel = ctypes.CDLL(str(library)).linear
+        kernels = ctypes.CDLL(str(library))
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:
         log.info("Using torch's slower CPU kernels, as Spectre's could not be built: %s", error)
         return None
-    kernel.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_long] * 3 + [ctypes.c_float] + [ctypes.c_int] * 3
-    return kernel
+    kernels.linear.argtypes = [c_void_p] * 5 + [c_long] * 3 + [c_float] + [c_int] * 3
+    kernels.attention.argtypes = [ctypes.POINTER(_Step), *[c_void_p] * 4, c_long, c_int]
+    return kernels
+
+
+class _Step(ctypes.Structure):
+    _fields_ = (("arrays", c_void_p * 9), ("sizes", c_long * 6), ("epsilon", c_float))
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 def native_ops(size: Dimensions) -> "NativeOps | None":
-    widths = size.hidden, size.inner, size.vocab, size.head
-    kernel = None if any(width % COLUMNS for width in widths) else load_kernel()
-    return NativeOps(size, kernel) if kernel else None
+    whole = not any(width % COLUMNS for width in (size.hidden, size.inner, size.vocab, size.head))
+    fits = whole and size.head <= MAX_HEAD and size.heads <= LANES * size.kv_heads
+    kernels = load_kernels() if fits else None
+    return NativeOps(size, kernels) if kernels else None
 
 
 class NativeOps(TorchOps):
-    def __init__(self, size: Dimensions, kernel: Callable[..., int]) -> None:
+    def __init__(self, size: Dimensions, kernels: ctypes.CDLL) -> None:
         super().__init__(size)
-        self._kernel = kernel
+        self._kernels = kernels
+
+    def tile(self, tokens: int) -> int:
+        return LANES * self._size.kv_heads // self._size.heads
 
     def prepare(self, linear: Linear) -> None:
         rows, columns = linear.weight.shape
@@ -69,11 +86,10 @@ class NativeOps(TorchOps):
     def _run(
         self, out: Tensor, x: Tensor, linear: Linear, norm: Tensor | None, *, gated: bool = False
     ) -> Tensor:
-        x = x.contiguous()
-        bias, gain = (None if each is None else each.data_ptr() for each in (linear.bias, norm))
-        if self._kernel(
-            out.data_ptr(), x.data_ptr(), linear.weight.data_ptr(), bias, gain,
-            *out.shape, x.shape[1], self._size.epsilon, gated, norm is None, torch.get_num_threads(),
+        x, added, threads = x.contiguous(), norm is None, torch.get_num_threads()
+        if self._kernels.linear(
+            *map(_address, (out, x, linear.weight, linear.bias, norm)),
+            *out.shape, x.shape[1], self._size.epsilon, gated, added, threads,
         ):  # fmt: skip
             raise MemoryError
         return out
@@ -86,3 +102,22 @@ class NativeOps(TorchOps):
 
     def add_linear(self, x: Tensor, update: Tensor, linear: Linear) -> Tensor:
         return self._run(x, update, linear, None)
+
+    def attention(self, batch: Batch, memory: Memory) -> Attend:
+        size, tables, tokens = self._size, memory.tables, batch.shape.tokens
+        arrays = batch.lane, batch.slot, batch.position, batch.visible, batch.mask
+        tiles = batch.tile_first, batch.tile_size
+        counts = tokens, int(batch.tile_size.count_nonzero())
+        step = _Step(
+            tuple(map(_address, (*arrays, *tiles, tables.pages, memory.rotary))),
+            (tables.width, *counts, size.heads, size.kv_heads, size.head),
+            size.epsilon,
+        )
+
+        def attend(qkv: Tensor, layer: Layer, cache: Tensor) -> Tensor:
+            out = qkv.new_empty(tokens, size.heads * size.head)
+            pointers = map(_address, (out, qkv, cache, layer.qk_norm))
+            self._kernels.attention(step, *pointers, layer.sliding_window, torch.get_num_threads())
+            return out
+
+        return attend

@@ -11,6 +11,8 @@ from spectre.engine.kernels.draw import draw
 from spectre.engine.pages import PAGE, pages_for
 from spectre.engine.weights import Dimensions, Layer, Linear
 
+SMALL_WEIGHT = 1 << 16  # under this, oneDNN's overhead outweighs its speed
+
 
 def cpu_has_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -27,7 +29,9 @@ class TorchOps:
 
     def prepare(self, linear: Linear) -> None:
         # Packed ahead, weights stream at memory speed: twice as fast as through F.linear.
-        if linear.weight.dtype is torch.bfloat16 and cpu_has_bfloat16():
+        dtype = linear.weight.dtype
+        packs = cpu_has_bfloat16() if dtype is torch.bfloat16 else dtype is torch.float32
+        if packs and torch.backends.mkldnn.is_available() and linear.weight.numel() > SMALL_WEIGHT:
             linear.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 4)
 
     def embed(self, embedding: Tensor, batch: Batch, tables: Tables) -> Tensor:

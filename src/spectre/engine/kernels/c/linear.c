@@ -1,36 +1,10 @@
-// bfloat16 matrix products for CPUs with AVX512-BF16, with the norm, gate and residual fused in.
-// A row's sums have the same order whatever rows are beside it, so batching cannot change them.
-#include <immintrin.h>
-#include <math.h>
-#include <stdint.h>
+// Matrix products, with the norm, gate and residual fused in. A row's sums have the same order
+// whatever rows are beside it, so batching cannot change them.
 #include <stdlib.h>
 
-typedef uint16_t bf16;
+#include "vectors.h"
+
 enum { COLUMNS = 32, ROWS = 12, PREFETCH = 2048 };
-
-static inline __m512 load(const bf16 *from) {
-    __m256i bits = _mm256_loadu_si256((const __m256i *)from);
-    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(bits), 16));
-}
-
-static inline void store(bf16 *to, __m512 values) {
-    _mm256_storeu_si256((__m256i *)to, (__m256i)_mm512_cvtneps_pbh(values));
-}
-
-static void norm_row(bf16 *out, const bf16 *x, const bf16 *gain, long k, float epsilon) {
-    __m512 squares = _mm512_setzero_ps();
-    for (long at = 0; at < k; at += 16) squares += load(x + at) * load(x + at);
-    float scale = 1 / sqrtf(_mm512_reduce_add_ps(squares) / k + epsilon);
-    for (long at = 0; at < k; at += 16) store(out + at, load(x + at) * scale * load(gain + at));
-}
-
-static inline __m512 silu(__m512 x) {
-    // exp(-x) = 2^whole * 2^part, the second from its series.
-    __m512 power = _mm512_min_ps(x * -1.44269504f, _mm512_set1_ps(120));
-    __m512 whole = _mm512_roundscale_ps(power, 0), t = (power - whole) * 0.69314718f;
-    __m512 part = 1 + t * (1 + t * (1.f / 2 + t * (1.f / 6 + t * (1.f / 24 + t * (1.f / 120)))));
-    return x / (1 + _mm512_scalef_ps(part, whole));
-}
 
 // `rows` is a constant at each call, which keeps all the sums in registers.
 static inline __attribute__((always_inline)) void
@@ -43,9 +17,8 @@ multiply(__m512 (*out)[2], const bf16 *x, const bf16 *panel, long k, const int r
         __m512bh right = (__m512bh)_mm512_loadu_si512(panel + COLUMNS);
 #pragma GCC unroll 12
         for (int row = 0; row < rows; row++) {
-            __m512bh pair = (__m512bh)_mm512_set1_epi32(*(const int32_t *)(x + row * k + at));
-            sums[row][0] = _mm512_dpbf16_ps(sums[row][0], left, pair);
-            sums[row][1] = _mm512_dpbf16_ps(sums[row][1], right, pair);
+            sums[row][0] = _mm512_dpbf16_ps(sums[row][0], left, pair(x + row * k + at));
+            sums[row][1] = _mm512_dpbf16_ps(sums[row][1], right, pair(x + row * k + at));
         }
     }
 #pragma GCC unroll 12
@@ -71,7 +44,7 @@ int linear(bf16 *out, const bf16 *x, const bf16 *weight, const bf16 *bias, const
     bf16 *normed = gain ? malloc(m * k * sizeof(bf16)) : NULL;
     if (gain && !normed) return -1;
     for (long row = 0; gain && row < m; row++)
-        norm_row(normed + row * k, x + row * k, gain, k, epsilon);
+        rms_norm(normed + row * k, x + row * k, gain, k, epsilon);
     if (gain) x = normed;
 
     // Dynamic, so that a thread that shares its core with a drafter simply does less.
@@ -85,7 +58,7 @@ int linear(bf16 *out, const bf16 *x, const bf16 *weight, const bf16 *bias, const
             for (int at = 0; at < 2 * rows; at++) {
                 bf16 *to = out + (first + at / 2) * n + column + at % 2 * 16;
                 __m512 sum = sums[at / 2][at % 2];
-                if (gated) sum = silu(sum) * values[at / 2][at % 2];
+                if (gated) sum *= values[at / 2][at % 2] / (1 + power_of_two(sum * -(float)M_LOG2E));
                 if (added) sum += load(to);
                 store(to, sum);
             }

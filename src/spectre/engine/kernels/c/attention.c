@@ -1,0 +1,125 @@
+// Paged attention. Each vector lane is one query head of one token, and pages are taken in
+// order, so a query's result does not depend on the drafts or chunks beside it.
+#include <string.h>
+
+#include "vectors.h"
+
+enum { PAGE = 16, MAX_HEAD = 256 };
+
+// The arrays are those of `Batch`.
+typedef struct {
+    const int64_t *lane, *slot, *position, *visible, *mask, *tile_first, *tile_size;
+    const int32_t *pages;
+    const float *rotary;
+    long lane_stride, tokens, tiles, heads, kv_heads, head;
+    float epsilon;
+} Step;
+
+// Where a token's keys, then its values, are stored.
+static inline bf16 *stored(const Step *step, bf16 *cache, long token, long slot) {
+    long page = step->pages[step->lane[token] * step->lane_stride + slot / PAGE];
+    return cache + (page * PAGE + slot % PAGE) * 2 * step->kv_heads * step->head;
+}
+
+static void rotate_and_store(const Step *step, bf16 *qkv, bf16 *cache, const bf16 *norm, long token) {
+    long size = step->head, half = size / 2;
+    bf16 *row = qkv + token * (step->heads + 2 * step->kv_heads) * size;
+    const float *angles = step->rotary + step->position[token] * size;
+    for (long head = 0; head < step->heads + step->kv_heads; head++) {
+        bf16 *x = row + head * size;
+        if (norm) rms_norm(x, x, norm + head * size, size, step->epsilon);
+        for (long at = 0; at < half; at += 16) {
+            __m512 cos = _mm512_loadu_ps(angles + at), sin = _mm512_loadu_ps(angles + half + at);
+            __m512 low = load(x + at), high = load(x + half + at);
+            store(x + at, low * cos - high * sin);
+            store(x + half + at, high * cos + low * sin);
+        }
+    }
+    memcpy(stored(step, cache, token, step->slot[token]), row + step->heads * size,
+           2 * step->kv_heads * size * sizeof(bf16));
+}
+
+// Which lanes see `slot`, when some may not.
+static __mmask16 seers(const Step *step, long first, long count, long slot, long window) {
+    long group = step->heads / step->kv_heads, lanes = 0;
+    for (long token = first; token < first + count; token++) {
+        unsigned long back = step->slot[token] - slot;
+        int sees = slot < step->visible[token] || (back < 64 && step->mask[token] >> back & 1);
+        if (sees && (!window || slot > step->position[token] - window))
+            lanes |= ((1L << group) - 1) << (token - first) * group;
+    }
+    return lanes;
+}
+
+static void attend(const Step *step, bf16 *out, const bf16 *qkv, bf16 *cache, long window,
+                   long tile, long kv_head) {
+    long size = step->head, group = step->heads / step->kv_heads;
+    long first = step->tile_first[tile], count = step->tile_size[tile];
+    long length = step->slot[first + count - 1] + 1, seen_by_all = window ? 0 : length;
+    __m512i queries[MAX_HEAD / 2];
+    __m512 mixed[MAX_HEAD], peak = _mm512_set1_ps(-1e30f), total = _mm512_setzero_ps();
+    memset(queries, 0, size / 2 * sizeof *queries), memset(mixed, 0, size * sizeof *mixed);
+    for (long lane = 0; lane < count * group; lane++) {
+        long token = first + lane / group, head = kv_head * group + lane % group;
+        const bf16 *query = qkv + (token * (step->heads + 2 * step->kv_heads) + head) * size;
+        for (long at = 0; at < size / 2; at++)
+            ((int32_t *)&queries[at])[lane] = ((const int32_t *)query)[at];
+        if (step->visible[token] < seen_by_all) seen_by_all = step->visible[token];
+    }
+
+    for (long start = 0; start < length; start += PAGE) {
+        // Copied, because a page's rows are so far apart that they would share a cache set.
+        bf16 keys[PAGE][MAX_HEAD];
+        float values[PAGE][MAX_HEAD];
+        for (long row = 0; row < PAGE; row++) {
+            long slot = start + row < length ? start + row : length - 1;
+            const bf16 *key = stored(step, cache, first, slot) + kv_head * size;
+            for (long at = 0; at < size; at += 16) {
+                memcpy(keys[row] + at, key + at, 16 * sizeof(bf16));
+                _mm512_storeu_ps(values[row] + at, load(key + step->kv_heads * size + at));
+            }
+        }
+        __m512 scores[PAGE] = {0}, new_peak = peak;
+        for (long at = 0; at < size / 2; at++)
+#pragma GCC unroll 16
+            for (int row = 0; row < PAGE; row++)
+                scores[row] =
+                    _mm512_dpbf16_ps(scores[row], (__m512bh)queries[at], pair(keys[row] + 2 * at));
+#pragma GCC unroll 16
+        for (int row = 0; row < PAGE; row++) {
+            long slot = start + row;
+            __mmask16 lanes = slot < seen_by_all ? 0xFFFF : seers(step, first, count, slot, window);
+            __m512 scaled = scores[row] * ((float)M_LOG2E / sqrtf(size));
+            scores[row] = _mm512_mask_mov_ps(_mm512_set1_ps(-INFINITY), lanes, scaled);
+            new_peak = _mm512_max_ps(new_peak, scores[row]);
+        }
+        __m512 fade = power_of_two(peak - new_peak);
+        peak = new_peak, total *= fade;
+#pragma GCC unroll 16
+        for (int row = 0; row < PAGE; row++) total += scores[row] = power_of_two(scores[row] - peak);
+        for (long at = 0; at < size; at++) {
+            __m512 sum = mixed[at] * fade;
+#pragma GCC unroll 16
+            for (int row = 0; row < PAGE; row++) sum += scores[row] * values[row][at];
+            mixed[at] = sum;
+        }
+    }
+
+    for (long lane = 0; lane < count * group; lane++) {
+        long token = first + lane / group, head = kv_head * group + lane % group;
+        for (long at = 0; at < size; at += 16) {
+            __m512 part = _mm512_setzero_ps();
+            for (int each = 0; each < 16; each++) part[each] = mixed[at + each][lane];
+            store(out + (token * step->heads + head) * size + at, part / total[lane]);
+        }
+    }
+}
+
+void attention(const Step *step, bf16 *out, bf16 *qkv, bf16 *cache, const bf16 *norm, long window,
+               int threads) {
+    for (long token = 0; token < step->tokens; token++)
+        rotate_and_store(step, qkv, cache, norm, token);
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (long item = 0; item < step->tiles * step->kv_heads; item++)
+        attend(step, out, qkv, cache, window, item % step->tiles, item / step->tiles);
+}

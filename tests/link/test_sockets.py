@@ -1,0 +1,219 @@
+"""The core of both roles over real ZeroMQ sockets."""
+
+import json
+import socket
+import time
+from contextlib import ExitStack
+
+import pytest
+import zmq
+
+from benchmarks.servers import free_port, wait_until
+from spectre.core import messages as wire
+from spectre.core.borrower import Borrower
+from spectre.core.lender import Lender, Terms
+from spectre.errors import SetupError
+from spectre.link.address import parse
+from spectre.link.drafter import DrafterLink, Listener
+from spectre.link.keys import load_key, make_keys
+from spectre.link.resolver import Resolver, lookup_host
+from spectre.link.target import TargetLink
+from spectre.settings import Settings
+
+HELLO = wire.Hello(wire.PROTOCOL_VERSION, "a-secret-model-name", "same")
+
+
+class Fleet(ExitStack):
+    def __init__(self):
+        super().__init__()
+        self.links = []
+
+    def drafter(self, address, key=None):
+        lender = Lender(
+            wire.Welcome(wire.PROTOCOL_VERSION, "small", "same", 1 << 20), Terms(), 999, 1 << 30
+        )
+        lender.link = self._add(
+            DrafterLink(lender, Listener(parse(address), key and str(key))), lender
+        )
+        return lender
+
+    def target(self, address, key=None, **resolver):
+        borrower = Borrower(Settings("big"), HELLO, 100)
+        link = TargetLink(borrower, Resolver([parse(address)], **resolver), key and load_key(key))
+        self._add(link, borrower)
+        borrower.open(0, [1, 2, 3], 3, 100, wire.Sampling())
+        return borrower
+
+    def _add(self, link, role):
+        self.links.append((link, role))
+        self.callback(link.close)
+        return link
+
+    def stop(self, lender):
+        self.links.remove((lender.link, lender))
+        lender.link.close()
+
+    def until(self, condition):
+        def pump():
+            for link, role in self.links:
+                now = time.monotonic()
+                link.receive(now)
+                role.tick(now)
+                link.send(now)
+            return condition()
+
+        wait_until(pump, "the link settles", 20)
+
+
+@pytest.fixture
+def fleet():
+    with Fleet() as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def tcp():
+    return f"tcp://127.0.0.1:{free_port()}"
+
+
+@pytest.fixture
+def ipc(tmp_path_factory):
+    return f"ipc://{tmp_path_factory.mktemp('ipc')}/private/link"
+
+
+@pytest.mark.parametrize("kind", ["tcp", "ipc", "name"])
+def test_a_target_finds_a_drafter_that_starts_later_and_again_after_a_restart(
+    fleet, kind, tcp, ipc
+):
+    address = {"tcp": tcp, "ipc": ipc, "name": tcp.replace("127.0.0.1", "localhost")}[kind]
+    borrower = fleet.target(address)
+    fleet.until(lambda: borrower.roster.drafters)
+    for key in (0, 1):
+        lender = fleet.drafter(address)
+        fleet.until(lambda lender=lender: lender.peers)
+        borrower.close(key)
+        borrower.open(key + 1, [4], 1, 100, wire.Sampling())
+        fleet.until(lambda lender=lender: lender.session_count)
+        fleet.stop(lender)
+
+
+def test_a_name_is_followed_as_replicas_come_and_go(fleet, caplog):
+    port, hosts = free_port(), ["127.0.0.2"]
+
+    def lookup(name):
+        if not hosts:
+            raise socket.gaierror("no answer")
+        return hosts[:]
+
+    old, new = (fleet.drafter(f"tcp://127.0.0.{last}:{port}") for last in (2, 3))
+    borrower = fleet.target(f"tcp://drafters.test:{port}", lookup=lookup, interval=0.02)
+    fleet.until(lambda: old.session_count)
+    hosts.append("127.0.0.3")
+    fleet.until(lambda: new.peers)
+    assert (old.session_count, new.session_count) == (1, 0)
+    hosts.remove("127.0.0.2")
+    fleet.until(lambda: (old.session_count, new.session_count) == (0, 1))
+    hosts.clear()
+    fleet.until(lambda: "Cannot resolve" in caplog.text)
+    assert list(borrower.roster.drafters) == [f"tcp://127.0.0.3:{port}"]
+
+
+def test_a_host_with_both_kinds_of_address_counts_once():
+    assert lookup_host("localhost") == ["127.0.0.1"]
+
+
+def test_keys_admit_their_targets_and_tell_them_apart(fleet, tcp, tmp_path):
+    drafter, *targets = make_keys(tmp_path, ["one", "two"])
+    lender = fleet.drafter(tcp, drafter)
+    for key in [*targets, targets[0], *make_keys(tmp_path, ["added-later"])[1:]]:
+        fleet.target(tcp, key)
+    fleet.until(lambda: lender.session_count == 4)
+    assert len({peer.trust for peer in lender.peers.values()}) == 3
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+def test_a_key_hides_what_crosses_the_link(fleet, tcp, tmp_path, keyed):
+    drafter, target = make_keys(tmp_path, ["one"]) if keyed else (None, None)
+    lender, seen = fleet.drafter(tcp, drafter), bytearray()
+    tap = fleet.enter_context(socket.create_server(("127.0.0.1", 0)))
+    borrower = fleet.target(f"tcp://127.0.0.1:{tap.getsockname()[1]}", target)
+    fleet.until(lambda: borrower.roster.drafters)
+    near = fleet.enter_context(tap.accept()[0])
+    far = fleet.enter_context(socket.create_connection(("127.0.0.1", parse(tcp).port)))
+
+    def relay():
+        for source, sink in ((near, far), (far, near)):
+            try:
+                data = source.recv(1 << 16, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                continue
+            seen.extend(data)
+            sink.sendall(data)
+        return lender.session_count
+
+    fleet.until(relay)
+    assert (HELLO.model.encode() in seen) != keyed
+
+
+@pytest.mark.parametrize("case", ["revoked", "foreign", "target has none", "drafter has none"])
+def test_a_wrong_key_is_refused_with_the_cause(fleet, tcp, tmp_path, caplog, case):
+    drafter, target = make_keys(tmp_path, ["one"])
+    if case == "revoked":
+        drafter.write_text(json.dumps(json.loads(drafter.read_text()) | {"targets": {}}))
+    elif case == "foreign":
+        target = make_keys(tmp_path / "elsewhere", ["one"])[1]
+    lender = fleet.drafter(tcp, None if case == "drafter has none" else drafter)
+    fleet.target(tcp, None if case == "target has none" else target)
+    fleet.until(lambda: "--link-key" in caplog.text)
+    assert not lender.peers
+    assert ("is not in" in caplog.text) == (case == "revoked")
+
+
+def test_garbage_and_oversized_frames_cost_other_targets_nothing(fleet, tcp):
+    lender = fleet.drafter(tcp)
+    context = fleet.enter_context(zmq.Context())
+    sloppy = fleet.enter_context(context.socket(zmq.DEALER))
+    sloppy.linger = 0
+    sloppy.connect(tcp)
+    sloppy.send_multipart([b"", b"two frames"])
+    sloppy.send(
+        wire.encode(
+            {
+                "type": "hello",
+                "version": 1,
+                "fingerprint": "same",
+                "pad": b"x" * wire.MAX_MESSAGE_BYTES,
+            }
+        )
+    )
+    fleet.target(tcp)
+    fleet.until(lambda: lender.session_count)
+    assert len(lender.peers) == 1
+
+
+def test_sending_to_a_drafter_that_reads_nothing_never_blocks(fleet, tcp):
+    lender, borrower = fleet.drafter(tcp), fleet.target(tcp)
+    fleet.until(lambda: lender.session_count)
+    link = fleet.links[1][0]
+    for _ in range(1000):
+        borrower.roster.drafters[tcp].outbox.append(wire.Round(0, closed=[1 << 60] * 4096))
+        link.send(0)
+    assert not borrower.roster.drafters[tcp].outbox
+
+
+@pytest.mark.parametrize("kind", ["tcp", "ipc"])
+def test_an_address_in_use_is_not_taken_over(fleet, kind, tcp, ipc):
+    address = tcp if kind == "tcp" else ipc
+    fleet.drafter(address)
+    with pytest.raises(SetupError, match=r"in use|Another drafter"):
+        fleet.drafter(address)
+
+
+def test_an_ipc_path_must_be_private_and_no_file(fleet, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ipc")
+    (folder / "notes").write_text("precious")
+    with pytest.raises(SetupError, match="not a socket"):
+        fleet.drafter(f"ipc://{folder}/notes")
+    folder.chmod(0o755)
+    with pytest.raises(SetupError, match="0700"):
+        fleet.drafter(f"ipc://{folder}/link")

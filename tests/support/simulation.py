@@ -1,0 +1,222 @@
+"""The real core of both roles on a simulated clock, with arithmetic in place of models."""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+from spectre.core import messages as wire
+from spectre.core.borrower import Borrower
+from spectre.core.estimates import CostCurve
+from spectre.core.lender import Lender, Terms
+from spectre.core.sessions import first_difference
+from spectre.core.turns import Turn, Turns
+from spectre.settings import Settings
+from tests.support.network import Clock, DrafterEnd, Network, TargetEnd
+
+VOCAB = 1000
+HELLO = wire.Hello(wire.PROTOCOL_VERSION, "target", "same")
+POLL = 0.05
+
+
+def true_next(tokens, index):
+    """Depends on the last token and on its place in the answer, so a slip in either shows."""
+    return (tokens[-1] * 31 + index * 7 + 5) % VOCAB
+
+
+def true_answer(prompt, count):
+    tokens = list(prompt)
+    for index in range(count):
+        tokens.append(true_next(tokens, index))
+    return tokens[len(prompt) :]
+
+
+@dataclass
+class Request:
+    prompt: list
+    count: int
+    answer: list = field(default_factory=list)
+
+
+class Target:
+    def __init__(self, world, name, drafters, verify=lambda tokens: 0.02, batch=4, **changes):
+        self.world, self.name, self.verify, self.batch = world, name, verify, batch
+        settings = Settings("target", drafter=tuple(drafters), **changes)
+        cost = CostCurve({1 << power: verify(1 << power) for power in range(13)})
+        self.borrower = Borrower(settings, HELLO, VOCAB, cost)
+        self.link = TargetEnd(world.network, name, self.borrower, drafters)
+        self.queue, self.running, self.done = [], {}, []
+        self.due, self.busy = world.clock.now, None
+        self.keys = self.committed = self.accepted = 0
+        self.longest_wait, self._free_since = 0.0, None
+
+    def act(self, now):
+        self.link.receive(now)
+        if self.busy:
+            self._commit(now)
+        while self.queue and len(self.running) < self.batch:
+            request = self.running[self.keys] = self.queue.pop(0)
+            tokens, prompt = request.prompt + request.answer, len(request.prompt)
+            self.borrower.open(self.keys, tokens, prompt, prompt + request.count, wire.Sampling())
+            self.keys += 1
+        self.borrower.tick(now)
+        deadline = self.borrower.wait(now)
+        self.due = min(deadline or math.inf, now + POLL)
+        if not self.running:
+            self._free_since = None
+        elif deadline is None:
+            self.longest_wait = max(self.longest_wait, now - (self._free_since or now))
+            keys = list(self.running)
+            drafts = self.borrower.drafts(keys)
+            tokens = len(keys) + sum(map(len, drafts))
+            self.borrower.launched(keys, drafts, tokens, now)
+            self.busy, self.due = (keys, drafts, tokens), now + self.verify(tokens)
+        self.link.send(now)
+
+    def _commit(self, now):
+        (keys, drafts, tokens), self.busy, self._free_since = self.busy, None, now
+        verdicts = {}
+        for key, own in zip(keys, drafts, strict=True):
+            if request := self.running.get(key):
+                assert all(0 <= token < VOCAB for token in own)
+                # As an engine does, it samples after each draft, right or wrong.
+                before = (request.prompt + request.answer)[-1:] + own
+                samples = [true_next([t], len(request.answer) + i) for i, t in enumerate(before)]
+                verdicts[key] = samples[: first_difference(own, samples) + 1]
+                request.answer += verdicts[key]
+                self.committed += len(verdicts[key])
+                self.accepted += len(verdicts[key]) - 1
+        self.borrower.commit(
+            list(verdicts), list(verdicts.values()), tokens, self.verify(tokens), now
+        )
+        for key in verdicts:
+            if len(self.running[key].answer) >= self.running[key].count:
+                self.done.append(self.stop(key))
+
+    def stop(self, key):
+        self.borrower.close(key)
+        return self.running.pop(key)
+
+    @property
+    def deaf(self):
+        return self.busy is not None
+
+    @property
+    def sessions(self):
+        return {name: drafter.sessions for name, drafter in self.borrower.roster.drafters.items()}
+
+
+class Drafter:
+    def __init__(self, world, name, agreement=0.8, step=0.002, window=4096, sessions=64, budget=64):
+        self.world, self.name, self.agreement, self.step = world, name, agreement, step
+        self.window, self.max_sessions, self.budget = window, sessions, budget
+        self.frozen, self.native_prefill = False, False
+        self.lent_seconds, self.native_steps, self.longest_run, self._run = 0.0, 0, 0, 0
+        self.restart()
+
+    @property
+    def deaf(self):
+        return self.frozen
+
+    def restart(self, terms=None):
+        welcome = wire.Welcome(wire.PROTOCOL_VERSION, self.name, "same", self.window)
+        self.lender = Lender(welcome, terms or Terms(), self.max_sessions, 1 << 20)
+        self.link = DrafterEnd(self.world.network, self.name, self.lender)
+        self.turns, self.jobs = Turns(10), {}
+        self.due, self.busy = self.world.clock.now, None
+
+    def act(self, now):
+        lender = self.lender
+        if self.frozen:
+            self.due = now + POLL
+            return
+        if self.busy is not None and now < self.due:  # as on a GPU, it listens during a step
+            self.link.receive(now)
+            return
+        self.due = now + POLL
+        for session, job in self.busy or ():
+            if session.job is not job:
+                continue
+            self.jobs[session] -= 1
+            if not self.jobs[session]:
+                lender.answer(session, self._branches(session, job))
+        self.busy = None
+        self.link.receive(now)
+        lender.tick(now)
+        lender.released.clear()
+        for session in lender.asked:
+            job = session.job
+            self.jobs[session] = max(job.depth + bool(job.outcomes), 1) if job else 0
+        lender.asked.clear()
+        self.jobs = {session: left for session, left in self.jobs.items() if session.job}
+        if self.jobs or self.native_prefill:
+            self._take_turn(now)
+        self.link.send(now)
+
+    def _take_turn(self, now):
+        verdicts = (peer.verdict_at for peer in self.lender.peers.values())
+        waiting = self.native_prefill
+        turn = self.turns.choose(
+            now, drafts=bool(self.jobs), prefill=waiting, queued=0, verdicts=verdicts
+        )
+        if turn is Turn.HOLD:
+            self.due = self.turns.hold_until
+            return
+        self.turns.launched(turn, left_waiting=waiting)
+        self.busy, self.due = [], now + self.step
+        self._run = self._run + 1 if turn is Turn.DRAFT and waiting else 0
+        self.longest_run = max(self.longest_run, self._run)
+        if turn is Turn.NATIVE:
+            self.native_steps += 1
+            self.turns.timed(self.step, prefill=True)
+            return
+        chosen = self.lender.in_turn(self.jobs)[: self.budget]
+        self.lender.served(chosen, now)
+        self.lent_seconds += self.step
+        for session in chosen:
+            self.lender.charge({session.peer: 1}, self.step / len(chosen))
+            self.busy.append((session, session.job))
+
+    def _branches(self, session, job):
+        if not job.depth:
+            return []
+        start, new, confidences, rng = len(session.tokens), list(job.pending), [], self.world.rng
+        for _ in range(job.depth + bool(job.outcomes)):
+            index = start + len(new) - session.opening.answer_start
+            confidences.append(self.agreement and rng.random() ** (1 / self.agreement - 1))
+            wrong = rng.random() >= confidences[-1]
+            new.append((true_next(new or session.tokens, index) + wrong) % VOCAB)
+        depth = job.depth
+        return [wire.Branch(start, new[:-depth], new[-depth:], confidences[-depth:])]
+
+
+class World:
+    def __init__(self, seed=0, weather=None):
+        self.clock, self.rng = Clock(), random.Random(seed)
+        self.network = Network(self.clock, self.rng, weather)
+        self.actors = []
+
+    def add(self, kind, *args, **options):
+        self.actors.append(kind(self, *args, **options))
+        return self.actors[-1]
+
+    def load(self, target, requests, count=40, prompt=12):
+        for _ in range(requests):
+            tokens = [self.rng.randrange(VOCAB) for _ in range(prompt)]
+            target.queue.append(Request(tokens, count))
+
+    def _wakes_at(self, actor):
+        if actor.deaf:
+            return actor.due
+        return min(actor.due, self.network.next_arrival(actor.name))
+
+    def run(self, seconds):
+        end = self.clock.now + seconds
+        while (at := self._wakes_at(actor := min(self.actors, key=self._wakes_at))) <= end:
+            self.clock.now = max(self.clock.now, at)
+            actor.act(self.clock.now)
+        self.clock.now = end
+
+    def speed(self, target, seconds):
+        before = target.committed
+        self.run(seconds)
+        return (target.committed - before) / seconds
