@@ -1,8 +1,10 @@
 """Planted: decoding through the whole engine on one GPU, plain and with a private drafter."""
 
 import argparse
+import copy
 import dataclasses
 import gc
+import socket
 import statistics
 import time
 from pathlib import Path
@@ -16,6 +18,9 @@ from spectre.commands import Abort, Submit
 from spectre.engine.build import assemble, load_runners
 from spectre.engine.engine import Engine
 from spectre.engine.warmup import warm_up
+from spectre.link.address import Tcp
+from spectre.link.resolver import Resolver
+from spectre.link.target import TargetLink
 from spectre.settings import Settings
 
 CONTEXT = 512
@@ -84,7 +89,12 @@ def main() -> None:
     parser.add_argument("--target", choices=SHAPES, default="32B")
     parser.add_argument("--drafter", choices=SHAPES)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
-    parser.add_argument("--policies", nargs="*", default=[], help="NAME or NAME:DRAFTS")
+    parser.add_argument(
+        "--policies",
+        nargs="*",
+        default=[],
+        help="NAME, NAME:DRAFTS, or dead for a drafter that is down",
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--requests", type=int, default=12, help="measured in a run, at least")
     parser.add_argument("--out", type=Path)
@@ -103,21 +113,33 @@ def main() -> None:
         private = draft, draft_runner
     gc.freeze()
 
+    def engine_for(policy: str) -> Engine:
+        if policy == "dead":
+            engine = assemble(dataclasses.replace(base, drafter=("dead",)), target, runner, cost)
+            nobody = Resolver([Tcp("127.0.0.1", unused.getsockname()[1])])
+            engine.links.append(TargetLink(engine.borrower, nobody, None))
+            return engine
+        name, _, depth = policy.partition(":")
+        drafts = int(depth) if depth else None
+        settings = dataclasses.replace(base, policy=name, num_speculative_tokens=drafts)
+        return assemble(settings, target, runner, copy.deepcopy(cost), private)
+
+    unused = socket.socket()
+    unused.bind(("127.0.0.1", 0))  # it never listens, so every connection is refused
+
     results: dict[str, dict[str, list[Run]]] = {}
     for batch in args.batches:
         runs = results[str(batch)] = {policy: [] for policy in ["off", *args.policies]}
         # Short answers at batch 1, so that a few seconds visit many parts of the trace.
         answer, requests = (64, args.requests) if batch == 1 else (256, max(batch, args.requests))
+        engines = {policy: engine_for(policy) for policy in runs}
         for repeat in range(args.repeats):
             for policy, own in runs.items():
-                name, _, depth = policy.partition(":")
-                settings = dataclasses.replace(
-                    base, policy=name, num_speculative_tokens=int(depth) if depth else None
-                )
-                engine = assemble(settings, target, runner, cost, private)
                 # Plain decoding does not depend on the trace, so a shorter run will do.
-                count = max(requests // 3, 1) if name == "off" else requests
-                own.append(run(engine, trace, batch, repeat * 2 * requests, count, answer))
+                count = max(requests // 3, 1) if policy in ("off", "dead") else requests
+                own.append(run(engines[policy], trace, batch, repeat * 2 * requests, count, answer))
+        for engine in engines.values():
+            engine.close()
         for policy, own in runs.items():
             pairs = list(zip(own, runs["off"], strict=True))
             print(
@@ -125,7 +147,7 @@ def main() -> None:
                 f"round {spread(r.round_ms for r in own)} ms, "
                 f"{statistics.median(r.decode for r in own):.0f} tokens/s, "
                 f"length {statistics.mean(r.length for r in own):.2f}, "
-                f"speed-up {spread(r.decode / plain.decode for r, plain in pairs)}, "
+                f"speed-up {spread((r.decode / plain.decode for r, plain in pairs), 3)}, "
                 f"with prefill {spread(r.overall / plain.overall for r, plain in pairs)}",
                 flush=True,
             )

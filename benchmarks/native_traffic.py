@@ -63,14 +63,16 @@ async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[st
     results: dict[str, list[dict[str, float]]] = {str(rate): [] for rate in [0, *args.rates]}
     loop = asyncio.get_running_loop()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        warm = loop.run_in_executor(pool, paced, 0, 0.1)
+        warm = loop.run_in_executor(pool, paced, 0, 1)
         async with start_engine(settings, checkpoint) as engine:
             await warm
             for repeat in range(args.repeats):
                 for rate in [0, *args.rates]:
-                    running = loop.run_in_executor(pool, paced, 100 * repeat, args.seconds)
+                    running = loop.run_in_executor(pool, paced, 100 * repeat, args.rounds)
+                    began = time.perf_counter()
                     lending = await native_load(engine, trace, rate, repeat, running)
-                    pause = asyncio.ensure_future(asyncio.sleep(args.seconds if rate else 0))
+                    same_time = time.perf_counter() - began
+                    pause = asyncio.ensure_future(asyncio.sleep(same_time if rate else 0))
                     alone = await native_load(engine, trace, rate, repeat, pause)
                     row = running.result()._asdict() | {"lending_ms": lending, "alone_ms": alone}
                     results[str(rate)].append(row)
@@ -82,10 +84,10 @@ def main() -> None:
     parser.add_argument("trace", type=Path, help="JSONL with `rank` and `confidence` lists")
     parser.add_argument("step_times", type=Path, help="JSON: step_ms[model][batch][tokens each]")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
-    parser.add_argument("--policy", default="hybrid")
+    parser.add_argument("--policy", default="hybrid", help="the paper's, by default")
     parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--rates", type=int, nargs="+", default=[2, 4, 8, 16, 32, 64])
-    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--rates", type=int, nargs="+", default=[2, 4, 8, 32, 64, 128])
+    parser.add_argument("--rounds", type=int, default=150)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()

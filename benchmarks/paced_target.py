@@ -32,7 +32,7 @@ def run(
     verify_ms: dict[int, float],
     batch: int,
     first: int,
-    seconds: float,
+    rounds: int,
 ) -> Paced:
     """`verify_ms` maps a step's tokens to its time. Prefill on the target takes none."""
     borrower, clock = Borrower(settings, hello, VOCAB), time.monotonic
@@ -58,9 +58,14 @@ def run(
 
     for index in range(batch):
         admit(ANSWER * (index + 1) // batch)
-    rounds = committed = 0
-    began = float("inf")
-    while clock() - began < seconds:
+    # Every run starts from the same state, so that runs can be compared round for round.
+    patience, sessions = clock() + 2, borrower.roster.sessions.values()
+    while clock() < patience and sum(session.ready for session in sessions) < batch:
+        wait_for_drafts()
+    committed, began = 0, 0.0
+    for index in range(-WARM_ROUNDS, rounds):
+        if index == 0:
+            began, committed = clock(), 0
         wait_for_drafts()
         keys, launched = list(last), clock()
         drafts = borrower.drafts(keys)
@@ -81,11 +86,8 @@ def run(
                 del last[key], left[key]
                 borrower.close(key)
                 admit(ANSWER)
-        rounds += 1
         committed += sum(map(len, verdicts))
-        if rounds == WARM_ROUNDS:
-            began, committed = clock(), 0
-    elapsed, rounds = clock() - began, rounds - WARM_ROUNDS
+    elapsed = clock() - began
     for key in last:
         borrower.close(key)
     link.send(clock())

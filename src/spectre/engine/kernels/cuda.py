@@ -65,6 +65,8 @@ class TritonOps:
         heads = size.heads, size.kv_heads, size.head, PAGE
         tiles = min(tokens, tables.padding_lane + tokens // tile)
         block_m = max(next_power_of_2(tile * self._group), 16)
+        # As many blocks in flight as shared memory holds with two programs on a multiprocessor.
+        stages = 2 if self._wide else 5 if block_m == 16 else 3
 
         def attend(qkv: Tensor, layer: Layer, cache: Tensor) -> Tensor:
             fused.rotate_and_store[tokens, cdiv(size.heads + 2 * size.kv_heads, 16)](
@@ -79,7 +81,7 @@ class TritonOps:
                 batch.tile_first, batch.tile_size, batch.splits,
                 self._partial, self._partial_sums, self._arrivals, tables.width, tiles,
                 layer.sliding_window, *heads, block_m, 32 if self._wide else 64, self._block_d,
-                num_warps=8 if block_m > 64 else 4, num_stages=2 if self._wide else 3,
+                num_warps=8 if block_m > 64 else 4, num_stages=stages,
             )  # fmt: skip
             return out
 
