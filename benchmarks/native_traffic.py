@@ -25,19 +25,26 @@ TOKENS = 256
 
 async def native_load(
     engine: EngineClient, trace: Trace, rate: float, seed: int, until: asyncio.Future[object]
-) -> float:
-    """Poisson arrivals until `until` is done. Returns the mean milliseconds between tokens."""
+) -> tuple[float, float]:
+    """Poisson arrivals until `until` is done.
+
+    Returns the mean milliseconds between tokens, and to the first. A request that is still
+    waiting at the end counts with its wait so far.
+    """
     seconds = gaps = 0.0
+    arrived: dict[int, float] = {}
+    started: dict[int, float] = {}
 
     async def one(index: int) -> None:
         nonlocal seconds, gaps
-        then = None
+        then, arrived[index] = None, time.perf_counter()
         submit = Submit(engine.new_id(), trace.prompt(index, TOKENS), TOKENS, ignore_eos=True)
         async for output in engine.generate(submit):
             now = time.perf_counter()
             if then is not None:
                 seconds, gaps = seconds + now - then, gaps + len(output.tokens)
             then = now
+            started.setdefault(index, now)
 
     rng, tasks, due = random.Random(seed), [], time.perf_counter()
     while rate and not until.done():
@@ -45,10 +52,11 @@ async def native_load(
         due += rng.expovariate(rate)
         await asyncio.wait([until], timeout=max(due - time.perf_counter(), 0))
     await until
+    waits = [started.get(index, time.perf_counter()) - at for index, at in arrived.items()]
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
-    return 1000 * seconds / gaps if gaps else 0.0
+    return (1000 * seconds / gaps, 1000 * statistics.mean(waits)) if gaps else (0.0, 0.0)
 
 
 async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[str, float]]]:
@@ -74,7 +82,9 @@ async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[st
                     same_time = time.perf_counter() - began
                     pause = asyncio.ensure_future(asyncio.sleep(same_time if rate else 0))
                     alone = await native_load(engine, trace, rate, repeat, pause)
-                    row = running.result()._asdict() | {"lending_ms": lending, "alone_ms": alone}
+                    row = running.result()._asdict()
+                    row["lending_ms"], row["lending_first_ms"] = lending
+                    row["alone_ms"], row["alone_first_ms"] = alone
                     results[str(rate)].append(row)
     return results
 
@@ -87,7 +97,7 @@ def main() -> None:
     parser.add_argument("--policy", default="hybrid", help="the paper's, by default")
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--rates", type=int, nargs="+", default=[2, 4, 8, 32, 64, 128])
-    parser.add_argument("--rounds", type=int, default=150)
+    parser.add_argument("--rounds", type=int, default=130)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
@@ -105,7 +115,9 @@ def main() -> None:
             f"length {statistics.mean(row['length'] for row in rows):.2f}; native ms a token "
             f"{spread(row['lending_ms'] for row in rows)} lending, "
             f"{spread(row['alone_ms'] for row in rows)} alone, ratio "
-            f"{spread(row['lending_ms'] / (row['alone_ms'] or 1) for row in rows)}"
+            f"{spread(row['lending_ms'] / (row['alone_ms'] or 1) for row in rows)}; "
+            f"to the first {spread((row['lending_first_ms'] for row in rows), 0)} lending, "
+            f"{spread((row['alone_first_ms'] for row in rows), 0)} alone"
         )
 
 

@@ -8,6 +8,7 @@ import zmq
 
 from benchmarks.planted import VOCAB, Trace
 from spectre.core.borrower import Borrower
+from spectre.core.estimates import CostCurve
 from spectre.core.messages import Hello, Sampling
 from spectre.core.sessions import first_difference
 from spectre.link.address import parse
@@ -35,7 +36,8 @@ def run(
     rounds: int,
 ) -> Paced:
     """`verify_ms` maps a step's tokens to its time. Prefill on the target takes none."""
-    borrower, clock = Borrower(settings, hello, VOCAB), time.monotonic
+    cost = CostCurve({tokens: ms / 1000 for tokens, ms in verify_ms.items()})
+    borrower, clock = Borrower(settings, hello, VOCAB, cost), time.monotonic
     link = TargetLink(borrower, Resolver([parse(text) for text in settings.drafter]), None)
     last, left, issued = {}, {}, first
 

@@ -19,24 +19,25 @@ def main() -> None:
         return np.array([[row[key] for row in rows] for rows in results.values()])
 
     speed, rates = column("tokens_per_second"), list(results)[1:]
+    each = column("lending_ms")[1:] / column("alone_ms")[1:]
+    first = column("lending_first_ms")[1:] / column("alone_first_ms")[1:]
     panels = [
-        ("Throughput that the target loses, %", 100 * (1 - speed[1:] / speed[0]), 2, "2%"),
-        (
-            "Native time per token, over not lending",
-            column("lending_ms")[1:] / column("alone_ms")[1:],
-            1.5,
-            "1.5×",
-        ),
+        ("Target's throughput lost, %", 100 * (1 - speed[1:] / speed[0]), 2),
+        ("Native time per token,\nlending over not lending", each, 1.5),
+        ("Native time to first token,\nlending over not lending", first, None),
     ]
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    for axes, (title, values, goal, label) in zip(figure.subplots(1, 2), panels, strict=True):
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    for axes, (title, values, goal) in zip(figure.subplots(1, 3), panels, strict=True):
         middle = np.median(values, axis=1)
         errors = middle - values.min(axis=1), values.max(axis=1) - middle
         axes.errorbar(rates, middle, errors, marker="o", capsize=3)
-        axes.axhline(goal, color="grey", linestyle="--", label=f"goal: under {label}")
         axes.set(title=title, xlabel="native requests a second")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc="upper left")
+        if goal:
+            axes.axhline(goal, color="grey", linestyle="--", label="limit aimed for")
+            axes.legend(frameon=False)
+        else:
+            axes.set_yscale("log")
     figure.savefig(args.picture, dpi=110)
 
 

@@ -47,7 +47,7 @@ class Settings:
     kv_cache_memory_bytes: int | None = option(
         None,
         "Engine",
-        "Size of the KV cache. Default: what is left on a GPU; a quarter of free RAM, "
+        "Size of the KV cache. Default: what is left on a GPU; a quarter of the RAM, "
         "up to 4 GiB, on a CPU.",
         (1, 1 << 50),
     )

@@ -51,6 +51,14 @@ def test_a_failed_drafter_costs_one_short_wait_and_two_log_lines(fault, policy, 
     assert caplog.text.count("Drafting with a resumed") == 1
 
 
+def test_a_drafter_too_slow_for_any_deadline_costs_little():
+    world = World()
+    world.add(Drafter, "a", step=0.3)
+    target = busy_target(world, policy="ordinary")
+    world.run(5)
+    assert world.speed(target, 60) > 0.95 * PLAIN
+
+
 def test_a_restarted_drafter_is_used_again_at_once():
     world = World()
     drafter, target = world.add(Drafter, "a"), busy_target(world)

@@ -20,6 +20,7 @@ class Prompter:
     def __init__(self, tokenizer: Any, engine: Ready) -> None:
         self._tokenizer = tokenizer
         self._window, self._vocab_size = engine.window, engine.vocab_size
+        tokenizer("")  # the first call may change its settings, which threads cannot do at once
         self._longest_token = max(map(len, tokenizer.get_vocab()))
 
     def submit(self, key: int, body: ChatRequest | CompletionRequest) -> Submit:

@@ -119,8 +119,9 @@ async def _run(
     async for output in target.generate(submit):
         tokens += output.tokens
         accepted += output.accepted
-        for index, token in enumerate(output.tokens if show else ()):
-            show(token, index < output.accepted)  # type: ignore[misc]
+        for index, token in enumerate(output.tokens):
+            if show:
+                show(token, index < output.accepted)
     return Run(tokens, accepted, time.perf_counter() - started)
 
 

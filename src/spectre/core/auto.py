@@ -5,6 +5,7 @@ repair only as deep as pays, drafts ahead only where that beats waiting, and res
 decoding is as fast.
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from spectre.core.chances import BIN_CHANCES, BINS, Chances, Floats
 from spectre.core.estimates import CostCurve, Estimate
 from spectre.core.messages import Branch
 from spectre.core.policies import Outlook, Policy, Verdict
+
+log = logging.getLogger(__name__)
 
 REVIEW_ROUNDS = 4
 ALONE_EVERY = 32
@@ -126,6 +129,8 @@ class Auto(Policy):
         gain = best.rate * self._cost(batch) / batch
         resting = self.max_sessions != math.inf
         if gain > (WAKE_ABOVE if resting else REST_BELOW):
+            if resting:
+                log.info("Drafting resumed: it pays again, at batch %d", batch)
             self.max_sessions, self._probe_at = math.inf, math.inf
             self._ahead = depth if best is ahead else 0
             repair = self._round_trip.mean + best.depth * self._draft_step.mean
@@ -133,6 +138,8 @@ class Auto(Policy):
         elif now >= self._probe_at:
             self.max_sessions, self._probe_left, self._probe_at = 1, PROBE_ROUNDS, math.inf
         else:
+            if not resting:
+                log.info("Drafting paused: at batch %d, plain decoding is as fast", batch)
             self.max_sessions = self._ahead = 0
             if self._probe_at == math.inf:
                 repair = self._round_trip.mean + PROBE_DEPTH * self._draft_step.mean

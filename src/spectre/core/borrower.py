@@ -13,6 +13,7 @@ from itertools import islice
 
 from spectre.core import messages as wire
 from spectre.core.auto import Auto
+from spectre.core.breaker import State
 from spectre.core.drafters import Drafter, Purpose, longest_wait
 from spectre.core.estimates import CostCurve, Estimate
 from spectre.core.policies import Hybrid, Ordinary, Outlook, Parallel, Policy, Verdict
@@ -20,8 +21,6 @@ from spectre.core.roster import Borrowed, Roster, Session, Wave
 from spectre.core.sessions import NO_DRAFTS, matching_branch
 from spectre.settings import Settings
 
-# A reply this late was probably lost, so the session is asked again.
-RETRY_SECONDS = 1.0
 # After this many rounds with no repair, its measured time is no longer trusted.
 REPAIR_STALE_ROUNDS = 64
 
@@ -57,7 +56,9 @@ class Borrower:
 
     @property
     def speculating(self) -> bool:
-        return bool(self.roster.sessions)
+        """Whether the next round may have drafts. A probe's session gives none."""
+        drafters = self.roster.drafters.values()
+        return any(each.sessions and each.breaker.state is State.CLOSED for each in drafters)
 
     def open(
         self, key: int, tokens: Sequence[int], prompt: int, limit: int, sampling: wire.Sampling
@@ -73,12 +74,12 @@ class Borrower:
     def tick(self, now: float) -> None:
         """Pings drafters, and finds one for each request that has none."""
         self.roster.ping(now)
+        self.roster.retry(self._verify.mean, now)
         sessions, most = self.roster.sessions, min(len(self._requests), self._policy.max_sessions)
         while len(sessions) > most:
             self.roster.close(next(reversed(sessions.values())))
-        if len(sessions) < most and any(
-            d.takes_session(now) for d in self.roster.drafters.values()
-        ):
+        drafters = self.roster.drafters.values()
+        if len(sessions) < most and any(drafter.takes_session(now) for drafter in drafters):
             homeless = (r for r in self._requests.values() if not r.session and r.room > 1)
             self.roster.place(islice(homeless, int(most) - len(sessions)), self._verify.mean, now)
 
@@ -87,7 +88,7 @@ class Borrower:
         try:
             message = wire.decode_for_target(frame)
         except wire.MalformedError as error:
-            drafter.stopped(f"it sent a malformed message: {error}")
+            drafter.sent_garbage(str(error))
             return
         drafter.heard()
         if isinstance(message, wire.Welcome):
@@ -131,7 +132,7 @@ class Borrower:
         for session in live:
             wave = session.asked
             hopeless = wave and wave.purpose is Purpose.AHEAD and session.request.rejected
-            if wave and not hopeless and not session.overdue:
+            if wave and not hopeless and session.ready:
                 if now < wave.deadline:
                     deadlines.append(wave.deadline)
                     continue
@@ -141,7 +142,7 @@ class Borrower:
             else:
                 rolled_back.append(session)
         # r only grows as replies come in, so repairs need not wait for the last of them.
-        if repairs := [s for s in rolled_back if not s.overdue and s not in self._repaired]:
+        if repairs := [s for s in rolled_back if s.ready and s not in self._repaired]:
             outlook = Outlook(
                 len(self._batch), len(live), len(rolled_back), offers,
                 self._verify.mean, self._repair_time(repairs), self._length.mean or None,
@@ -155,20 +156,16 @@ class Borrower:
 
     def _review(self, now: float) -> list[Session]:
         """The sessions that this round may wait for. It is fixed once, so the wait is bounded."""
-        live, behind = [], []
+        live: list[Session] = []
+        behind: list[Session] = []
         for request in self._batch:
             session = request.session
             if session is None or request.room < 1:
                 continue
             if not session.fits:
                 self.roster.close(session)  # the next tick opens it again, cut to fit
-            elif not session.ready:
-                if session.asked and now > session.asked.deadline + RETRY_SECONDS:
-                    behind.append(session)
-            elif session.far_behind:
-                behind.append(session)
-            else:
-                live.append(session)
+            elif session.ready:
+                (behind if session.far_behind else live).append(session)
         self.roster.ask(behind, Purpose.SYNC, 0, self._verify.mean, now)
         return live
 
@@ -204,7 +201,7 @@ class Borrower:
             self.rollbacks += sum(s in self._repaired or not s.request.offer.drafts for s in live)
         went_on = "parallel" if live and self._asked_ahead else "plain"
         self.rounds["ordinary" if self._repaired else went_on] += 1
-        self.roster.judge_round()
+        self.roster.judge_round(now)
         if self._unlearned:  # left until now, when the device is busy and the host is not
             self._policy.learn(self._unlearned, now)
             self._unlearned = None

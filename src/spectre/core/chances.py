@@ -34,7 +34,7 @@ class Chances:
             flat += offer.confidences[:count] if len(offer.confidences) >= count else [2.0] * count
             flat += [-1.0] * (self._depth - count)
         scaled = np.array(flat).reshape(-1, self._depth) * (LEVELS - 1e-6)
-        return scaled.clip(-1, LEVELS).astype(np.int64)
+        return np.asarray(scaled.clip(-1, LEVELS), np.int64)
 
     def of(self, offers: Sequence[Branch]) -> Floats:
         """[request, depth]: the chance that this draft and all before it are accepted."""

@@ -19,6 +19,8 @@ STALE = 30.0
 MAX_WAIT_SECONDS = 0.5
 MAX_WAIT_STEPS = 3
 MIN_SLACK = 0.004
+# A drafter that passes each probe and then misses again costs a wait this often, at most.
+RELAPSE_REST = 10.0
 # About the number of sessions that doubles the time of a draft step.
 SESSIONS_TO_DOUBLE = 32
 
@@ -47,7 +49,7 @@ class Drafter:
         self._unanswered_since: float | None = None
         self._trouble: str | None = None
         self._refusal: str | None = None
-        self._known = False
+        self._known = self._garbled = False
         self._forget_speed()
 
     def _forget_speed(self) -> None:
@@ -124,6 +126,11 @@ class Drafter:
             log.error("Cannot use drafter %s: %s", self.name, printable)
         self._trouble = self._refusal = reason
 
+    def sent_garbage(self, error: str) -> None:
+        if not self._garbled:
+            log.warning("Ignoring malformed messages from drafter %s: %s", self.name, error)
+        self._garbled = True
+
     def stopped(self, reason: str) -> None:
         self.on_time = False
         if self._trouble is None:
@@ -131,7 +138,7 @@ class Drafter:
             log.warning(what + ": %s", self.name, reason)
             self._trouble = reason
 
-    def judge_round(self, *, owes_replies: bool) -> None:
+    def judge_round(self, now: float, *, owes_replies: bool) -> None:
         self.breaker.round_passed()
         if self.on_time:
             self.breaker.hit()
@@ -141,4 +148,6 @@ class Drafter:
         elif owes_replies:
             self.breaker.miss()
             if self.breaker.state is State.OPEN:
+                if self._trouble is not None:
+                    self.no_sessions_until = now + RELAPSE_REST
                 self.stopped(f"it missed {self.breaker.max_misses} replies in a row")

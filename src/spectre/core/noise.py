@@ -17,7 +17,8 @@ def noise_key(seed: int, choice: int = 0) -> int:
 def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    x ^= x >> np.uint32(16)
+    return x
 
 
 def uniform(key: int, index: int, tokens: NDArray[np.integer]) -> NDArray[np.float32]:

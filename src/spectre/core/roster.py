@@ -13,9 +13,9 @@ from spectre.core.sessions import NO_DRAFTS
 from spectre.settings import Settings
 
 # How long a drafter that ended a session is offered no new one.
-BACK_OFF = {wire.UNKNOWN: 0.05}
-DEFAULT_BACK_OFF = 1.0
+BACK_OFF, SHORT_BACK_OFF = 1.0, 0.05
 MIN_ROOM = 8
+RETRY_SECONDS = 1.0
 # A session further behind than this needs a prefill, which no round waits for.
 MAX_BACKLOG = 64
 
@@ -84,6 +84,7 @@ class Roster:
         self._margin = margin  # positions that drafting needs past the committed tokens
         self._session_ids = itertools.count(1)
         self._round_ids = itertools.count(1)
+        self._next_retry = -math.inf
         self._ahead: list[tuple[Drafter, Wave]] = []
         self.drafters: dict[str, Drafter] = {}
         self.sessions: dict[int, Session] = {}
@@ -101,6 +102,14 @@ class Roster:
                 drafter.outbox.append(self._hello)
             if drafter.sessions and not drafter.usable:
                 self.vacate(drafter)
+
+    def retry(self, verify: float, now: float) -> None:
+        """Asks again where a reply is so late that it, or the ask, was probably lost."""
+        if now >= self._next_retry:
+            self._next_retry = now + RETRY_SECONDS / 4
+            silent = (session for session in self.sessions.values() if not session.ready)
+            lost = [s for s in silent if s.asked and now > s.asked.deadline + RETRY_SECONDS]
+            self.ask(lost, Purpose.SYNC, 0, verify, now)
 
     def place(self, requests: Iterable[Borrowed], verify: float, now: float) -> None:
         """Opens a session for each request, on the drafter that should serve it best."""
@@ -141,7 +150,10 @@ class Roster:
     def ended(self, session: Session, cause: str, now: float) -> None:
         drafter = session.drafter
         self.close(session)
-        drafter.no_sessions_until = now + BACK_OFF.get(cause, DEFAULT_BACK_OFF)
+        if now >= drafter.no_sessions_until:
+            # A restart or one lost message is soon mended. Each reopening resends a prompt.
+            mishap = cause == wire.UNKNOWN and now > drafter.no_sessions_until + BACK_OFF
+            drafter.no_sessions_until = now + (SHORT_BACK_OFF if mishap else BACK_OFF)
         drafter.next_ping = -math.inf  # it may have restarted, and forgotten the handshake
         if cause == wire.PAUSED:
             drafter.stopped("its owner has stopped lending")
@@ -167,10 +179,10 @@ class Roster:
                 wave.began, wave.deadline = now, now + drafter.patience(purpose, depth, verify)
             drafter.outbox += [wire.Round(wave.round, part) for part in _split(asks)]
 
-    def judge_round(self) -> None:
+    def judge_round(self, now: float) -> None:
         late = {session.drafter for session in self.sessions.values() if session.overdue}
         for drafter in self.drafters.values():
-            drafter.judge_round(owes_replies=drafter in late)
+            drafter.judge_round(now, owes_replies=drafter in late)
 
     def start_waiting(self, verify: float, now: float) -> None:
         """Drafting ahead costs nothing until the verdict, so its clock starts then."""

@@ -54,7 +54,9 @@ def load_runners(
     device = choose_device(settings.device)
     try:
         model = Model(checkpoint, device, choose_dtype(settings.dtype, checkpoint, device))
-        drafter = draft and Model(draft, device, choose_dtype(settings.dtype, draft, device))
+        drafter = None
+        if draft:
+            drafter = Model(draft, device, choose_dtype(settings.dtype, draft, device))
         capacity = plan_capacity(settings, model, drafter)
         runner = Runner(model, capacity)
         if drafter is None:

@@ -34,7 +34,7 @@ class Drafting:
         self.lender = lender
         self._pool = pool
         self._vocab_size = vocab_size
-        self._chunk = chunk
+        self.chunk = chunk
         self.drafts: dict[Session, Draft] = {}
         self._drafting: dict[Session, Draft] = {}
         self._prefilling: dict[Session, Draft] = {}
@@ -89,7 +89,7 @@ class Drafting:
         draft.committed, draft.confidences = len(session.tokens), []
         sequence.rewind(min(same, len(sequence.tokens) - 1))
         self._drafting.pop(session, None)
-        if job and job.depth and sequence.behind > self._chunk + wire.MAX_DEPTH:
+        if job and job.depth and sequence.behind > self.chunk + wire.MAX_DEPTH:
             self.lender.answer(session, [])  # too far behind to be worth the target's wait
             job = None
         if job and job.depth:
@@ -99,7 +99,7 @@ class Drafting:
         else:
             draft.goal = len(sequence.tokens)
             # A few tokens are better caught up by the next job than by a step of their own.
-            if job or sequence.behind > self._chunk:
+            if job or sequence.behind > self.chunk:
                 self._prefilling[session] = draft
         return self._pool.reserve(sequence, draft.goal)
 

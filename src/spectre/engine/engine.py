@@ -10,9 +10,10 @@ from spectre.checkpoint import Checkpoint
 from spectre.commands import Abort, Command, Output, Report, Stats, Submit
 from spectre.core.borrower import Borrower
 from spectre.core.lender import Lender
-from spectre.core.turns import Turn, Turns
+from spectre.core.turns import Turn
 from spectre.engine.constraints import Compiler, Constraint, adjuster
-from spectre.engine.drafting import Drafting, DraftWork
+from spectre.engine.drafting import Drafting
+from spectre.engine.mixer import Mix, Mixer, size_of
 from spectre.engine.pages import PagePool
 from spectre.engine.runner import Runner, Ticket
 from spectre.engine.scheduler import Scheduler, Work
@@ -28,10 +29,8 @@ class Flight(NamedTuple):
     """A step under way."""
 
     ticket: Ticket
-    lent: list[DraftWork]
-    native: list[Work]
+    mix: Mix
     tokens: int
-    turn: Turn
     launched_at: float
 
 
@@ -54,19 +53,20 @@ class Engine:
         self._clock = clock
         capacity, model = runner.capacity, runner.model
         self.pool = PagePool(capacity.pages, capacity.lanes, caching=settings.enable_prefix_caching)
-        self._chunk = min(LENDING_CHUNK[model.device.type], capacity.step_tokens)
-        self.drafting = lender and Drafting(lender, self.pool, model.size.vocab, self._chunk)
+        chunk = min(LENDING_CHUNK[model.device.type], capacity.step_tokens)
+        self.drafting = Drafting(lender, self.pool, model.size.vocab, chunk) if lender else None
         evict = self.drafting.evict if self.drafting else lambda: False
         self.scheduler = Scheduler(
             self.pool, settings.max_num_seqs, checkpoint.eos, self.stats, borrower, evict
         )
-        self._turns = Turns(settings.fairness_interval)
+        self._mixer = Mixer(
+            self.scheduler, self.drafting, capacity.step_tokens, settings.fairness_interval
+        )
         self._compiler = Compiler(checkpoint)
         self._compiling: dict[int, tuple[Submit, Future[Constraint]]] = {}
         self._flights: deque[Flight] = deque()
         self._outputs: list[Output] = []
         self._collected_at = 0.0
-        self._sessions_first = False
 
     def obey(self, command: Command) -> None:
         if isinstance(command, Submit):
@@ -139,14 +139,17 @@ class Engine:
                 deadline = borrower.wait(now)
             elif borrower.speculating:
                 return later
-        turn, lent, native = self._plan(now, with_native=deadline is None)
-        if not lent and not native:
-            return min(deadline or later, self._turns.hold_until if turn is Turn.HOLD else later)
+        mix = self._mixer.mix(now, queued=len(self._flights), with_native=deadline is None)
+        if mix.lent or mix.native:
+            self._start(mix, now)
+            return None
+        held = self._mixer.turns.hold_until if mix.turn is Turn.HOLD else later
+        return min(deadline or later, held)
 
-        rows = [item.row for item in lent] + [item.row for item in native]
-        tokens = sum(row.size for row in rows)
-        at, constrained = sum(item.row.sampled for item in lent), []
-        for request, row, _ in native:
+    def _start(self, mix: Mix, now: float) -> None:
+        tokens = size_of(mix.lent) + size_of(mix.native)
+        at, constrained = sum(item.row.sampled for item in mix.lent), []
+        for request, row, _ in mix.native:
             if row.sampled and request.constraint:
                 constrained.append((at, request.constraint, row.drafts or []))
             at += row.sampled
@@ -154,12 +157,11 @@ class Engine:
             self.runner.share_cores(self.lender.targets_busy(now))
         # Drafters should start as the step does, and a CPU's launch returns only when it is over.
         if not self.runner.overlaps:
-            self._tell_drafters(native, tokens, now)
-        ticket = self.runner.launch(rows, adjuster(constrained) if constrained else None)
+            self._tell_drafters(mix.native, tokens, now)
+        ticket = self.runner.launch(mix.rows, adjuster(constrained) if constrained else None)
         if self.runner.overlaps:
-            self._tell_drafters(native, tokens, now)
-        self._flights.append(Flight(ticket, lent, native, tokens, turn, now))
-        return None
+            self._tell_drafters(mix.native, tokens, now)
+        self._flights.append(Flight(ticket, mix, tokens, now))
 
     def _tell_drafters(self, native: list[Work], tokens: int, now: float) -> None:
         verifying = [item for item in native if item.row.sampled]
@@ -170,60 +172,15 @@ class Engine:
             self.borrower.launched(keys, [item.row.drafts or [] for item in verifying], tokens, now)
         self._send()
 
-    def _plan(self, now: float, *, with_native: bool) -> tuple[Turn, list[DraftWork], list[Work]]:
-        scheduler, drafting, budget = (
-            self.scheduler,
-            self.drafting,
-            self.runner.capacity.step_tokens,
-        )
-        if drafting is None or not drafting.drafts:
-            native = scheduler.decodes(budget) if with_native else []
-            budget -= sum(item.row.size for item in native)
-            return Turn.NATIVE, [], native + (scheduler.prefills(budget) if with_native else [])
-
-        native_prefill = with_native and scheduler.has_prefill
-        prefill = native_prefill or drafting.has_prefill
-        decoding = len(scheduler.running) if with_native else 0
-        if not (prefill or decoding or drafting.has_drafts):
-            return Turn.NATIVE, [], []
-        verdicts = (peer.verdict_at for peer in drafting.lender.peers.values())
-        turn = self._turns.choose(
-            now,
-            drafts=drafting.has_drafts,
-            prefill=prefill,
-            queued=len(self._flights),
-            verdicts=verdicts,
-        )
-        if turn is Turn.HOLD:
-            return turn, [], []
-        lent = drafting.draft_rows(budget, now) if turn is Turn.DRAFT else []
-        budget -= sum(item.row.size for item in lent)
-        native = scheduler.decodes(budget) if with_native else []
-        self._turns.launched(turn, left_waiting=prefill or decoding > budget)
-        if turn is Turn.NATIVE:
-            budget -= sum(item.row.size for item in native)
-            # With no one to hold up, prefill may take the whole step.
-            if decoding or drafting.lender.session_count > 1 or native_prefill:
-                budget = min(budget, self._chunk)
-            self._sessions_first = not self._sessions_first
-            if native_prefill and not (self._sessions_first and drafting.has_prefill):
-                chunks = scheduler.prefills(budget)
-                budget -= sum(item.row.size for item in chunks)
-                native += chunks
-            lent = drafting.prefill_rows(budget, now)
-        # Making room for native requests may have evicted a session that had a row.
-        return turn, [item for item in lent if item.row.sequence.lane >= 0], native
-
     def _collect(self, flight: Flight) -> None:
         samples, seconds = self.runner.collect(flight.ticket)
-        now, at = self._clock(), 0
+        now, at, (turn, lent, native) = self._clock(), 0, flight.mix
         if self.drafting:
-            at = self.drafting.commit(flight.lent, samples, seconds / flight.tokens)
-            lent = sum(item.row.size for item in flight.lent)
-            self.stats.lent_seconds += seconds * lent / flight.tokens
-            if flight.turn is Turn.NATIVE:
-                self._turns.timed(seconds, prefill=flight.tokens > len(flight.native))
-        outputs = self.scheduler.commit(flight.native, samples, at)
+            at = self.drafting.commit(lent, samples, seconds / flight.tokens)
+            self.stats.lent_seconds += seconds * size_of(lent) / flight.tokens
+            if turn is Turn.NATIVE:
+                self._mixer.turns.timed(seconds, prefill=flight.tokens > len(native))
+        outputs = self.scheduler.commit(native, samples, at)
         if self.borrower and outputs:
             going_on = [output for output in outputs if not output.finish]
             self.borrower.commit(

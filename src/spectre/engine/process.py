@@ -14,12 +14,13 @@ from spectre.commands import Command, Failed, Ready
 from spectre.engine.build import build_engine
 from spectre.engine.engine import Engine
 from spectre.errors import SetupError
-from spectre.link.sockets import Socket, readable
+from spectre.link.sockets import Socket, offer, readable
 from spectre.logs import configure_logging
 from spectre.settings import Settings
 
 REPORT_INTERVAL = 0.1
 AUDIT_INTERVAL = 10.0
+PARENT_INTERVAL = 0.5
 
 
 def run(settings: Settings, checkpoint: Checkpoint, draft: Checkpoint | None, path: str) -> None:
@@ -49,20 +50,19 @@ def _serve(engine: Engine, socket: Socket) -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     decode, encode = msgspec.msgpack.Decoder(Command).decode, msgspec.msgpack.Encoder().encode
-    reported_at = audited_at = -math.inf
+    reported_at = audited_at = checked_at = -math.inf
     while True:
         while readable(socket):
             engine.obey(decode(socket.recv()))
         sleep = engine.step()
         now = time.monotonic()
         if engine.has_outputs or now - reported_at > REPORT_INTERVAL:
-            if not engine.has_outputs and not parent.is_alive():
-                return
-            try:
-                socket.send(encode(engine.report()), zmq.NOBLOCK)
-            except zmq.Again:
-                return  # with no limit on the queue, only a parent that is gone refuses
+            offer(socket, encode(engine.report()))  # its queue has no limit, so none is dropped
             reported_at = now
+        if now - checked_at > PARENT_INTERVAL:
+            if not parent.is_alive():
+                return
+            checked_at = now
         if sleep > 0:
             if engine.idle and now - audited_at > AUDIT_INTERVAL and not engine.stats.lent_sessions:
                 engine.audit()

@@ -19,7 +19,14 @@ from spectre.engine.sequence import Row, Samples
 from spectre.engine.weights import rotary_table
 
 # Close enough together that padding costs little once matrix products stop being free.
-BUCKETS = (1, 2, 4, 8, 12, *range(16, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+BUCKETS = (
+    *(1, 2, 4, 8, 12),
+    *range(16, 64, 8),
+    *range(64, 256, 16),
+    *range(256, 512, 32),
+    *range(512, 1024, 64),
+    *range(1024, 2049, 128),
+)
 
 
 class Capacity(NamedTuple):

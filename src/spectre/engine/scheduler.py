@@ -76,7 +76,7 @@ class Scheduler:
 
     def decodes(self, budget: int) -> list[Work]:
         """A row for each request that has caught up, with the drafts that fit."""
-        ready = []
+        ready: list[Request] = []
         for request in list(self.running.values()):
             sequence = request.sequence
             if sequence.lane < 0 or sequence.behind != 1 or len(ready) == budget:

@@ -15,7 +15,7 @@ def warm_up(runner: Runner, *, graphs: bool) -> CostCurve:
     capacity, on_gpu = runner.capacity, runner.model.device.type == "cuda"
     if graphs and on_gpu:
         runner.capture()
-    sizes = (*BUCKETS, 768, 1024, capacity.step_tokens) if on_gpu else CPU_SIZES
+    sizes = (*BUCKETS, capacity.step_tokens) if on_gpu else CPU_SIZES
     measured = {}
     for tokens in sorted({size for size in sizes if size <= capacity.step_tokens}):
         if rows := _rows(runner, tokens):

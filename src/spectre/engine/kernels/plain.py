@@ -15,7 +15,8 @@ SMALL_WEIGHT = 1 << 16  # under this, oneDNN's overhead outweighs its speed
 
 
 def cpu_has_bfloat16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    mkldnn = torch.backends.mkldnn.is_available()
+    return bool(mkldnn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 class TorchOps:
