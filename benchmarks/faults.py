@@ -65,7 +65,7 @@ def main() -> None:
         for _ in range(args.repeats):
             # Short turns, because the machine's own speed drifts by more than is being measured.
             seconds = {plain: 0.0, target: 0.0}
-            for server in [plain, target, target, plain] * 6:
+            for server in [plain, target, target, plain] * 10:
                 seconds[server] += server.chat(PROMPT, max_tokens=8, ignore_eos=True).seconds
             ratios.append(seconds[plain] / seconds[target])
         print(f"Throughput with a dead drafter, over --policy off: {spread(ratios, 3)}")

@@ -32,4 +32,5 @@ class Breaker:
 
     def probe_answered(self) -> None:
         if self.state is State.PROBING:
-            self.state = State.CLOSED
+            # Until it meets a deadline, one miss is enough to drop it again.
+            self.state, self._misses = State.CLOSED, self.max_misses - 1
