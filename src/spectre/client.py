@@ -35,12 +35,9 @@ def _engine_main(
 def _tune_threads(settings: Settings) -> None:
     """The child inherits these, and reads them as it imports torch."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # OpenMP's idle threads spin for milliseconds, on cores that the other side may need. A
-    # target's must still outlast the pauses within a step, or plain decoding would slow down.
-    if settings.lend:
+    if settings.lend or (settings.drafter and settings.borrows):
+        # torch's idle threads spin for milliseconds, on cores that the other side may need.
         os.environ.setdefault("GOMP_SPINCOUNT", "6000")
-    elif settings.drafter and settings.borrows:
-        os.environ.setdefault("GOMP_SPINCOUNT", "100000")
 
 
 class EngineClient:

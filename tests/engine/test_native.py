@@ -19,6 +19,13 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.fixture(autouse=True, params=[1, 5], ids=["one thread", "five threads"])
+def _threads(request):
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(1)
+
+
 @pytest.mark.parametrize("biased", [False, True])
 def test_products_match_torch_and_do_not_depend_on_the_batch(biased):
     torch.manual_seed(0)

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 COLUMNS, LANES, MAX_HEAD = 32, 16, 256
 _SOURCES = sorted(Path(__file__).with_name("c").iterdir())
-_FLAGS = ["-O2", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing", "-mavx512bf16"]
+_FLAGS = ["-O2", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing", "-mavx512bf16"]
 
 
 def _build(library: Path) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from spectre.engine.batch import Batch, Tables
@@ -58,7 +59,7 @@ class TorchOps:
         lanes, following = batch.lane[picks], batch.following[picks]
         settings, positions = tables.settings[lanes].cpu().numpy(), batch.position[picks].tolist()
         result = np.empty((3, len(picks)), np.int32)
-        for row, scores in enumerate(logits.float().cpu().numpy()):
+        for row, scores in enumerate(_widened(logits.cpu())):
             temperature, top_p, min_p = settings[row, :3].view(np.float32).tolist()
             top_k, answer_start, low, high = settings[row, 3:7].tolist()
             key, index = high << 32 | low & 0xFFFFFFFF, positions[row] + 1 - answer_start
@@ -68,6 +69,13 @@ class TorchOps:
         samples[1] = tables.tokens[lanes, following] == samples[0]
         tables.tokens[lanes, following] = samples[0]
         return samples
+
+
+def _widened(logits: Tensor) -> NDArray[np.float32]:
+    if logits.dtype is not torch.bfloat16:
+        return logits.float().numpy()
+    # torch would wake its threads for this, and they would spin on the C kernels' cores.
+    return (logits.view(torch.uint16).numpy().astype(np.uint32) << 16).view(np.float32)
 
 
 def _linear(x: Tensor, linear: Linear) -> Tensor:

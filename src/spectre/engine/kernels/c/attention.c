@@ -2,6 +2,7 @@
 // order, so a query's result does not depend on the drafts or chunks beside it.
 #include <string.h>
 
+#include "threads.h"
 #include "vectors.h"
 
 enum { PAGE = 16, MAX_HEAD = 256 };
@@ -51,8 +52,18 @@ static __mmask16 seers(const Step *step, long first, long count, long slot, long
     return lanes;
 }
 
-static void attend(const Step *step, bf16 *out, const bf16 *qkv, bf16 *cache, long window,
-                   long tile, long kv_head) {
+typedef struct {
+    const Step *step;
+    bf16 *out, *qkv, *cache;
+    long window;
+} Layer;
+
+// An item is one tile and one KV head.
+static void attend(const void *job, long item) {
+    const Layer *layer = job;
+    const Step *step = layer->step;
+    bf16 *out = layer->out, *qkv = layer->qkv, *cache = layer->cache;
+    long window = layer->window, tile = item % step->tiles, kv_head = item / step->tiles;
     long size = step->head, group = step->heads / step->kv_heads;
     long first = step->tile_first[tile], count = step->tile_size[tile];
     long length = step->slot[first + count - 1] + 1, seen_by_all = window ? 0 : length;
@@ -119,7 +130,6 @@ void attention(const Step *step, bf16 *out, bf16 *qkv, bf16 *cache, const bf16 *
                int threads) {
     for (long token = 0; token < step->tokens; token++)
         rotate_and_store(step, qkv, cache, norm, token);
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (long item = 0; item < step->tiles * step->kv_heads; item++)
-        attend(step, out, qkv, cache, window, item % step->tiles, item / step->tiles);
+    Layer layer = {step, out, qkv, cache, window};
+    in_parallel(attend, &layer, step->tiles * step->kv_heads, threads);
 }

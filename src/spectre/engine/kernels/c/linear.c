@@ -2,6 +2,7 @@
 // whatever rows are beside it, so batching cannot change them.
 #include <stdlib.h>
 
+#include "threads.h"
 #include "vectors.h"
 
 enum { COLUMNS = 32, ROWS = 12, PREFETCH = 2048 };
@@ -25,15 +26,39 @@ multiply(__m512 (*out)[2], const bf16 *x, const bf16 *panel, long k, const int r
     for (int row = 0; row < rows; row++) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
 }
 
-static void tile(__m512 (*out)[2], const bf16 *x, const bf16 *weight, const bf16 *bias,
-                 long column, long k, int rows) {
-#define CASE(n) case n: multiply(out, x, weight + column * k, k, n); break;
+typedef struct {
+    bf16 *out;
+    const bf16 *x, *weight, *bias;
+    long m, n, k;
+    int gated, added;
+} Product;
+
+static void tile(__m512 (*out)[2], const Product *p, long first, int rows, long column) {
+#define CASE(n) case n: multiply(out, p->x + first * p->k, p->weight + column * p->k, p->k, n); break;
     switch (rows) {
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
         CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
     }
-    for (int at = 0; bias && at < 2 * rows; at++)
-        out[at / 2][at % 2] += load(bias + column + at % 2 * 16);
+    for (int at = 0; p->bias && at < 2 * rows; at++)
+        out[at / 2][at % 2] += load(p->bias + column + at % 2 * 16);
+}
+
+static void fill_columns(const void *job, long panel) {
+    const Product *p = job;
+    long column = panel * COLUMNS;
+    for (long first = 0; first < p->m; first += ROWS) {
+        int rows = p->m - first < ROWS ? p->m - first : ROWS;
+        __m512 sums[ROWS][2], values[ROWS][2];
+        tile(sums, p, first, rows, column);
+        if (p->gated) tile(values, p, first, rows, p->n + column);
+        for (int at = 0; at < 2 * rows; at++) {
+            bf16 *to = p->out + (first + at / 2) * p->n + column + at % 2 * 16;
+            __m512 sum = sums[at / 2][at % 2];
+            if (p->gated) sum *= values[at / 2][at % 2] / (1 + power_of_two(sum * -(float)M_LOG2E));
+            if (p->added) sum += load(to);
+            store(to, sum);
+        }
+    }
 }
 
 // out[m, n] = x[m, k] times the weight, which is laid out as [n / 32, k / 2, 32, 2].
@@ -45,25 +70,8 @@ int linear(bf16 *out, const bf16 *x, const bf16 *weight, const bf16 *bias, const
     if (gain && !normed) return -1;
     for (long row = 0; gain && row < m; row++)
         rms_norm(normed + row * k, x + row * k, gain, k, epsilon);
-    if (gain) x = normed;
-
-    // Dynamic, so that a thread that shares its core with a drafter simply does less.
-#pragma omp parallel for schedule(guided) num_threads(threads)
-    for (long column = 0; column < n; column += COLUMNS) {
-        for (long first = 0; first < m; first += ROWS) {
-            int rows = m - first < ROWS ? m - first : ROWS;
-            __m512 sums[ROWS][2], values[ROWS][2];
-            tile(sums, x + first * k, weight, bias, column, k, rows);
-            if (gated) tile(values, x + first * k, weight, bias, n + column, k, rows);
-            for (int at = 0; at < 2 * rows; at++) {
-                bf16 *to = out + (first + at / 2) * n + column + at % 2 * 16;
-                __m512 sum = sums[at / 2][at % 2];
-                if (gated) sum *= values[at / 2][at % 2] / (1 + power_of_two(sum * -(float)M_LOG2E));
-                if (added) sum += load(to);
-                store(to, sum);
-            }
-        }
-    }
+    Product product = {out, gain ? normed : x, weight, bias, m, n, k, gated, added};
+    in_parallel(fill_columns, &product, n / COLUMNS, threads);
     free(normed);
     return 0;
 }
