@@ -34,8 +34,8 @@ def main() -> None:
         axes.set(title=title, xlabel="native requests a second")
         axes.spines[["top", "right"]].set_visible(False)
         if goal:
-            axes.axhline(goal, color="grey", linestyle="--", label="limit aimed for")
-            axes.legend(frameon=False)
+            axes.axhline(goal, color="grey", linestyle="--")
+            axes.annotate("goal", (0, goal), (0, -12), textcoords="offset points", color="grey")
         else:
             axes.set_yscale("log")
     figure.savefig(args.picture, dpi=110)

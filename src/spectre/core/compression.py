@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 # A shorter prompt costs the drafter little, and every token of it counts.
 LONG_PROMPT = 256
-# What `auto` keeps when drafting is slower than verifying: docs/performance.md has the evidence.
+# Half costs a few percent of the accepted length and less costs far more, so it pays only where
+# drafting is slower than verifying and the context is a large part of that (docs/performance.md).
 AUTO_KEEP = 0.5
 AUTO_MIN_TOKENS = 1024
 

@@ -180,15 +180,14 @@ class Scheduler:
         if not self._eos.isdisjoint(tokens) and not request.submit.ignore_eos:
             end = next(index for index, token in enumerate(tokens) if token in self._eos) + 1
             tokens, accepted, finish = tokens[:end], min(accepted, end), "stop"
-        stats.request_rounds += request.sequence.answer_start < len(sequence.tokens)
+        stats.request_rounds += sequence.answer_start < len(sequence.tokens)
         sequence.tokens += tokens
         sequence.uploaded_tokens = len(sequence.tokens)
         stats.generated_tokens += len(tokens)
         if row.drafts:
             stats.drafts += 1
-            stats.draft_tokens += (
-                accepted if finish and accepted == len(tokens) else len(row.drafts)
-            )
+            # Drafts after an accepted end-of-text were never part of the answer.
+            stats.draft_tokens += accepted if accepted == len(tokens) else len(row.drafts)
             stats.accepted_tokens += accepted
         if request.constraint:
             request.constraint.commit(tokens)

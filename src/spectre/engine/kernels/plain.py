@@ -37,7 +37,7 @@ class TorchOps:
             linear.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 4)
 
     def embed(self, embedding: Tensor, batch: Batch, tables: Tables) -> Tensor:
-        return embedding[tables.tokens[batch.lane, batch.slot]]
+        return embedding.index_select(0, tables.tokens[batch.lane, batch.slot])
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, self._size.epsilon)
