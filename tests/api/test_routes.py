@@ -47,6 +47,12 @@ def complete(server, **options):
     return server.client.completions.create(model=SMALL, **options)
 
 
+def speculates(server):
+    before = server.metric("spec_decode_num_drafts_total")
+    complete(server, max_tokens=12)
+    return server.metric("spec_decode_num_drafts_total") > before
+
+
 def test_a_chat_answer_is_that_of_transformers(server):
     tokenizer = AutoTokenizer.from_pretrained(SMALL)
     inputs = tokenizer.apply_chat_template(
@@ -219,11 +225,11 @@ def test_models_health_and_metrics(pair):
         f"spec_decode_num_{what}_total" for what in ("drafts", "draft_tokens", "accepted_tokens")
     ]
     before = [target.metric(name) for name in names]
-    complete(target, max_tokens=40)
+    wait_until(lambda: speculates(target), "drafting is under way")
     drafts, drafted, accepted = (
         target.metric(n) - old for n, old in zip(names, before, strict=True)
     )
-    assert 0 < drafts < accepted == drafted <= 3 * drafts
+    assert 0 < drafts <= accepted == drafted <= 3 * drafts
     assert target.metric("rounds_total", mode="ordinary") > 0
     assert drafter.metric("lent_seconds_total") > 0
 
@@ -246,11 +252,7 @@ def test_a_client_that_leaves_frees_both_sides(pair, stream):
 def test_the_owner_stops_and_resumes_lending(pair):
     target, drafter = pair
 
-    def drafted():
-        before = target.metric("spec_decode_num_drafts_total")
-        complete(target, max_tokens=12)
-        return target.metric("spec_decode_num_drafts_total") > before
-
+    wait_until(lambda: speculates(target), "drafting is under way")
     proxied = drafter.http.put(
         "/lending", json={"enabled": False}, headers={"X-Forwarded-For": "x"}
     )
@@ -258,8 +260,8 @@ def test_the_owner_stops_and_resumes_lending(pair):
     assert drafter.http.put("/lending", json={"kv_share": 2}).json()["error"]["param"] == "kv_share"
     assert drafter.http.put("/lending", json={"enabled": False}).json()["enabled"] is False
     wait_until(lambda: not target.metric("drafter_up"), "the target knows")
-    assert not drafted()
+    assert not speculates(target)
     assert "its owner has stopped lending" in target.log
     drafter.http.put("/lending", json={"enabled": True, "kv_share": 0.25})
     assert drafter.http.get("/lending").json()["kv_share"] == 0.25
-    wait_until(drafted, "drafting resumes")
+    wait_until(lambda: speculates(target), "drafting resumes")

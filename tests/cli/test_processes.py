@@ -38,7 +38,7 @@ def engine_of(server):
 
 def test_freezing_killing_and_restarting_the_drafter_change_no_text(folders, tmp_path):
     assert spectre("keygen", tmp_path).returncode == 0
-    link, options = f"tcp://127.0.0.1:{free_port()}", {"max_tokens": 600, "ignore_eos": True}
+    link, options = f"tcp://127.0.0.1:{free_port()}", {"max_tokens": 1500, "ignore_eos": True}
     borrow = ["--drafter", link, "--policy", "hybrid", "--link-key", tmp_path / "target.key"]
     lend = ["--lend", link, "--link-key", tmp_path / "drafter.key"]
     with Server(folders[0], *borrow, env=ONE_THREAD) as target:

@@ -7,7 +7,7 @@ import threading
 import msgspec
 import zmq
 
-from benchmarks.servers import Server, free_port
+from benchmarks.servers import Server, free_port, wait_until
 from tests.support.models import byte_tokenizer, greedy_answer, save
 
 
@@ -47,9 +47,14 @@ def test_the_page_is_enough_to_write_a_drafter(model, tmp_path):
         thread.start()
         try:
             with Server(save(model, tmp_path), "--drafter", link, "--policy", "hybrid") as target:
-                target.connected().chat("Hello", max_tokens=300, ignore_eos=True)
-                accepted = target.metric("spec_decode_num_accepted_tokens_total")
-                assert accepted == target.metric("spec_decode_num_draft_tokens_total") > 0
+                target.connected()
+
+                def accepted():
+                    target.chat("Hello", max_tokens=100, ignore_eos=True)
+                    return target.metric("spec_decode_num_accepted_tokens_total")
+
+                wait_until(accepted, "its drafts are accepted")
+                assert accepted() == target.metric("spec_decode_num_draft_tokens_total")
         finally:
             stop.set()
             thread.join()
