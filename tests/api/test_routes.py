@@ -72,7 +72,7 @@ def test_a_chat_answer_is_that_of_transformers(server):
     [
         {},
         {"temperature": 0.9, "top_p": 0.9, "seed": 5, "extra_body": {"top_k": 30, "min_p": 0.02}},
-        {"stop": ["e", "zzz"]},
+        {"stop": ["ng wo", "zzz"]},
     ],
     ids=["greedy", "sampled", "stopped"],
 )
@@ -83,7 +83,8 @@ def test_streamed_whole_speculating_and_plain_answers_agree(pair, options):
     assert (whole.choices, whole.usage) == (plain.choices, plain.usage)
     finishes = [chunk.choices[0].finish_reason for chunk in chunks]
     assert finishes == [None] * (len(chunks) - 1) + ["stop" if "stop" in options else "length"]
-    assert "e" not in whole.choices[0].text or "stop" not in options
+    if "stop" in options:  # it spans two tokens, and its start appears earlier too
+        assert whole.choices[0].text == ", I was a young man, a you"
 
 
 def test_a_seed_fixes_the_answer_and_no_seed_draws_a_fresh_one(server):
