@@ -30,6 +30,9 @@ class Wave:
     began: float = math.inf  # the time from which a round could be waiting for it
     deadline: float = math.inf
 
+    def start_clock(self, drafter: Drafter, verify: float, now: float) -> None:
+        self.began, self.deadline = now, now + drafter.patience(self.purpose, self.depth, verify)
+
 
 @dataclass(slots=True, eq=False)
 class Borrowed:
@@ -176,7 +179,7 @@ class Roster:
             if purpose is Purpose.AHEAD:
                 self._ahead.append((drafter, wave))
             else:
-                wave.began, wave.deadline = now, now + drafter.patience(purpose, depth, verify)
+                wave.start_clock(drafter, verify, now)
             drafter.outbox += [wire.Round(wave.round, part) for part in _split(asks)]
 
     def judge_round(self, now: float) -> None:
@@ -187,10 +190,7 @@ class Roster:
     def start_waiting(self, verify: float, now: float) -> None:
         """Drafting ahead costs nothing until the verdict, so its clock starts then."""
         for drafter, wave in self._ahead:
-            wave.began, wave.deadline = (
-                now,
-                now + drafter.patience(wave.purpose, wave.depth, verify),
-            )
+            wave.start_clock(drafter, verify, now)
         self._ahead.clear()
 
     def announce_verdict(self, seconds: float) -> None:
