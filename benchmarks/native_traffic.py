@@ -17,7 +17,6 @@ from benchmarks.common import save, spread
 from benchmarks.planted import SHAPES, Trace, planted
 from spectre.client import EngineClient, start_engine
 from spectre.commands import Submit
-from spectre.engine.build import hello_of
 from spectre.settings import Settings
 
 TOKENS = 256
@@ -65,7 +64,7 @@ async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[st
     by_width = json.loads(args.step_times.read_text())["step_ms"]["32B"][str(args.batch)]
     verify_ms = {int(width) * args.batch: ms for width, ms in by_width.items()}
     target = Settings("paced 32B", drafter=(link,), policy=args.policy)
-    paced = partial(paced_target.run, target, hello_of(checkpoint), trace, verify_ms, args.batch)
+    paced = partial(paced_target.run, target, checkpoint.hello, trace, verify_ms, args.batch)
     # Runs repeat their prompts, so a prefix cache would spare the later ones their prefill.
     settings = Settings(args.drafter, lend=link, max_model_len=1024, enable_prefix_caching=False)
     results: dict[str, list[dict[str, float]]] = {str(rate): [] for rate in [0, *args.rates]}

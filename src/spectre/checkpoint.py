@@ -3,10 +3,11 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from spectre.core import messages as wire
 from spectre.errors import SetupError
 
 if TYPE_CHECKING:
@@ -33,6 +34,14 @@ class Checkpoint:
     tokenizer: Any
     eos: frozenset[int]
     tensors: Callable[[], Iterable[tuple[str, "Tensor"]]]
+
+    @cached_property
+    def hello(self) -> wire.Hello:
+        return hello_of(self.name, self.tokenizer)
+
+
+def hello_of(name: str, tokenizer: Any) -> wire.Hello:
+    return wire.Hello(wire.PROTOCOL_VERSION, name[-256:], wire.fingerprint(tokenizer.get_vocab()))
 
 
 def open_checkpoint(name: str) -> Checkpoint:

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import shutil
 import tempfile
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -15,8 +16,11 @@ import zmq.asyncio
 
 from spectre.checkpoint import Checkpoint
 from spectre.commands import Abort, Command, Event, Failed, Output, Ready, Report, Stats, Submit
+from spectre.core.journal import Round
 from spectre.errors import SetupError
 from spectre.settings import Settings
+
+KEPT_ROUNDS = 4096
 
 
 class EngineDiedError(Exception):
@@ -48,6 +52,7 @@ class EngineClient:
         self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
         self.died = asyncio.Event()
         self.stats = Stats()
+        self.rounds: deque[Round] = deque(maxlen=KEPT_ROUNDS)
 
     def send(self, command: Command) -> None:
         # The queue has no limit, so this needs no await, and works in a cancelled task too.
@@ -81,6 +86,7 @@ class EngineClient:
             event = decode(await self._socket.recv())
             if isinstance(event, Report):
                 self.stats = event.stats
+                self.rounds += event.rounds
                 for output in event.outputs:
                     if queue := self._streams.get(output.id):
                         queue.put_nowait(output)

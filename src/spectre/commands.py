@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from spectre.core.borrower import Borrower
+from spectre.core.journal import Choices, Round
 from spectre.core.lender import Terms
 from spectre.core.messages import Sampling
 
@@ -58,11 +60,20 @@ class Stats(msgspec.Struct):
     drafters: dict[str, bool] = {}
     lent_sessions: int = 0
     lent_seconds: float = 0.0
+    choices: Choices = msgspec.field(default_factory=Choices)
+
+    def follow(self, borrower: Borrower) -> None:
+        """Takes over what the core counts."""
+        roster = borrower.roster
+        self.rounds, self.rollbacks = dict(borrower.rounds), borrower.rollbacks
+        self.borrowed_sessions, self.choices = len(roster.sessions), borrower.choices
+        self.drafters = {name: drafter.usable for name, drafter in roster.drafters.items()}
 
 
 class Report(msgspec.Struct, tag=True):
     outputs: list[Output]
     stats: Stats
+    rounds: list[Round] = []
 
 
 class Ready(msgspec.Struct, tag=True):

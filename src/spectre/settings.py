@@ -24,6 +24,9 @@ class Settings:
     host: str = option("127.0.0.1", "Server", "Address of the HTTP server.")
     port: int = option(8000, "Server", "Port of the HTTP server.", (1, 65535))
 
+    engine: Literal["spectre", "vllm", "sglang"] = option(
+        "spectre", "Engine", "What runs the model. Flags after `--` go to vLLM or SGLang."
+    )
     device: str = option("auto", "Engine", "auto, cpu, cuda or cuda:N.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "Engine", "Type of weights and KV cache. auto follows the checkpoint and device."

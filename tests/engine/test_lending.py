@@ -7,7 +7,6 @@ import pytest
 from spectre.commands import SetTerms
 from spectre.core import messages as wire
 from spectre.core.lender import Terms
-from spectre.engine.build import hello_of
 from spectre.engine.engine import LENDING_CHUNK
 from tests.support.models import greedy_answer, random_prompt
 from tests.support.rig import Rig
@@ -31,7 +30,7 @@ class Lent:
 
         self.engine.runner.launch = recording
         for peer in trust:
-            self.rig.network.post(peer, "drafter", hello_of(checkpoint))
+            self.rig.network.post(peer, "drafter", checkpoint.hello)
 
     def ask(self, session, tokens, depth=0, start=0, peer="one", **more):
         self._round += 1

@@ -90,6 +90,12 @@ def make_app(settings: Settings, checkpoint: Checkpoint, engine: EngineClient) -
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
+    @app.get("/rounds")
+    async def rounds() -> Response:
+        """The latest rounds, oldest first, for `spectre bench`."""
+        body = msgspec.json.encode({"version": 1, "rounds": list(engine.rounds)})
+        return Response(body, media_type="application/json")
+
     if settings.lend:
         _add_lending(app, settings, engine)
     return app

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from spectre.api.choices import choice_metrics
 from spectre.commands import Stats
 
 PREFIX = "spectre:"
@@ -49,3 +50,4 @@ class StatsCollector(Collector):
         for name, usable in stats.drafters.items():
             up.add_metric([name], usable)
         yield up
+        yield from choice_metrics(stats.choices, PREFIX)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from spectre import __version__
+from spectre.cli.bridge import bridge
 from spectre.cli.demo import demo
 from spectre.cli.keygen import keygen
 from spectre.cli.serve import serve
@@ -15,6 +16,7 @@ from spectre.logs import configure_logging
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(demo)
+app.command()(bridge)
 app.command()(keygen)
 
 

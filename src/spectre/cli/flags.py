@@ -34,17 +34,23 @@ def _parameter(item: Field[Any]) -> inspect.Parameter:
     )
 
 
-def with_settings(run: Callable[[Settings], None]) -> Callable[..., None]:
-    def command(**given: Any) -> None:
-        run(Settings(**{**given, "drafter": tuple(given["drafter"] or ())}))
+def with_settings(run: Callable[[Settings, list[str]], None]) -> Callable[..., None]:
+    def command(engine_flags: list[str] | None, **given: Any) -> None:
+        run(Settings(**{**given, "drafter": tuple(given["drafter"] or ())}), engine_flags or [])
 
     model = inspect.Parameter(
         "model",
         inspect.Parameter.KEYWORD_ONLY,
         annotation=Annotated[str, typer.Argument(help="A model on huggingface.co, or a folder.")],
     )
+    rest = inspect.Parameter(
+        "engine_flags",
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[list[str] | None, typer.Argument(help="After `--`: see --engine.")],
+    )
     command.__name__, command.__doc__ = run.__name__, run.__doc__
-    command.__signature__ = inspect.Signature([model, *map(_parameter, _OPTIONS)])  # type: ignore[attr-defined]
+    command.__signature__ = inspect.Signature([model, rest, *map(_parameter, _OPTIONS)])  # type: ignore[attr-defined]
     return command
 
 

@@ -5,11 +5,12 @@ import contextlib
 import typer
 
 from spectre.cli.flags import with_settings
+from spectre.errors import SetupError
 from spectre.settings import Settings
 
 
 @with_settings
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, engine_flags: list[str]) -> None:
     """Serve a model to OpenAI clients. --drafter borrows a small model; --lend lends this one."""
     import uvloop
 
@@ -22,6 +23,13 @@ def serve(settings: Settings) -> None:
         address.checked(text, settings)
     if settings.link_key is not None:
         keys.load_key(settings.link_key, lending=bool(settings.lend))
+    if settings.engine != "spectre":
+        from spectre.integrations.launch import launch
+
+        launch(settings, engine_flags)
+        return
+    if engine_flags:
+        raise SetupError(f"Unexpected {engine_flags[0]!r}: only vLLM and SGLang take more flags")
     with server.bind(settings) as listener, contextlib.suppress(KeyboardInterrupt):
         checkpoint = open_checkpoint(settings.model)
         draft = None

@@ -16,6 +16,7 @@ from spectre.core.auto import Auto
 from spectre.core.breaker import State
 from spectre.core.drafters import Drafter, Purpose, longest_wait
 from spectre.core.estimates import CostCurve, Estimate
+from spectre.core.journal import Choices
 from spectre.core.policies import Hybrid, Ordinary, Outlook, Parallel, Policy, Verdict
 from spectre.core.roster import Borrowed, Roster, Session, Wave
 from spectre.core.sessions import NO_DRAFTS, matching_branch
@@ -53,6 +54,7 @@ class Borrower:
         self._unlearned: Verdict | None = None
         self.rounds: Counter[str] = Counter()
         self.rollbacks = 0
+        self.choices = Choices()
 
     @property
     def speculating(self) -> bool:

@@ -36,8 +36,14 @@ class CostCurve:
     real steps, as one offset and a correction for each size.
     """
 
-    def __init__(self, measured: Mapping[int, float] | None = None, padded_to: int = 0) -> None:
-        """A step of up to `padded_to` tokens costs as much as the next measured size."""
+    def __init__(
+        self, measured: Mapping[int, float] | None = None, padded_to: int = 0, width: int = 0
+    ) -> None:
+        """A step of up to `padded_to` tokens costs as much as the next measured size.
+
+        With a `width`, every request takes that many tokens, however few drafts it has.
+        """
+        self.width = width
         measured = measured or dict.fromkeys((1 << power for power in range(13)), 0.0)
         sizes = sorted(measured)
         # Past the last size, time is taken to grow in proportion.

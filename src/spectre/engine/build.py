@@ -31,13 +31,8 @@ from spectre.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def hello_of(checkpoint: Checkpoint) -> wire.Hello:
-    fingerprint = wire.fingerprint(checkpoint.tokenizer.get_vocab())
-    return wire.Hello(wire.PROTOCOL_VERSION, checkpoint.name[-256:], fingerprint)
-
-
 def welcome_of(checkpoint: Checkpoint, window: int = 0) -> wire.Welcome:
-    hello = hello_of(checkpoint)
+    hello = checkpoint.hello
     return wire.Welcome(hello.version, hello.model, hello.fingerprint, window)
 
 
@@ -81,7 +76,7 @@ def assemble(
     """An engine with its roles, and no socket yet."""
     borrower = None
     if settings.borrows:
-        borrower = Borrower(settings, hello_of(checkpoint), runner.model.size.vocab, cost)
+        borrower = Borrower(settings, checkpoint.hello, runner.model.size.vocab, cost)
     lender = make_lender(settings, checkpoint, runner) if settings.lend else None
     engine = Engine(settings, checkpoint, runner, borrower, lender, clock)
     if borrower and private:
@@ -101,7 +96,7 @@ def build_engine(
     # Whatever can fail quickly does so before the weights load.
     drafters = [address.checked(text, settings) for text in settings.drafter]
     key = load_key(settings.link_key) if settings.link_key else None
-    if draft and (reason := wire.mismatch(hello_of(checkpoint), welcome_of(draft))):
+    if draft and (reason := wire.mismatch(checkpoint.hello, welcome_of(draft))):
         raise SetupError(f"Cannot use --draft-model: {reason}")
     with contextlib.ExitStack() as on_failure:
         listener = None

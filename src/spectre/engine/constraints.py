@@ -75,13 +75,19 @@ class Compiler:
         return self._worker.submit(build)
 
 
-def adjuster(rows: list[tuple[int, Constraint, list[int]]]) -> Callable[[Tensor], Tensor]:
+class StepHooks:
     """Each row is its first place among a step's logits, its constraint and its drafts."""
 
-    def adjust(logits: Tensor) -> Tensor:
+    def __init__(self, rows: list[tuple[int, Constraint, list[int]]]) -> None:
+        self._rows = rows
+
+    def adjust(self, logits: Tensor) -> Tensor:
         logits = logits.float()
-        for first, constraint, drafts in rows:
+        for first, constraint, drafts in self._rows:
             constraint.apply(logits[first : first + len(drafts) + 1], drafts)
         return logits
 
-    return adjust
+    def observe(
+        self, hidden: Tensor, tokens: Tensor | None, logits_of: Callable[[Tensor], Tensor]
+    ) -> None:
+        """Constraints need nothing of a step but what the scheduler commits."""

@@ -3,20 +3,20 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from spectre.checkpoint import Checkpoint
 from spectre.commands import Abort, Command, Output, Report, Stats, Submit
+from spectre.core import journal
 from spectre.core.borrower import Borrower
 from spectre.core.lender import Lender
 from spectre.core.turns import Turn
-from spectre.engine.constraints import Compiler, Constraint, adjuster
 from spectre.engine.drafting import Drafting
+from spectre.engine.intake import Intake
 from spectre.engine.mixer import Mix, Mixer, size_of
 from spectre.engine.pages import PagePool
 from spectre.engine.runner import Runner, Ticket
-from spectre.engine.scheduler import Scheduler, Work
+from spectre.engine.scheduler import Scheduler, Work, hooks_for
 from spectre.link.sockets import Link
 from spectre.settings import Settings
 
@@ -62,38 +62,24 @@ class Engine:
         self._mixer = Mixer(
             self.scheduler, self.drafting, capacity.step_tokens, settings.fairness_interval
         )
-        self._compiler = Compiler(checkpoint)
-        self._compiling: dict[int, tuple[Submit, Future[Constraint]]] = {}
+        self._intake = Intake(checkpoint, self.scheduler, capacity.window)
         self._flights: deque[Flight] = deque()
         self._outputs: list[Output] = []
+        self._rounds: list[journal.Round] = []
         self._collected_at = 0.0
 
     def obey(self, command: Command) -> None:
         if isinstance(command, Submit):
-            if command.grammar:
-                self._compiling[command.id] = command, self._compiler.compile(command)
-            else:
-                bias = Constraint(command.logit_bias, None) if command.logit_bias else None
-                self.scheduler.add(command, self.runner.capacity.window, bias)
+            self._intake.submit(command)
         elif isinstance(command, Abort):
-            if compiling := self._compiling.pop(command.id, None):
-                compiling[1].cancel()
-            self.scheduler.remove(command.id)
+            self._intake.abort(command.id)
         elif self.lender:
             self.lender.set_terms(command.terms)
-
-    def _take_compiled(self) -> None:
-        for key in [key for key, (_, future) in self._compiling.items() if future.done()]:
-            submit, future = self._compiling.pop(key)
-            if error := str(future.exception() or future.result().error):
-                self._outputs.append(Output(key, [], finish="error", error=error))
-            else:
-                self.scheduler.add(submit, self.runner.capacity.window, future.result())
 
     @property
     def idle(self) -> bool:
         scheduler = self.scheduler
-        return not (self._flights or scheduler.running or scheduler.waiting or self._compiling)
+        return not (self._flights or scheduler.running or scheduler.waiting or self._intake.busy)
 
     def step(self) -> float:
         """Does what can be done now, and returns how long it may sleep if no message comes."""
@@ -106,7 +92,7 @@ class Engine:
         busy = self.companion(wake_at is not None) if self.companion else False
         if busy or collected or self._flights or wake_at is None:
             return 0.0
-        longest = 0.002 if self._compiling else IDLE_SECONDS
+        longest = 0.002 if self._intake.busy else IDLE_SECONDS
         return min(max(wake_at - self._clock(), 0.0), longest)
 
     def exchange(self) -> None:
@@ -114,8 +100,8 @@ class Engine:
         now = self._clock()
         for link in self.links:
             link.receive(now)
-        if self._compiling:
-            self._take_compiled()
+        if self._intake.busy:
+            self._outputs += self._intake.take_compiled()
         if self.drafting:
             self.drafting.lender.tick(now)
             self.drafting.take_asks()
@@ -148,17 +134,13 @@ class Engine:
 
     def _start(self, mix: Mix, now: float) -> None:
         tokens = size_of(mix.lent) + size_of(mix.native)
-        at, constrained = sum(item.row.sampled for item in mix.lent), []
-        for request, row, _ in mix.native:
-            if row.sampled and request.constraint:
-                constrained.append((at, request.constraint, row.drafts or []))
-            at += row.sampled
+        hooks = hooks_for(mix.native, size_of(mix.lent), sum(w.row.sampled for w in mix.lent))
         if self.lender and self.lends_locally:
             self.runner.share_cores(self.lender.targets_busy(now))
         # Drafters should start as the step does, and a CPU's launch returns only when it is over.
         if not self.runner.overlaps:
             self._tell_drafters(mix.native, tokens, now)
-        ticket = self.runner.launch(mix.rows, adjuster(constrained) if constrained else None)
+        ticket = self.runner.launch(mix.rows, hooks)
         if self.runner.overlaps:
             self._tell_drafters(mix.native, tokens, now)
         self._flights.append(Flight(ticket, mix, tokens, now))
@@ -207,14 +189,12 @@ class Engine:
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
         stats.kv_usage = 1 - self.pool.free / self.pool.size
         if self.borrower:
-            roster = self.borrower.roster
-            stats.rounds, stats.rollbacks = dict(self.borrower.rounds), self.borrower.rollbacks
-            stats.borrowed_sessions = len(roster.sessions)
-            stats.drafters = {name: drafter.usable for name, drafter in roster.drafters.items()}
+            stats.follow(self.borrower)
         if self.lender:
             stats.lent_sessions = self.lender.session_count
         outputs, self._outputs = self._outputs, []
-        return Report(outputs, stats)
+        rounds, self._rounds = self._rounds, []
+        return Report(outputs, stats, rounds)
 
     def audit(self) -> None:
         """Raises if a KV page has leaked."""

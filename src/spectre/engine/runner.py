@@ -4,7 +4,7 @@ import contextlib
 import time
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -34,6 +34,18 @@ class Capacity(NamedTuple):
     pages: int
     lanes: int
     step_tokens: int
+
+
+class Hooks(Protocol):
+    """Both calls run on the step's stream, so what they copy out is there when it is done."""
+
+    def adjust(self, logits: Tensor) -> Tensor:
+        """Changes the logits, one row for each sample, before they are sampled."""
+
+    def observe(
+        self, hidden: Tensor, tokens: Tensor | None, logits_of: Callable[[Tensor], Tensor]
+    ) -> None:
+        """`hidden` has a row for each token of the step, and `tokens` are its samples, if any."""
 
 
 class Ticket(NamedTuple):
@@ -133,8 +145,7 @@ class Runner:
         return graph.batch if graph else batches.view(fields, shape, rows), picked
 
     @torch.inference_mode()
-    def launch(self, rows: list[Row], adjust: Callable[[Tensor], Tensor] | None = None) -> Ticket:
-        """Starts a step. `adjust` may change the logits before they are sampled."""
+    def launch(self, rows: list[Row], hooks: Hooks | None = None) -> Ticket:
         started, tokens = time.perf_counter(), sum(row.size for row in rows)
         shape = self._shape(tokens)
         graph = self._graphs.get(shape.tokens)
@@ -149,8 +160,11 @@ class Runner:
                 logits = self.model.logits(
                     hidden[:tokens] if len(picks) == tokens else hidden[picks]
                 )
-                logits = adjust(logits) if adjust else logits
+                logits = hooks.adjust(logits) if hooks else logits
                 result = self.model.ops.sample(logits, picks, batch, self.memory.tables)
+            if hooks:
+                hooks.observe(hidden, None if result is None else result[0], self.model.logits)
+            if result is not None:
                 result = result.to("cpu", non_blocking=True)
             return Ticket(result, began, self._mark(), time.perf_counter() - started)
 

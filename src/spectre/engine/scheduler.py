@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from spectre.commands import Finish, Output, Stats, Submit
 from spectre.core.borrower import Borrower
-from spectre.engine.constraints import Constraint
+from spectre.engine.constraints import Constraint, StepHooks
 from spectre.engine.pages import PagePool
 from spectre.engine.sequence import Row, Samples, Sequence
 
@@ -196,6 +196,16 @@ class Scheduler:
         if finish is None and len(sequence.tokens) >= request.limit:
             finish = "length"
         return Output(request.submit.id, tokens, accepted, finish)
+
+
+def hooks_for(work: list[Work], first_token: int, first_sample: int) -> StepHooks | None:
+    """This work's tokens and samples begin at these places in the step."""
+    at, constrained = first_sample, []
+    for request, row, _ in work:
+        if row.sampled and request.constraint:
+            constrained.append((at, request.constraint, row.drafts or []))
+        at += row.sampled
+    return StepHooks(constrained) if constrained else None
 
 
 def _advance(request: Request, size: int, drafts: list[int]) -> Work:

@@ -1,5 +1,7 @@
 """Runs each size of step once before any request does, and measures what it costs."""
 
+from torch import Tensor
+
 from spectre.core.estimates import CostCurve
 from spectre.core.messages import Sampling
 from spectre.engine.pages import PagePool
@@ -9,6 +11,14 @@ from spectre.engine.sequence import Row, Sequence
 # A CPU takes seconds over a large step, and has nothing to compile for one.
 CPU_SIZES = (1, 4, 8, 16, 32, 64)
 ROW_TOKENS = 4
+
+
+class _Widening:
+    def adjust(self, logits: Tensor) -> Tensor:
+        return logits.float()
+
+    def observe(self, hidden: Tensor, tokens: Tensor | None, logits_of: object) -> None:
+        pass
 
 
 def warm_up(runner: Runner, *, graphs: bool) -> CostCurve:
@@ -22,7 +32,7 @@ def warm_up(runner: Runner, *, graphs: bool) -> CostCurve:
             measured[tokens] = min(runner.collect(runner.launch(rows))[1] for _ in range(2))
     if on_gpu:
         # A bias turns logits to float32, which has a kernel of its own.
-        runner.collect(runner.launch(_rows(runner, 1), lambda logits: logits.float()))
+        runner.collect(runner.launch(_rows(runner, 1), _Widening()))
     return CostCurve(measured, runner.padded_to)
 
 
