@@ -48,8 +48,12 @@ class Server:
         self._command += map(str, flags)
         self._env = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | (env or {})
         self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        key = self._env.get("SPECTRE_API_KEY", "unused").split(",")[0]
+        self.headers = {"authorization": f"Bearer {key}"}
+        self.http = httpx.Client(
+            base_url=self.url, headers=self.headers, timeout=60, trust_env=False
+        )
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
         self.start()
 
     def start(self) -> None:
@@ -107,7 +111,7 @@ class Server:
             sample.value
             for family in text_string_to_metric_families(self.http.get("/metrics").text)
             for sample in family.samples
-            if sample.name == f"spectre:{name}" and labels.items() <= sample.labels.items()
+            if sample.name.partition(":")[2] == name and labels.items() <= sample.labels.items()
         )
 
     def chat(

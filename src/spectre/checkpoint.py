@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spectre.core import messages as wire
 from spectre.errors import SetupError
+from spectre.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,6 +35,7 @@ class Checkpoint:
     tokenizer: Any
     eos: frozenset[int]
     tensors: Callable[[], Iterable[tuple[str, "Tensor"]]]
+    generation: dict[str, Any] = field(default_factory=dict)  # its generation_config.json
 
     @cached_property
     def hello(self) -> wire.Hello:
@@ -42,6 +44,12 @@ class Checkpoint:
 
 def hello_of(name: str, tokenizer: Any) -> wire.Hello:
     return wire.Hello(wire.PROTOCOL_VERSION, name[-256:], wire.fingerprint(tokenizer.get_vocab()))
+
+
+def open_models(settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
+    """The model, and its private drafter if it is to have one."""
+    draft = settings.draft_model if settings.borrows else None
+    return open_checkpoint(settings.model), open_checkpoint(draft) if draft else None
 
 
 def open_checkpoint(name: str) -> Checkpoint:
@@ -58,11 +66,11 @@ def open_checkpoint(name: str) -> Checkpoint:
         raise SetupError(f"Cannot read the config or tokenizer of {name}: {error}") from None
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):
         raise SetupError(f"{name} has no tokenizer files")
-    ends = [config.eos_token_id, tokenizer.eos_token_id]
-    if (generation := folder / "generation_config.json").exists():
-        ends.append(_read_json(generation).get("eos_token_id"))
+    generation = _read_json(path) if (path := folder / "generation_config.json").exists() else {}
+    ends: list[Any] = [config.eos_token_id, tokenizer.eos_token_id, generation.get("eos_token_id")]
     eos = {token for end in ends for token in (end if isinstance(end, list) else [end])}
-    return Checkpoint(name, config, tokenizer, frozenset(eos - {None}), partial(_read, files))
+    tensors = partial(_read, files)
+    return Checkpoint(name, config, tokenizer, frozenset(eos - {None}), tensors, generation)
 
 
 def _fetch(name: str, patterns: list[str]) -> Path:
@@ -77,10 +85,14 @@ def _fetch(name: str, patterns: list[str]) -> Path:
             f"{name} is gated: accept its terms on huggingface.co, then run `hf auth login`"
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise SetupError(f"{name} is neither a folder nor a model on huggingface.co") from None
+        raise SetupError(
+            f"{name} is neither a folder nor a model on huggingface.co. Check the name, "
+            "and run `hf auth login` if the model is private"
+        ) from None
     except (OSError, errors.HfHubHTTPError) as error:
         raise SetupError(
-            f"{name} is not a folder, and cannot be downloaded: {str(error).strip()}"
+            f"{name} is not a folder, and cannot be downloaded. Check the name and the network, "
+            f"and run `hf auth login` if the model is gated. The hub said: {str(error).strip()}"
         ) from None
 
 

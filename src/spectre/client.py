@@ -1,14 +1,18 @@
 """Starts an engine in its own process, and streams each request's outputs from it."""
 
 import asyncio
+import contextlib
 import itertools
-import multiprocessing
 import os
-import shutil
+import pickle
+import signal
+import socket
+import subprocess
+import sys
 import tempfile
+import time
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
 import msgspec
 import zmq
@@ -17,42 +21,73 @@ import zmq.asyncio
 from spectre.checkpoint import Checkpoint
 from spectre.commands import Abort, Command, Event, Failed, Output, Ready, Report, Stats, Submit
 from spectre.core.journal import Round
-from spectre.errors import SetupError
+from spectre.errors import LESS_MEMORY, SetupError
 from spectre.settings import Settings
 
 KEPT_ROUNDS = 4096
+STOPPED = "The engine has stopped"
+# Not multiprocessing, which would run the user's script again in the child. Ctrl-C and a service
+# manager's SIGTERM reach the whole process group, and the parent decides when the engine stops.
+_BOOT = """
+import pickle, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+try:
+    sys.path[:], arguments = pickle.load(sys.stdin.buffer)
+except (EOFError, pickle.UnpicklingError):
+    sys.exit()
+from spectre.engine.process import main
+main(arguments)
+"""
 
 
-class EngineDiedError(Exception):
-    def __init__(self) -> None:
-        super().__init__("The engine has stopped")
+class EngineDiedError(RuntimeError):
+    """The engine's process has ended, or is about to."""
 
 
-def _engine_main(
-    settings: Settings, checkpoint: Checkpoint, draft: Checkpoint | None, path: str
-) -> None:
-    from spectre.engine.process import run
+class Stream:
+    """The outputs of some requests, in the order in which they came."""
 
-    run(settings, checkpoint, draft, path)
+    def __init__(self, client: "EngineClient", keys: set[int]) -> None:
+        self._client = client
+        self.unfinished = keys
+        self.queue: asyncio.Queue[Output | str] = asyncio.Queue()
 
+    async def next(self) -> Output:
+        while True:
+            if isinstance(output := await self.queue.get(), str):
+                raise EngineDiedError(output)
+            if output.id in self.unfinished:
+                if output.finish:
+                    self.unfinished.remove(output.id)
+                return output
 
-def _tune_threads(settings: Settings) -> None:
-    """The child inherits these, and reads them as it imports torch."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    if settings.lend or (settings.drafter and settings.borrows):
-        # torch's idle threads spin for milliseconds, on cores that the other side may need.
-        os.environ.setdefault("GOMP_SPINCOUNT", "6000")
+    def abort(self, key: int) -> None:
+        self.unfinished.discard(key)
+        if self._client.forget(key):
+            self._client.send(Abort(key))
+
+    def close(self) -> None:
+        for key in list(self.unfinished):
+            self.abort(key)
 
 
 class EngineClient:
     def __init__(self, socket: zmq.asyncio.Socket) -> None:
         self._socket = socket
         self._ids = itertools.count()
-        self._streams: dict[int, asyncio.Queue[Output | None]] = {}
+        self._streams: dict[int, Stream] = {}
+        self._unstarted: dict[int, int] = {}
+        self.queued_tokens = 0  # of the prompts that have no answer yet
         self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
         self.died = asyncio.Event()
         self.stats = Stats()
         self.rounds: deque[Round] = deque(maxlen=KEPT_ROUNDS)
+
+    @property
+    def load(self) -> int:
+        """Requests that run or wait. One that is only being read slowly does not count."""
+        return len(self._streams)
 
     def send(self, command: Command) -> None:
         # The queue has no limit, so this needs no await, and works in a cancelled task too.
@@ -62,23 +97,33 @@ class EngineClient:
     def new_id(self) -> int:
         return next(self._ids)
 
+    def open(self, submits: Sequence[Submit]) -> Stream:
+        """The caller closes the stream, which aborts what has not finished."""
+        if self.died.is_set():
+            raise EngineDiedError(STOPPED)
+        stream = Stream(self, {submit.id for submit in submits})
+        for submit in submits:
+            self._streams[submit.id], self._unstarted[submit.id] = stream, len(submit.prompt)
+            self.queued_tokens += len(submit.prompt)
+            self.send(submit)
+        return stream
+
+    def forget(self, key: int) -> bool:
+        self.queued_tokens -= self._unstarted.pop(key, 0)
+        return self._streams.pop(key, None) is not None
+
     async def generate(self, submit: Submit) -> AsyncGenerator[Output]:
         """Yields outputs until one finishes. Closing it early aborts the request."""
-        if self.died.is_set():
-            raise EngineDiedError
-        queue = self._streams[submit.id] = asyncio.Queue()
-        self.send(submit)
-        finished = False
-        try:
-            while not finished:
-                if (output := await queue.get()) is None:
-                    raise EngineDiedError
-                finished = output.finish is not None
-                yield output
-        finally:
-            del self._streams[submit.id]
-            if not finished:
-                self.send(Abort(submit.id))
+        with contextlib.closing(self.open([submit])) as stream:
+            while stream.unfinished:
+                yield await stream.next()
+
+    async def await_drafter(self, seconds: float) -> bool:
+        """Whether a drafter became usable in that time."""
+        deadline = time.monotonic() + seconds
+        while not any(self.stats.drafters.values()) and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        return any(self.stats.drafters.values())
 
     async def listen(self) -> None:
         decode = msgspec.msgpack.Decoder(Event).decode
@@ -87,56 +132,94 @@ class EngineClient:
             if isinstance(event, Report):
                 self.stats = event.stats
                 self.rounds += event.rounds
-                for output in event.outputs:
-                    if queue := self._streams.get(output.id):
-                        queue.put_nowait(output)
+                self._deliver(event.outputs)
             elif isinstance(event, Failed):
                 self.ready.set_exception(SetupError(event.reason))
             else:
                 self.ready.set_result(event)
+            # A message that is already there comes with no pause, which would starve the readers.
+            await asyncio.sleep(0)
 
-    def mourn(self) -> None:
+    def _deliver(self, outputs: list[Output]) -> None:
+        now = time.monotonic()
+        for output in outputs:
+            if stream := self._streams.get(output.id):
+                output.received_at = now
+                stream.queue.put_nowait(output)
+                if output.finish:
+                    self.forget(output.id)
+                elif output.start:
+                    self.queued_tokens -= self._unstarted.pop(output.id)
+
+    def mourn(self, reason: str = STOPPED) -> None:
+        """Fails the requests in flight, and all later ones."""
         self.died.set()
         if not self.ready.done():
-            self.ready.set_exception(SetupError("The engine stopped while it was starting"))
-        for queue in self._streams.values():
-            queue.put_nowait(None)
+            self.ready.set_exception(SetupError(reason))
+        for stream in set(self._streams.values()):
+            stream.queue.put_nowait(reason)
 
 
-@asynccontextmanager
+def _environment(settings: Settings) -> dict[str, str]:
+    """The child reads these as it imports torch."""
+    defaults = {"THP_MEM_ALLOC_ENABLE": "1"}
+    if settings.lend or (settings.drafter and settings.borrows):
+        # torch's idle threads spin for milliseconds, on cores that the other side may need.
+        defaults["GOMP_SPINCOUNT"] = "6000"
+    return defaults | dict(os.environ)
+
+
+def _socket_folder() -> tempfile.TemporaryDirectory[str]:
+    fits = len(os.fsencode(tempfile.gettempdir())) < 80  # a socket's path has 107 bytes at most
+    return tempfile.TemporaryDirectory(prefix="spectre-", dir=None if fits else "/tmp")
+
+
+def _last_words(process: subprocess.Popen[bytes], starting: bool) -> str:
+    if not starting:
+        return STOPPED
+    if process.poll() == -signal.SIGKILL:
+        return f"The engine was killed as it started, probably for lack of memory. {LESS_MEMORY}"
+    return "The engine stopped while it was starting"
+
+
+@contextlib.asynccontextmanager
 async def start_engine(
     settings: Settings, checkpoint: Checkpoint, draft: Checkpoint | None = None
 ) -> AsyncIterator[EngineClient]:
     """Yields once the engine is ready, and stops its process afterwards."""
-    loop, folder = asyncio.get_running_loop(), tempfile.mkdtemp(prefix="spectre-")
-    if len(os.fsencode(folder)) > 100:  # a socket's path has 107 bytes at most
-        os.rmdir(folder)
-        folder = tempfile.mkdtemp(prefix="spectre-", dir="/tmp")
-    path, context = f"ipc://{folder}/engine", zmq.asyncio.Context()
-    socket = context.socket(zmq.PAIR)
-    socket.sndhwm = socket.rcvhwm = socket.linger = 0
-    socket.bind(path)
-    client = EngineClient(socket)
-    _tune_threads(settings)
-    process = multiprocessing.get_context("spawn").Process(
-        target=_engine_main, args=(settings, checkpoint, draft, path), daemon=True
-    )
-    await asyncio.to_thread(process.start)
+    loop = asyncio.get_running_loop()
+    with contextlib.ExitStack() as stack:
+        path = f"ipc://{stack.enter_context(folder := _socket_folder())}/engine"
+        stack.callback((context := zmq.asyncio.Context()).destroy)
+        pair = context.socket(zmq.PAIR)
+        pair.sndhwm = pair.rcvhwm = pair.linger = 0
+        pair.bind(path)
+        client = EngineClient(pair)
+        # Each process learns of the other's death when its end of this closes.
+        ours, theirs = map(stack.enter_context, socket.socketpair())
+        command = [sys.executable, "-P", "-c", _BOOT]
+        process = subprocess.Popen(command, stdin=theirs.fileno(), env=_environment(settings))
+        theirs.close()
+        stack.callback(process.wait)
+        stack.callback(process.kill)  # it holds nothing that needs saving
 
-    def exited() -> None:
-        loop.remove_reader(process.sentinel)
-        loop.call_later(0.05, client.mourn)  # its last words may still be in the socket
+        async def watch() -> None:
+            with contextlib.suppress(ConnectionError):
+                await loop.sock_sendall(ours, boot)
+                await loop.sock_recv(ours, 1)
+            await asyncio.sleep(0.05)  # its last words may still be in the socket
+            client.mourn(_last_words(process, starting=not client.ready.done()))
 
-    loop.add_reader(process.sentinel, exited)
-    listening = asyncio.create_task(client.listen())
-    try:
-        await client.ready
-        yield client
-    finally:
-        loop.remove_reader(process.sentinel)
-        listening.cancel()
-        client.mourn()
-        process.kill()  # it holds nothing that needs saving
-        process.join()
-        context.destroy()
-        shutil.rmtree(folder, ignore_errors=True)
+        ours.setblocking(False)
+        boot = pickle.dumps((sys.path, pickle.dumps((settings, checkpoint, draft, path))))
+        tasks = [asyncio.create_task(watch()), asyncio.create_task(client.listen())]
+        try:
+            await client.ready
+            folder.cleanup()  # now, so that not even SIGKILL leaves it behind
+            yield client
+        finally:
+            client.ready.cancel()
+            client.mourn()
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)

@@ -10,6 +10,13 @@ from spectre.core.lender import Terms
 from spectre.core.messages import Sampling
 
 Finish = Literal["stop", "length", "error"]
+MAX_LOGPROBS = 20
+
+
+class Penalties(msgspec.Struct, frozen=True):
+    repetition: float = 1.0
+    frequency: float = 0.0
+    presence: float = 0.0
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -21,6 +28,11 @@ class Submit(msgspec.Struct, tag=True):
     logit_bias: dict[int, float] = {}
     grammar: str | None = None
     speculate: bool = True
+    penalties: Penalties | None = None
+    min_tokens: int = 0
+    stop_tokens: list[int] = []
+    logprobs: int | None = None  # how many of the likeliest tokens to score, beside the sample
+    score_prompt: bool = False
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -34,12 +46,32 @@ class SetTerms(msgspec.Struct, tag=True):
 Command = Submit | Abort | SetTerms
 
 
+class Score(msgspec.Struct, array_like=True, gc=False):
+    """A token's logprob, and those of the likeliest tokens in its place."""
+
+    logprob: float
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Start(msgspec.Struct, array_like=True, gc=False):
+    """Comes with a request's first token."""
+
+    admitted_at: float  # on time.monotonic, which the two processes share
+    cached: int
+    scores: list[Score] = []  # of the prompt, from its second token
+
+
 class Output(msgspec.Struct, array_like=True, gc=False):
     id: int
     tokens: list[int]
     accepted: int = 0  # how many of the first tokens were drafts
     finish: Finish | None = None
     error: str = ""
+    drafted: int = 0
+    scores: list[Score] | None = None
+    start: Start | None = None
+    received_at: float = 0.0  # set by the client
 
 
 class Stats(msgspec.Struct):

@@ -1,5 +1,10 @@
 """Errors whose text is written for the person who runs Spectre."""
 
+LESS_MEMORY = (
+    "Free some, or lower --kv-cache-memory-bytes, --max-model-len or --max-num-batched-tokens, "
+    "or choose a smaller model"
+)
+
 
 class SetupError(Exception):
     """A setting, model, address or key cannot be used. Shown without a traceback."""

@@ -1,11 +1,32 @@
-"""Log set-up, the same in every process."""
+"""Log set-up, the same in every process. A record's `fields` are logged as keys and values."""
 
+import json
 import logging
+from datetime import UTC, datetime
 
 
-def configure_logging(level: int = logging.INFO) -> None:
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {key}={value}" for key, value in getattr(record, "fields", {}).items())
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {record.message}{fields}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def configure_logging(level: str = "info", form: str = "text") -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-    logger = logging.getLogger("spectre")
-    logger.handlers = [handler]
-    logger.setLevel(level)
+    handler.setFormatter(_Json() if form == "json" else _Text())
+    for name in ("spectre", "uvicorn"):
+        logging.getLogger(name).handlers = [handler]
+    logging.getLogger("spectre").setLevel(level.upper())

@@ -1,7 +1,8 @@
 """Every setting, declared once. The flags and their reference page are made from this class."""
 
+import re
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from spectre.errors import SetupError
 
@@ -23,6 +24,38 @@ class Settings:
 
     host: str = option("127.0.0.1", "Server", "Address of the HTTP server.")
     port: int = option(8000, "Server", "Port of the HTTP server.", (1, 65535))
+    served_model_name: tuple[str, ...] = option(
+        (), "Server", "The model's name in the API. Repeat for aliases. Default: MODEL."
+    )
+    api_key: tuple[str, ...] = option(
+        (), "Server", "Require this bearer token, except at /health and /metrics. Repeat to rotate."
+    )
+    max_num_queued_reqs: int | None = option(
+        None,
+        "Server",
+        "Most requests running or waiting; more get a 429. Default: --max-num-seqs + 1024.",
+        (1, 1 << 20),
+    )
+    max_num_queued_tokens: int = option(
+        1 << 23,
+        "Server",
+        "Prompt tokens awaiting prefill past which requests get a 429.",
+        (1, 1 << 40),
+    )
+    shutdown_timeout: float = option(
+        25.0, "Server", "Seconds that requests get to finish after SIGTERM.", (0, 86_400)
+    )
+    generation_defaults: bool = option(
+        True, "Server", "Fill in what a request leaves unset from generation_config.json."
+    )
+    split_reasoning: bool = option(
+        True, "Server", "Return a thinking model's reasoning apart from its content."
+    )
+    metrics_prefix: str = option("spectre", "Server", "Start of each metric's name, such as vllm.")
+    log_format: Literal["text", "json"] = option("text", "Server", "Form of each line of the log.")
+    log_level: Literal["debug", "info", "warning", "error"] = option(
+        "info", "Server", "Least level logged. Requests are logged at info."
+    )
 
     engine: Literal["spectre", "vllm", "sglang"] = option(
         "spectre", "Engine", "What runs the model. Flags after `--` go to vLLM or SGLang."
@@ -97,9 +130,16 @@ class Settings:
 
     def __post_init__(self) -> None:
         for item in fields(self):
-            _check(item.name, getattr(self, item.name), item.metadata.get("within"))
-        if self.policy not in get_args(PolicyName):
-            raise SetupError(f"--policy must be one of {', '.join(get_args(PolicyName))}")
+            value = getattr(self, item.name)
+            _check(item.name, value, item.metadata.get("within"))
+            if get_origin(item.type) is Literal and value not in (known := get_args(item.type)):
+                raise SetupError(f"{flag(item.name)} must be one of {', '.join(known)}")
+        if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", self.metrics_prefix):
+            raise SetupError("--metrics-prefix must be a word of letters, digits and underscores")
+        if not all(re.fullmatch(r"[!-~]+", key) for key in self.api_key):
+            raise SetupError("--api-key must be printable ASCII with no spaces, and not empty")
+        if not all(name and name.isprintable() for name in self.served_model_name):
+            raise SetupError("--served-model-name must be printable, and not empty")
         self.context_keep  # noqa: B018 - parsed now, so that a typo fails before the model loads
 
     @property
@@ -115,6 +155,15 @@ class Settings:
         raise SetupError(
             f"--draft-context-keep must be auto or in (0, 1], not {self.draft_context_keep!r}"
         )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What clients may call the model. The first goes in the metrics."""
+        return self.served_model_name or (self.model,)
+
+    @property
+    def most_requests(self) -> int:
+        return self.max_num_queued_reqs or self.max_num_seqs + 1024
 
     @property
     def depth(self) -> int:

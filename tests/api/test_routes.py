@@ -2,6 +2,7 @@
 
 import http.client
 import json
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -10,11 +11,15 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.servers import Server, free_port, wait_until
-from spectre.api.app import MAX_BODY_BYTES
+from spectre.api import limits
 from tests.support.models import SMALL
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 WINDOW = 1024
+USUAL = ", I was a young man, a young woman, and"  # the first 12 tokens of `complete`
+CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}}
+CITY |= {"required": ["city"], "additionalProperties": False}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
 
 
 @pytest.fixture(scope="module")
@@ -80,11 +85,120 @@ def test_streamed_whole_speculating_and_plain_answers_agree(pair, options):
     whole, plain = (complete(server, **options) for server in pair)
     chunks = list(complete(pair[0], stream=True, **options))
     assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text != ""
-    assert (whole.choices, whole.usage) == (plain.choices, plain.usage)
+    assert (whole.choices, whole.usage.total_tokens) == (plain.choices, plain.usage.total_tokens)
     finishes = [chunk.choices[0].finish_reason for chunk in chunks]
     assert finishes == [None] * (len(chunks) - 1) + ["stop" if "stop" in options else "length"]
     if "stop" in options:  # it spans two tokens, and its start appears earlier too
         assert whole.choices[0].text == ", I was a young man, a you"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n": 3, "temperature": 1, "seed": 1},
+        {"presence_penalty": 2},
+        {"frequency_penalty": 2},
+        {"repetition_penalty": 1.5},
+        {"min_tokens": 5, "logit_bias": {2: 100}},
+        {"min_tokens": 6, "stop": " a"},
+        {"stop_token_ids": [253]},
+        {"echo": True, "logprobs": 2},
+        {"prompt": ["Once upon", "One, two,"], "n": 2, "temperature": 1, "seed": 2},
+        {"prompt": [[6403, 1980], [504]]},
+        {"response_format": {"type": "json_object"}},
+    ],
+    ids=str,
+)
+def test_each_option_acts_and_gives_the_same_streamed_or_whole_with_a_drafter_or_none(
+    pair, options
+):
+    def summary(choices):
+        texts, tokens, ends = defaultdict(str), defaultdict(list), {}
+        for choice in choices:
+            texts[choice.index] += choice.text
+            tokens[choice.index] += choice.logprobs.tokens if choice.logprobs else []
+            ends[choice.index] = choice.finish_reason
+        return texts, tokens, ends
+
+    whole, plain = (complete(server, max_tokens=12, extra_body=options) for server in pair)
+    chunks = complete(pair[0], max_tokens=12, extra_body=options, stream=True)
+    streamed = summary(chunk.choices[0] for chunk in chunks)
+    assert summary(whole.choices) == summary(plain.choices) == streamed
+    texts = [choice.text for choice in whole.choices]
+    assert len({USUAL, *texts}) == len(texts) + 1
+    assert whole.usage.completion_tokens >= options.get("min_tokens", 1)
+    assert plain.usage.completion_tokens_details.accepted_prediction_tokens == 0
+
+
+def test_usage_counts_cached_accepted_and_rejected_tokens(server):
+    wait_until(lambda: speculates(server), "drafting is under way")
+    prompt, names = list(range(1000, 1040)), ["accepted_tokens", "draft_tokens"]
+    before = [server.metric(f"spec_decode_num_{name}_total") for name in names]
+    usages = [complete(server, prompt=prompt, n=n, frequency_penalty=2).usage for n in (1, 2)]
+    assert [(u.prompt_tokens, u.completion_tokens) for u in usages] == [(40, 16), (40, 32)]
+    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 32]
+    accepted = sum(u.completion_tokens_details.accepted_prediction_tokens for u in usages)
+    rejected = sum(u.completion_tokens_details.rejected_prediction_tokens for u in usages)
+    assert min(accepted, rejected) > 0
+    after = [server.metric(f"spec_decode_num_{name}_total") for name in names]
+    assert after == [before[0] + accepted, before[1] + accepted + rejected]
+
+
+def test_continuous_usage_is_in_every_chunk(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    counts = [
+        c.usage.completion_tokens for c in complete(server, stream=True, stream_options=options)
+    ]
+    assert (counts, counts[0], counts[-1]) == (sorted(counts), 1, 16)
+
+
+def test_chat_logprobs_spell_the_answer(pair):
+    fast, plain = (chat(server, logprobs=True, top_logprobs=3).choices[0] for server in pair)
+    entries = fast.logprobs.content
+    assert b"".join(bytes(e.bytes) for e in entries).decode() == fast.message.content + "<|im_end|>"
+    for entry, other in zip(entries, plain.logprobs.content, strict=True):
+        assert (entry.token, entry.logprob) == (other.token, pytest.approx(other.logprob, abs=1e-3))
+        best, _, third = entry.top_logprobs
+        assert (best.token, best.logprob) == (entry.token, entry.logprob)
+        assert third.logprob < best.logprob < 0
+
+
+def test_echo_with_no_answer_scores_the_prompt(server):
+    answer = complete(server, prompt="Hi 🌍 there", echo=True, logprobs=0, max_tokens=0)
+    choice, scores = answer.choices[0], answer.choices[0].logprobs
+    assert (choice.text, answer.usage.completion_tokens) == ("Hi 🌍 there", 0)
+    assert scores.tokens == ["Hi", r"bytes:\x20\xf0\x9f", r"bytes:\x8c", r"bytes:\x8d", " there"]
+    assert scores.text_offset == [0, 2, 2, 2, 4]
+    assert scores.token_logprobs[0] is None
+    assert scores.top_logprobs[-1] == {" there": scores.token_logprobs[-1]}
+
+
+def test_a_model_with_no_tools_in_its_template_calls_one_and_reads_the_result(pair):
+    options = {"tools": [WEATHER], "max_tokens": 40}
+    fast, plain = (
+        chat(s, tool_choice="required", parallel_tool_calls=False, **options) for s in pair
+    )
+    message = fast.choices[0].message
+    [call] = message.tool_calls
+    assert call.function == plain.choices[0].message.tool_calls[0].function
+    jsonschema.validate(json.loads(call.function.arguments), CITY)
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Rain"}
+    after = chat(pair[0], [*QUESTION, message, result], tools=[WEATHER], max_tokens=1)
+    assert after.usage.prompt_tokens > fast.usage.total_tokens
+
+
+def test_tokenize_and_detokenize_are_the_tokenizers(server):
+    tokenizer, post = AutoTokenizer.from_pretrained(SMALL), server.http.post
+    text = post("/tokenize", json={"prompt": "Hi 🌍", "return_token_strs": True}).json()
+    assert (text["tokens"], text["token_strs"]) == (
+        tokenizer.encode("Hi 🌍"),
+        tokenizer.tokenize("Hi 🌍"),
+    )
+    talk = post("/tokenize", json={"messages": QUESTION}).json()
+    assert (talk["count"], talk["max_model_len"]) == (chat(server).usage.prompt_tokens, WINDOW)
+    rendered = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=False)
+    assert post("/detokenize", json={"tokens": talk["tokens"]}).json() == {"prompt": rendered}
+    assert post("/tokenize", json={}).status_code == 400
 
 
 def test_a_seed_fixes_the_answer_and_no_seed_draws_a_fresh_one(server):
@@ -95,6 +209,10 @@ def test_a_seed_fixes_the_answer_and_no_seed_draws_a_fresh_one(server):
         )
     assert texts[0] == texts[1]
     assert len(set(texts)) == 4
+
+
+def test_the_usual_answer(server):
+    assert complete(server, max_tokens=12).choices[0].text == USUAL
 
 
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}])
@@ -109,7 +227,7 @@ def test_both_text_parts_reach_the_prompt(server):
         chat(server, [{"role": "user", "content": content}], max_tokens=8)
         for content in (parts, "Repeat this word:\nbanana")
     )
-    assert (split.choices, split.usage) == (joined.choices, joined.usage)
+    assert (split.choices, split.usage.total_tokens) == (joined.choices, joined.usage.total_tokens)
 
 
 def test_limits_on_the_answer(server):
@@ -134,11 +252,9 @@ def test_logit_bias_and_a_schema_hold_while_speculating(pair):
     paris = AutoTokenizer.from_pretrained(SMALL).encode(" Paris")[0]
     assert " Paris" in chat(pair[0]).choices[0].message.content
     assert " Paris" not in chat(pair[0], logit_bias={paris: -100}).choices[0].message.content
-    schema = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}}
-    schema |= {"required": ["city"], "additionalProperties": False}
-    wanted = {"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}
+    wanted = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
     fast, plain = (chat(s, response_format=wanted, max_tokens=40).choices[0] for s in pair)
-    jsonschema.validate(json.loads(fast.message.content), schema)
+    jsonschema.validate(json.loads(fast.message.content), CITY)
     assert fast == plain
 
 
@@ -150,6 +266,11 @@ def test_null_and_neutral_values_ask_for_nothing(server):
 
 
 BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "banana"}}}
+HUGE_SCHEMA = {
+    "type": "json_schema",
+    "json_schema": {"schema": {"const": "x" * limits.SCHEMA_BYTES}},
+}
+BAD_TOOL = {"type": "function", "function": {"name": "x", "parameters": {"type": "banana"}}}
 
 
 @pytest.mark.parametrize(
@@ -165,8 +286,24 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"ty
         ({"max_tokens": True}, "max_tokens"),
         ({"stop": ""}, "stop.0"),
         ({"stop": ["x"] * 65}, "stop"),
-        ({"n": 2}, "n"),
-        ({"logprobs": True}, "logprobs"),
+        ({"n": limits.N + 1}, "n"),
+        ({"best_of": 2}, "best_of"),
+        ({"echo": True}, "echo"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"top_logprobs": 21, "logprobs": True}, "top_logprobs"),
+        ({"presence_penalty": 2.5}, "presence_penalty"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"min_tokens": 17}, "min_tokens"),
+        ({"min_tokens": 1, "response_format": {"type": "json_object"}}, "min_tokens"),
+        ({"stop_token_ids": [49152]}, "stop_token_ids"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "always"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {}}}, "tool_choice.function.name"),
+        ({"tools": [WEATHER, WEATHER]}, "tools"),
+        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ({"tools": [BAD_TOOL], "tool_choice": "required"}, "tools"),
+        ({"response_format": HUGE_SCHEMA}, "response_format"),
         ({"temprature": 1}, "temprature"),
         ({"logit_bias": {"49152": 1}}, "logit_bias"),
         ({"logit_bias": {"5": 101}}, "logit_bias.5"),
@@ -206,8 +343,13 @@ def test_a_prompt_past_the_window_gets_both_numbers(server):
         (b'{"prompt": "\\ud800"}', 400),
         (b'{"prompt": "x", "temperature": NaN}', 400),
         (b"[" * 100_000, 400),
+        (b'{"prompt": []}', 400),
+        (b'{"prompt": [1, "x"]}', 400),
+        (b'{"prompt": [true]}', 400),
+        (b'{"prompt": [[-1]]}', 400),
+        (b'{"prompt": [99999999999999999999999]}', 400),
         (b'{"prompt": "x", "model": "other"}', 404),
-        (b" " * (MAX_BODY_BYTES + 1), 413),
+        (b" " * (limits.BODY_BYTES + 1), 413),
     ],
     ids=lambda value: str(value)[:30],
 )

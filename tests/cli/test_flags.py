@@ -1,16 +1,20 @@
+import subprocess
+import sys
 from pathlib import Path
 
+import pytest
 import typer
 from typer.testing import CliRunner
 
 from spectre.cli.flags import reference, with_settings
+from spectre.errors import SetupError
 from spectre.settings import Settings
 
 
-def parsed(*arguments):
+def parsed(*arguments, **env):
     app, seen = typer.Typer(), []
-    app.command()(with_settings(seen.append))
-    assert CliRunner().invoke(app, arguments).exit_code == 0
+    app.command()(with_settings(lambda settings, _: seen.append(settings)))
+    assert CliRunner().invoke(app, arguments, env=env, catch_exceptions=False).exit_code == 0
     return seen[0]
 
 
@@ -24,3 +28,67 @@ def test_flags_become_settings():
 
 def test_the_reference_page_is_current():
     assert (Path(__file__).parents[2] / "docs" / "flags.md").read_text() == reference()
+
+
+def test_flags_override_the_environment_which_overrides_the_file(tmp_path):
+    (config := tmp_path / "spectre.yaml").write_text(
+        "\ufeffversion: 1\r\nmodel: m\r\nport: 1\nhost: a\nmax-num-seqs: 3\npolicy: off\nlend:\n"
+        "api_key: 0123\ndrafter: [x, y]\nenable-prefix-caching: no\ndraft-context-keep: 0.5\n"
+    )
+    env = {"SPECTRE_PORT": "2", "SPECTRE_HOST": "b", "SPECTRE_SERVED_MODEL_NAME": "c, d"}
+    expected = Settings(
+        "m", "b", 8000, ("c", "d"), ("0123",), max_num_seqs=3, policy="off", drafter=("x", "y"),
+        enable_prefix_caching=False, draft_context_keep="0.5",
+    )  # fmt: skip
+    assert parsed("--config", str(config), "--port", "8000", **env) == expected
+    assert parsed("--port", "8000", SPECTRE_CONFIG=str(config), **env) == expected
+
+
+def test_the_variables_of_kubernetes_services_are_not_settings():
+    env = {}
+    for service in ("SPECTRE", "SPECTRE_DRAFTER"):
+        env |= {f"{service}_PORT{end}": "tcp://10.0.0.1:80" for end in ("", "_80_TCP")}
+        ends = ("SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP", "PORT_80_TCP_PORT")
+        env |= {f"{service}_{end}": "80" for end in ends}
+    assert parsed("m", **env) == Settings("m")
+
+
+@pytest.mark.parametrize(
+    ("text", "env", "cause"),
+    [
+        ("prot: 1", {}, "line 1: 'prot' is not a setting. Did you mean port"),
+        ("port: 1\nport: 2", {}, "line 2: port is set twice"),
+        ("port: many", {}, "port: .* valid integer"),
+        ("port: 0", {}, "--port must be from 1"),
+        ("policy: fast", {}, "policy: .*'hybrid'"),
+        ("host: [a]", {}, "host: .* string"),
+        ("engine:\n  dtype: auto", {}, "line 2: settings do not nest"),
+        ("drafter: &a [*a]", {}, "do not nest"),
+        ("version: 2", {}, "only version 1"),
+        ("- port", {}, "must hold settings"),
+        ('api-key: "hunter2', {}, "line 1: not valid YAML"),
+        ("api-key: hunter2 é", {}, "--api-key must be printable ASCII"),
+        ("metrics-prefix: a-b", {}, "--metrics-prefix"),
+        (None, {}, "Cannot read the config file"),
+        ("", {"SPECTRE_APIKEY": "hunter2"}, "Did you mean SPECTRE_API_KEY"),
+        ("", {"SPECTRE_API_KEY": ""}, "not empty"),
+        ("", {"SPECTRE_ENFORCE_EAGER": "maybe"}, "SPECTRE_ENFORCE_EAGER: .* boolean"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(tmp_path, text, env, cause):
+    config = tmp_path / "spectre.yaml"
+    if text is not None:
+        config.write_text(text)
+    with pytest.raises(SetupError, match=cause) as caught:
+        parsed("m", "--config", str(config), **env)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_model_is_required():
+    with pytest.raises(SetupError, match="Name a model"):
+        parsed()
+
+
+def test_the_command_imports_nothing_heavy():
+    code = "import sys, spectre.cli; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

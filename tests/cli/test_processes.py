@@ -5,6 +5,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import openai
 import psutil
@@ -23,9 +26,11 @@ def folders(tmp_path_factory):
     return [save(each, tmp_path_factory.mktemp("model")) for each in (model, blurred(model, 0.01))]
 
 
-def spectre(*arguments):
+def spectre(*arguments, **env):
     command = [sys.executable, "-m", "spectre", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    return subprocess.run(
+        command, capture_output=True, text=True, check=False, env=os.environ | env
+    )
 
 
 def accepted(server):
@@ -94,13 +99,33 @@ def test_a_dead_engine_fails_health_and_its_requests_then_exits(folders):
         assert server.process.wait(60) == 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_child_outlives_the_server(folders, number):
     with Server(folders[0]) as server:
         children = server.ready().processes()[1:]
         os.kill(server.process.pid, number)
         assert server.process.wait(60) == (-number if number == signal.SIGKILL else 0)
         wait_until(lambda: not any(map(alive, children)), "the children have gone")
+        assert "Traceback" not in server.log
+
+
+def test_sigterm_drains_until_the_timeout(folders):
+    with Server(folders[0], "--shutdown-timeout", 5) as server, ThreadPoolExecutor() as pool:
+        children = server.ready().processes()[1:]
+        endless = pool.submit(server.chat, "Hello", max_tokens=60_000, ignore_eos=True)
+        wait_until(lambda: server.metric("num_requests_running"), "it runs")
+
+        def terminate(count):
+            if count == 1:
+                server.signal(signal.SIGTERM)  # to every process, as systemd sends it
+
+        assert server.chat("Hello", terminate, max_tokens=200, ignore_eos=True).tokens == 200
+        with pytest.raises(openai.APIError, match="The server is shutting down"):
+            endless.result()
+        with pytest.raises(openai.APIConnectionError):
+            server.chat("Too late")
+        assert server.process.wait(60) == 0
+        assert not any(map(alive, children))
         assert "Traceback" not in server.log
 
 
@@ -120,6 +145,7 @@ def alive(process):
         (["--draft-context-keep", "2"], "--draft-context-keep"),
         (["--max-num-seqs", "0"], "--max-num-seqs must be from 1"),
         (["--draft-model", "/no/such/folder"], "neither a folder nor a model"),
+        (["--kv-cache-memory-bytes", 1 << 50, "--max-num-seqs", 4096], "Too little memory"),
         (["--max-model-len", "9000", "--kv-cache-memory-bytes", "100000"], "Lower --max-model-len"),
     ],
     ids=str,
@@ -127,6 +153,25 @@ def alive(process):
 def test_a_start_up_error_names_its_cause_with_no_traceback(folders, flags, cause):
     result = spectre("serve", folders[0], "--port", free_port(), *flags)
     assert (result.returncode, cause in result.stderr) == (1, True)
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"), [("GatedRepo", "is gated: accept"), ("RepoNotFound", "Check the name")]
+)
+def test_a_gated_or_unknown_model_says_what_to_do(tmp_path, code, cause):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        result = spectre("serve", "some/model", "--port", free_port(), HF_HUB_OFFLINE="0", **env)
+        hub.shutdown()
+    assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
     assert "Traceback" not in result.stderr
 
 

@@ -2,136 +2,154 @@
 
 import asyncio
 import time
-import uuid
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any, NamedTuple
 
 import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
-from tokenizers import Tokenizer
 
 from spectre.api.errors import ApiError
-from spectre.api.schemas import ChatRequest, Generation
-from spectre.api.text import Detokenizer, Stopper
+from spectre.api.gate import Visit
+from spectre.api.latency import RequestMetrics, Stopwatch
+from spectre.api.prompts import Job
+from spectre.api.schemas import ChatRequest
+from spectre.api.shapes import Json, choice_of, usage_of
+from spectre.api.transcript import Piece, Transcript, transcripts_of
 from spectre.client import EngineClient, EngineDiedError
-from spectre.commands import Submit
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-
-
-class Piece(NamedTuple):
-    text: str
-    tokens: int  # of the whole answer so far
-    finish: str | None
-
-
-async def pieces(
-    engine: EngineClient, submit: Submit, tokenizer: Tokenizer, body: Generation
-) -> AsyncGenerator[Piece]:
-    # A completion continues its prompt; a chat answer starts afresh.
-    detokenizer = Detokenizer(tokenizer, () if isinstance(body, ChatRequest) else submit.prompt)
-    stopper, count = Stopper(body.stop), 0
-    try:
-        async with aclosing(engine.generate(submit)) as outputs:
-            async for output in outputs:
-                if output.finish == "error":
-                    raise ApiError(f"response_format: {output.error}", "response_format")
-                text = ""
-                for index, token in enumerate(output.tokens, 1):
-                    count += 1
-                    if output.finish != "stop" or index < len(output.tokens):  # not the EOS
-                        text += stopper.add(detokenizer.add(token))
-                    if stopper.stopped:
-                        break
-                if output.finish and not stopper.stopped:
-                    text += stopper.add(detokenizer.flush()) + stopper.held
-                yield Piece(text, count, "stop" if stopper.stopped else output.finish)
-                if stopper.stopped:
-                    return
-    except EngineDiedError as error:
-        raise ApiError(str(error), status=503) from None
+# Past this many tokens with logprobs, a choice is written in a thread, beside the other streams.
+MANY_SCORES = 256
+# A reader that has fallen behind gives way after this many outputs.
+CATCH_UP = 64
 
 
 class Answer(Response):
-    """Generates while it sends, and stops generating as soon as the client leaves."""
+    """Generates from the moment it is made, and stops as soon as the client leaves."""
 
     def __init__(
-        self, source: AsyncGenerator[Piece], body: Generation, model: str, prompt_tokens: int
+        self, job: Job, model: str, engine: EngineClient, metrics: RequestMetrics, visit: Visit
     ) -> None:
         super().__init__()
-        self._source, self._request, self._prompt_tokens = source, body, prompt_tokens
-        self._chat = isinstance(body, ChatRequest)
-        kind = "chat.completion" + ".chunk" * body.stream if self._chat else "text_completion"
+        self._job, self._metrics, self._visit = job, metrics, visit
+        self._transcripts, self._usage = transcripts_of(job)
+        self._watches = {key: Stopwatch(metrics, visit.arrived_at) for key in self._transcripts}
+        chat = isinstance(job.body, ChatRequest)
         self._envelope = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": kind,
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{visit.id}",
+            "object": "chat.completion" + ".chunk" * job.body.stream if chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
+        self._outputs = 0
+        self._stream = engine.open(job.submits)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def client_left() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        async with asyncio.TaskGroup() as group:
-            answering = group.create_task(self._answer(scope, receive, send))
-            watching = group.create_task(client_left())
-            answering.add_done_callback(lambda _: watching.cancel())
-            watching.add_done_callback(lambda _: answering.cancel())
+        try:
+            async with asyncio.TaskGroup() as group:
+                answering = group.create_task(self._answer(scope, receive, send))
+                watching = group.create_task(client_left())
+                answering.add_done_callback(lambda _: watching.cancel())
+                watching.add_done_callback(lambda _: answering.cancel())
+        finally:
+            self._stream.close()
+            self._record()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._source):
-            try:
-                # The status waits for the first token, so that an early error is a plain one.
-                first = await anext(self._source)
-                if self._request.stream:
-                    await self._stream(first, send)
-                    return
-                response = self._whole([first, *[piece async for piece in self._source]])
-            except ApiError as error:
-                response = error.response()
+        try:
+            # The status waits for the first token, so that an early error is a plain one.
+            first = await self._next()
+            if self._job.body.stream:
+                await self._send_events(first, send)
+                return
+            response = await self._whole()
+        except ApiError as error:
+            response = error.response()
         await response(scope, receive, send)
 
-    def _usage(self, last: Piece) -> dict[str, int]:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": last.tokens,
-            "total_tokens": self._prompt_tokens + last.tokens,
-        }
+    async def _next(self) -> Transcript:
+        """The next choice to have something new."""
+        self._outputs += 1
+        if self._outputs % CATCH_UP == 0:
+            await asyncio.sleep(0)
+        try:
+            output = await self._stream.next()
+            transcript = self._transcripts[output.id]
+            if output.start and transcript.echoes:
+                await asyncio.to_thread(transcript.echo, output.start.scores)
+            transcript.add(output)
+        except (ApiError, EngineDiedError) as error:
+            self._visit.fields["finish"] = "error"
+            raise (
+                error if isinstance(error, ApiError) else ApiError(str(error), status=503)
+            ) from None
+        self._watches[output.id].lap(output)
+        if transcript.finish:
+            self._stream.abort(output.id)
+            self._watches.pop(output.id).stop(
+                transcript.submit, transcript.count, transcript.finish
+            )
+        return transcript
 
-    def _with_choice(self, content: dict[str, Any], finish: str | None) -> dict[str, Any]:
-        choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish}
-        return {**self._envelope, "choices": [choice]}
+    async def _choice(self, transcript: Transcript, piece: Piece, first: bool) -> msgspec.Raw:
+        def write() -> msgspec.Raw:
+            choice = choice_of(self._job, transcript, piece, first=first)
+            return msgspec.Raw(msgspec.json.encode(choice))
 
-    def _whole(self, parts: list[Piece]) -> Response:
-        text = "".join(piece.text for piece in parts)
-        content: dict[str, Any] = (
-            {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
-        )
-        body = {**self._with_choice(content, parts[-1].finish), "usage": self._usage(parts[-1])}
+        return await asyncio.to_thread(write) if len(piece.scored) > MANY_SCORES else write()
+
+    async def _whole(self) -> Response:
+        while self._stream.unfinished:
+            await self._next()
+        choices: list[msgspec.Raw] = []
+        for transcript in self._transcripts.values():
+            if choices:
+                await asyncio.sleep(0)
+            choices.append(await self._choice(transcript, transcript.take(), first=True))
+        body = {**self._envelope, "choices": choices, "usage": usage_of(self._usage)}
         return Response(msgspec.json.encode(body), media_type="application/json")
 
-    async def _stream(self, first: Piece, send: Send) -> None:
-        async def event(data: dict[str, Any]) -> None:
+    async def _send_events(self, transcript: Transcript, send: Send) -> None:
+        async def event(data: Json) -> None:
             body = b"data: " + msgspec.json.encode(data) + b"\n\n"
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        piece, role = first, {"role": "assistant"}
+        options, begun = self._job.body.stream_options, set()
         try:
             while True:
-                if piece.text or piece.finish or role:
-                    delta = {"delta": {**role, "content": piece.text}}
-                    content: dict[str, Any] = delta if self._chat else {"text": piece.text}
-                    await event(self._with_choice(content, piece.finish))
-                if piece.finish:
+                piece, first = transcript.take(), transcript.index not in begun
+                if piece or first or transcript.finish:
+                    begun.add(transcript.index)
+                    chunk = {
+                        **self._envelope,
+                        "choices": [await self._choice(transcript, piece, first)],
+                    }
+                    if options.continuous_usage_stats:
+                        chunk["usage"] = usage_of(self._usage)
+                    await event(chunk)
+                if not self._stream.unfinished:
                     break
-                piece, role = await anext(self._source), {}
-            if self._request.stream_options.include_usage:
-                await event({**self._envelope, "choices": [], "usage": self._usage(piece)})
+                transcript = await self._next()
+            if options.include_usage:
+                await event({**self._envelope, "choices": [], "usage": usage_of(self._usage)})
         except ApiError as error:
             await event(error.body())
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    def _record(self) -> None:
+        fields, usage, transcripts = self._visit.fields, self._usage, self._transcripts.values()
+        cut = str(fields.pop("finish", "abort"))
+        self._metrics.finished.labels(cut).inc(len(self._watches))
+        self._metrics.n.observe(self._job.body.n)
+        self._metrics.longest.observe(max(transcript.count for transcript in transcripts))
+        fields.update(
+            finish=",".join(sorted({transcript.finish or cut for transcript in transcripts})),
+            prompt_tokens=usage.prompt,
+            cached_tokens=usage.cached,
+            completion_tokens=usage.completion,
+            accepted_tokens=usage.accepted,
+        )

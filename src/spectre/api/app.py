@@ -1,104 +1,178 @@
 """The routes."""
 
-import asyncio
 import ipaddress
 import time
+from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-from pydantic import BaseModel, ValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
-from spectre.api.answers import Answer, pieces
+from spectre import __version__
+from spectre.api import bodies, openapi
+from spectre.api.admission import Admission
+from spectre.api.answers import Answer
 from spectre.api.errors import ApiError
-from spectre.api.metrics import StatsCollector
+from spectre.api.gate import Gate
+from spectre.api.latency import RequestMetrics
+from spectre.api.metrics import Labelled, StatsCollector
 from spectre.api.prompts import Prompter
-from spectre.api.schemas import ChatRequest, CompletionRequest, LendingChange
+from spectre.api.schemas import (
+    Addressed,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    LendingChange,
+    TokenizeRequest,
+)
 from spectre.checkpoint import Checkpoint
-from spectre.client import EngineClient
+from spectre.client import STOPPED, EngineClient, EngineDiedError
 from spectre.commands import SetTerms
 from spectre.core.lender import Terms
 from spectre.settings import Settings
 
-MAX_BODY_BYTES = 8 << 20
-B = TypeVar("B", bound=BaseModel)
-
-
-async def _parse(request: Request, schema: type[B]) -> B:
-    too_large = ApiError(f"The body is over {MAX_BODY_BYTES} bytes", status=413)
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
-        return schema.model_validate_json(body)
-    except ClientDisconnect:
-        raise ApiError("The body was cut short") from None
-    except ValidationError as error:
-        raise ApiError.invalid(error) from None
+A = TypeVar("A", bound=Addressed)
+T = TypeVar("T")
 
 
 def make_app(settings: Settings, checkpoint: Checkpoint, engine: EngineClient) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    ready, started = engine.ready.result(), int(time.time())
-    prompter = Prompter(checkpoint.tokenizer, ready)
-    registry = CollectorRegistry()
-    registry.register(StatsCollector(lambda: engine.stats))
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.add_middleware(Gate, settings.api_key)
+    metrics = RequestMetrics(engine.ready.result().window)
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
         return error.response()
 
+    @app.exception_handler(EngineDiedError)
+    async def unavailable(_: Request, error: EngineDiedError) -> Response:
+        return ApiError(str(error), status=503).response()
+
     @app.exception_handler(HTTPException)
     async def no_route(_: Request, error: HTTPException) -> Response:
-        return ApiError(error.detail, status=error.status_code).response()
+        response = ApiError(error.detail, status=error.status_code).response()
+        response.headers.update(error.headers or {})
+        return response
 
-    async def answer(body: ChatRequest | CompletionRequest) -> Response:
-        if body.model not in (None, settings.model):
-            message = f"model: this server has only {settings.model}"
+    _add_model(app, settings, checkpoint, engine, metrics)
+    _add_status(app, settings, engine, metrics)
+    if settings.lend:
+        _add_lending(app, settings, engine)
+    return app
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")
+
+
+def _add_model(
+    app: FastAPI,
+    settings: Settings,
+    checkpoint: Checkpoint,
+    engine: EngineClient,
+    metrics: RequestMetrics,
+) -> None:
+    ready, started = engine.ready.result(), int(time.time())
+    prompter, admission = (
+        Prompter(settings, checkpoint, ready),
+        Admission(settings, engine, metrics),
+    )
+    tokenizer = prompter.vocabulary.backend
+
+    def served(name: str | None) -> str:
+        if name is not None and name not in settings.names:
+            message = f"model: this server has only {', '.join(settings.names)}"
             raise ApiError(message, "model", 404, "model_not_found")
-        submit = await asyncio.to_thread(prompter.submit, engine.new_id(), body)
-        source = pieces(engine, submit, checkpoint.tokenizer.backend_tokenizer, body)
-        return Answer(source, body, settings.model, len(submit.prompt))
+        return name or settings.names[0]
+
+    async def prepared(request: Request, schema: type[A], work: Callable[[A], T]) -> T:
+        def parse_and_work() -> T:
+            body = bodies.parse(raw, schema)
+            served(body.model)
+            return work(body)
+
+        admission.check()  # a full server does not even read the body
+        raw = await bodies.read(request)
+        return await admission.prepare(len(raw), parse_and_work)
+
+    async def answer(request: Request, schema: type[ChatRequest | CompletionRequest]) -> Response:
+        job = await prepared(request, schema, lambda body: prompter.prepare(body, engine.new_id))
+        admission.check(len(job.submits))
+        return Answer(job, served(job.body.model), engine, metrics, request.scope["visit"])
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await answer(await _parse(request, ChatRequest))
+        return await answer(request, ChatRequest)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await answer(await _parse(request, CompletionRequest))
+        return await answer(request, CompletionRequest)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        def work(body: TokenizeRequest) -> Response:
+            tokens = prompter.tokenize(body)
+            pieces = [tokenizer.id_to_token(t) for t in tokens] if body.return_token_strs else None
+            sizes = {"count": len(tokens), "max_model_len": ready.window}
+            return _json({**sizes, "tokens": tokens, "token_strs": pieces})
+
+        return await prepared(request, TokenizeRequest, work)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        def work(body: DetokenizeRequest) -> Response:
+            prompter.check_ids(body.tokens, "tokens")
+            [text] = tokenizer.decode_batch([body.tokens], skip_special_tokens=False)
+            return _json({"prompt": text})
+
+        return await prepared(request, DetokenizeRequest, work)
+
+    def card(name: str) -> dict[str, Any]:
+        named = {"id": name, "object": "model", "created": started, "owned_by": "spectre"}
+        return {**named, "root": settings.model, "max_model_len": ready.window}
 
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        card = {"id": settings.model, "object": "model", "created": started, "owned_by": "spectre"}
-        return {"object": "list", "data": [{**card, "max_model_len": ready.window}]}
+    async def models() -> Response:
+        return _json({"object": "list", "data": [card(name) for name in settings.names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return _json(card(served(name)))
+
+
+def _add_status(
+    app: FastAPI, settings: Settings, engine: EngineClient, requests: RequestMetrics
+) -> None:
+    labels = {"model_name": settings.names[0], "engine": "0"}
+    collectors = StatsCollector(lambda: engine.stats), requests
+    labelled = Labelled(collectors, settings.metrics_prefix, labels)
+    schema = cache(lambda: openapi.describe(app, keyed=bool(settings.api_key)))
 
     @app.get("/health")
     async def health() -> Response:
         if engine.died.is_set():
-            raise ApiError("The engine has stopped", status=503)
+            raise EngineDiedError(STOPPED)
         return Response()
+
+    @app.get("/version")
+    async def version() -> Response:
+        return _json({"version": __version__})
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(labelled), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/rounds")
     async def rounds() -> Response:
         """The latest rounds, oldest first, for `spectre bench`."""
-        body = msgspec.json.encode({"version": 1, "rounds": list(engine.rounds)})
-        return Response(body, media_type="application/json")
+        return _json({"version": 1, "rounds": list(engine.rounds)})
 
-    if settings.lend:
-        _add_lending(app, settings, engine)
-    return app
+    @app.get("/openapi.json", include_in_schema=False)
+    async def described() -> Response:
+        return _json(schema())
 
 
 def _add_lending(app: FastAPI, settings: Settings, engine: EngineClient) -> None:
@@ -113,7 +187,7 @@ def _add_lending(app: FastAPI, settings: Settings, engine: EngineClient) -> None
         nonlocal terms
         if not _is_local(request):
             raise ApiError("Lending can be changed only from the server's own host", status=403)
-        wanted = await _parse(request, LendingChange)
+        wanted = bodies.parse(await bodies.read(request), LendingChange)
         terms = msgspec.structs.replace(terms, **wanted.model_dump(exclude_none=True))
         engine.send(SetTerms(terms))
         return await show()

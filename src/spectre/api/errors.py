@@ -6,6 +6,8 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 
 MAX_MESSAGE = 600
+_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 class ApiError(Exception):
@@ -16,17 +18,23 @@ class ApiError(Exception):
         self.param, self.status, self.code = param, status, code
 
     @classmethod
+    def about(cls, param: str, problem: str, code: str | None = None) -> "ApiError":
+        return cls(f"{param}: {problem}", param, code=code)
+
+    @classmethod
     def invalid(cls, error: ValidationError) -> "ApiError":
-        first = error.errors(include_url=False, include_input=False)[0]
-        param, message = ".".join(map(str, first["loc"]))[:200] or None, first["msg"]
+        errors = error.errors(include_url=False, include_input=False)
+        first = next((each for each in errors if each["type"] == "extra_forbidden"), errors[0])
+        param, problem = ".".join(map(str, first["loc"]))[:200], first["msg"]
         if first["type"] == "extra_forbidden":
-            message = "this field is not supported"
-        return cls(f"{param}: {message}" if param else message, param)
+            problem = "this field is not supported"
+        problem = problem.removeprefix("Value error, ")
+        return cls.about(param, problem) if param else cls(problem)
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        message = str(self)[:MAX_MESSAGE]
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+        error = {"message": str(self)[:MAX_MESSAGE], "type": _KINDS.get(self.status, kind)}
+        return {"error": {**error, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status)
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))

@@ -1,6 +1,6 @@
 """The engine's latest statistics, as Prometheus metrics."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -13,11 +13,14 @@ MODES = ("plain", "ordinary", "parallel")
 # Name, field of Stats, meaning.
 COUNTERS = (
     ("prompt_tokens", "prompt_tokens", "Tokens of admitted prompts."),
+    ("prefix_cache_queries", "prompt_tokens", "Prompt tokens looked up in the prefix cache."),
+    ("prompt_tokens_cached", "cached_tokens", "The same as prefix_cache_hits."),
     ("prefix_cache_hits", "cached_tokens", "Prompt tokens found in the prefix cache."),
     ("generation_tokens", "generated_tokens", "Tokens generated."),
     ("num_preemptions", "preemptions", "Requests put back to wait for KV memory."),
     ("spec_decode_num_drafts", "drafts", "Rounds of a request in which it verified drafts."),
     ("spec_decode_num_draft_tokens", "draft_tokens", "Draft tokens verified."),
+    ("spec_decode_num_verified_tokens", "draft_tokens", "The same as num_draft_tokens."),
     ("spec_decode_num_accepted_tokens", "accepted_tokens", "Draft tokens accepted."),
     ("request_rounds", "request_rounds", "Rounds of a request after its first token."),
     ("rollbacks", "rollbacks", "Rounds of a request whose drafts made ahead were of no use."),
@@ -51,3 +54,26 @@ class StatsCollector(Collector):
             up.add_metric([name], usable)
         yield up
         yield from choice_metrics(stats.choices, PREFIX)
+
+
+class Labelled(Collector):
+    """Gives every metric the operator's prefix, and the labels that vLLM's dashboards select by."""
+
+    def __init__(
+        self, collectors: Sequence[Collector], prefix: str, labels: dict[str, str]
+    ) -> None:
+        self._collectors, self._prefix, self._labels = collectors, prefix, labels
+
+    def _renamed(self, name: str) -> str:
+        return f"{self._prefix}:{name.removeprefix(PREFIX)}"
+
+    def collect(self) -> Iterator[Metric]:
+        for collector in self._collectors:
+            for family in collector.collect():
+                family.name = self._renamed(family.name)
+                family.samples = [
+                    each._replace(name=self._renamed(each.name), labels=self._labels | each.labels)
+                    for each in family.samples
+                    if not each.name.endswith("_created")
+                ]
+                yield family

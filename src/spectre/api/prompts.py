@@ -1,109 +1,181 @@
 """Turns a request's body into what the engine takes."""
 
-import json
 import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import TemplateError
-from llguidance import LLMatcher
+from pydantic import ValidationError
 
+from spectre.api import limits
+from spectre.api.calls import CallFormat
 from spectre.api.errors import ApiError
-from spectre.api.schemas import ChatRequest, CompletionRequest, Generation, Message
-from spectre.commands import Ready, Submit
+from spectre.api.grammars import Grammars, callable_functions
+from spectre.api.reasoning import Thinking, thinking_after
+from spectre.api.schemas import ChatRequest, CompletionRequest, Defaults, TokenizeRequest
+from spectre.api.templates import ChatTemplate
+from spectre.api.vocabulary import Vocabulary
+from spectre.checkpoint import Checkpoint
+from spectre.commands import Penalties, Ready, Submit
 from spectre.core.messages import Sampling
 from spectre.core.noise import noise_key
+from spectre.errors import SetupError
+from spectre.settings import Settings
 
-MAX_SCHEMA_BYTES = 256 << 10
+COMPLETION_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request that is ready to run: a `Submit` for each choice, `n` for each prompt in turn."""
+
+    body: ChatRequest | CompletionRequest
+    submits: list[Submit]
+    vocabulary: Vocabulary
+    thinking: Thinking
+    calls: CallFormat
+    functions: frozenset[str]
+
+
+def model_defaults(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
+    given = checkpoint.generation if settings.generation_defaults else {}
+    wanted = {name: given.get(name) for name in Defaults.model_fields}
+    try:
+        defaults = Defaults.model_validate(wanted | {"max_tokens": given.get("max_new_tokens")})
+    except ValidationError as error:
+        raise SetupError(
+            f"The generation_config.json of {checkpoint.name} has a bad {ApiError.invalid(error)}. "
+            "Correct it, or pass --no-generation-defaults"
+        ) from None
+    return defaults.model_dump(exclude_unset=True)
 
 
 class Prompter:
-    def __init__(self, tokenizer: Any, engine: Ready) -> None:
-        self._tokenizer = tokenizer
+    """Safe to call from several threads."""
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, engine: Ready) -> None:
         self._window, self._vocab_size = engine.window, engine.vocab_size
-        tokenizer("")  # the first call may change its settings, which threads cannot do at once
-        self._longest_token = max(map(len, tokenizer.get_vocab()))
+        self._defaults = model_defaults(settings, checkpoint)
+        self.vocabulary = Vocabulary(checkpoint.tokenizer)
+        self._template = ChatTemplate(checkpoint.tokenizer)
+        self._splits = settings.split_reasoning and self._template.thinks
+        self._grammars = Grammars(self.vocabulary.added, self._template.calls)
 
-    def submit(self, key: int, body: ChatRequest | CompletionRequest) -> Submit:
-        max_tokens = body.max_tokens
+    def prepare(self, body: ChatRequest | CompletionRequest, new_id: Callable[[], int]) -> Job:
+        unset = {k: v for k, v in self._defaults.items() if k not in body.model_fields_set}
+        body, thinking, functions = body.model_copy(update=unset), Thinking.OVER, []
+        self.check_ids(body.logit_bias, "logit_bias")
+        self.check_ids(body.stop_token_ids, "stop_token_ids")
         if isinstance(body, ChatRequest):
-            prompt = self._encode(self._render(body.messages), "messages")
-            max_tokens = body.max_completion_tokens or max_tokens
+            functions = callable_functions(body)
+            text = self._template.render(body.messages, body.tools if functions else [], body)
+            thinking = thinking_after(text) if self._splits else thinking
+            # A chat template writes the special tokens itself.
+            prompts = [self._encode(text, "messages", special=False)]
         else:
-            prompt = self._encode(body.prompt, "prompt")
-        if outside := [token for token in body.logit_bias if not 0 <= token < self._vocab_size]:
-            raise ApiError(
-                f"logit_bias: ids run from 0 to {self._vocab_size - 1}, not {outside[0]}",
-                "logit_bias",
-            )
-        seed = secrets.randbits(64) if body.seed is None else body.seed
+            prompts = [self._encode(p, "prompt", body.add_special_tokens) for p in body.prompt]
+        submits = self._submits(body, prompts, self._grammars.write(body, thinking), new_id)
+        names = frozenset(function.name for function in functions)
+        return Job(body, submits, self.vocabulary, thinking, self._template.calls, names)
+
+    def _submits(
+        self,
+        body: ChatRequest | CompletionRequest,
+        prompts: list[list[int]],
+        grammar: str | None,
+        new_id: Callable[[], int],
+    ) -> list[Submit]:
+        most, logprobs = _most_tokens(body, self._window), _logprobs(body)
+        scored = isinstance(body, CompletionRequest) and body.echo and logprobs is not None
+        _check_size(prompts, body.n, 1 + (logprobs or 0) * scored)
         top_k = body.top_k if 0 < body.top_k < self._vocab_size else 0
-        return Submit(
-            key,
-            prompt,
-            min(max_tokens or self._window, self._window - len(prompt)),
-            Sampling(body.temperature, top_k, body.top_p, body.min_p, noise_key(seed)),
-            body.ignore_eos,
-            body.logit_bias,
-            _grammar(body),
+        penalties = Penalties(
+            body.repetition_penalty, body.frequency_penalty, body.presence_penalty
         )
+        submits = []
+        for prompt in prompts:
+            seed = secrets.randbits(64) if body.seed is None else body.seed
+            room = self._window - len(prompt)
+            submits += [
+                Submit(
+                    new_id(),
+                    prompt,
+                    min(max(most, 1), room),
+                    Sampling(
+                        body.temperature, top_k, body.top_p, body.min_p, noise_key(seed, choice)
+                    ),
+                    body.ignore_eos,
+                    body.logit_bias,
+                    grammar,
+                    penalties=None if penalties == Penalties() else penalties,
+                    min_tokens=min(body.min_tokens, room),
+                    stop_tokens=body.stop_token_ids,
+                    logprobs=logprobs,
+                    score_prompt=scored,
+                )
+                for choice in range(body.n)
+            ]
+        return submits
 
-    def _render(self, messages: list[Message]) -> str:
-        if not self._tokenizer.chat_template:
-            raise ApiError(
-                "messages: the model has no chat template; use /v1/completions", "messages"
-            )
-        conversation = [
-            {
-                "role": "system" if message.role == "developer" else message.role,
-                "content": "\n".join(part.text for part in message.content),
-                **({"name": message.name} if message.name else {}),
-            }
-            for message in messages
-        ]
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                conversation, add_generation_prompt=True, tokenize=False
-            )
-        except TemplateError as error:
-            raise ApiError(f"messages: the chat template says: {error}", "messages") from None
-        return text
+    def tokenize(self, body: TokenizeRequest) -> list[int]:
+        if body.messages is not None and body.prompt is None:
+            text = self._template.render(body.messages, body.tools, body)
+            return self.vocabulary.encode(text, special=bool(body.add_special_tokens))
+        if body.prompt is None or body.messages is not None:
+            raise ApiError.about("prompt", "give either this or messages")
+        if unused := [name for name in ("tools", "chat_template_kwargs") if getattr(body, name)]:
+            raise ApiError.about(unused[0], "this goes with messages")
+        return self.vocabulary.encode(body.prompt, special=body.add_special_tokens is not False)
 
-    def _encode(self, text: str, param: str) -> list[int]:
-        # Tokenising megabytes takes seconds, so what cannot fit is refused unread.
-        if (least := len(text) // self._longest_token) >= self._window:
-            raise self._too_long(f"at least {least}", param)
-        # A chat template writes the special tokens itself.
-        encoded = self._tokenizer(text, add_special_tokens=param == "prompt", verbose=False)
-        tokens: list[int] = encoded["input_ids"]
-        if len(tokens) >= self._window:
-            raise self._too_long(str(len(tokens)), param)
-        if not tokens:
-            raise ApiError(f"{param}: it has no tokens", param)
-        if max(tokens) >= self._vocab_size:
-            raise ApiError(f"{param}: the model has no embedding for token {max(tokens)}", param)
-        return tokens
+    def check_ids(self, tokens: Iterable[int], param: str) -> None:
+        lowest, highest = min(tokens, default=0), max(tokens, default=0)
+        if lowest < 0 or highest >= self._vocab_size:
+            wrong = lowest if lowest < 0 else highest
+            raise ApiError.about(param, f"ids run from 0 to {self._vocab_size - 1}, not {wrong}")
+
+    def _encode(self, prompt: str | list[int], param: str, special: bool) -> list[int]:
+        if isinstance(prompt, str):
+            # Tokenising megabytes takes seconds, so what cannot fit is refused unread.
+            if (least := len(prompt) // self.vocabulary.longest) >= self._window:
+                raise self._too_long(f"at least {least}", param)
+            prompt = self.vocabulary.encode(prompt, special)
+        if len(prompt) >= self._window:
+            raise self._too_long(str(len(prompt)), param)
+        if not prompt:
+            raise ApiError.about(param, "it has no tokens")
+        self.check_ids(prompt, param)
+        return prompt
 
     def _too_long(self, tokens: str, param: str) -> ApiError:
-        return ApiError(
-            f"{param}: it has {tokens} tokens, and the window is {self._window}, answer included",
-            param,
-            code="context_length_exceeded",
-        )
+        problem = f"it has {tokens} tokens, and the window is {self._window}, answer included"
+        return ApiError.about(param, problem, "context_length_exceeded")
 
 
-def _grammar(body: Generation) -> str | None:
-    wanted, param = body.response_format, "response_format"
-    if wanted is None or wanted.type == "text":
-        return None
-    if body.ignore_eos:
-        raise ApiError("ignore_eos: a response_format decides where the answer ends", "ignore_eos")
-    if wanted.type == "json_schema" and wanted.json_schema is None:
-        raise ApiError(f"{param}.json_schema: Field required", f"{param}.json_schema")
-    schema = json.dumps(wanted.json_schema.definition if wanted.json_schema else {"type": "object"})
-    if len(schema) > MAX_SCHEMA_BYTES:
-        raise ApiError(f"{param}: the schema is over {MAX_SCHEMA_BYTES} bytes", param)
-    try:
-        # With free whitespace, a small model can spend its whole answer on blanks.
-        return LLMatcher.grammar_from_json_schema(schema, defaults={"whitespace_pattern": " ?"})
-    except ValueError as error:
-        raise ApiError(f"{param}: {error}", param) from None
+def _most_tokens(body: ChatRequest | CompletionRequest, window: int) -> int:
+    if isinstance(body, ChatRequest):
+        most, default = body.max_completion_tokens or body.max_tokens, window
+    else:
+        most, default = body.max_tokens, COMPLETION_TOKENS
+    if most is None:
+        return max(default, body.min_tokens)
+    if most == 0 and not (isinstance(body, CompletionRequest) and body.echo):
+        raise ApiError.about("max_tokens", "it can be 0 only with echo")
+    if body.min_tokens > most:
+        raise ApiError.about("min_tokens", f"it is over max_tokens, {most}")
+    return most
+
+
+def _logprobs(body: ChatRequest | CompletionRequest) -> int | None:
+    if isinstance(body, CompletionRequest):
+        return body.logprobs
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError.about("top_logprobs", "it needs logprobs to be true")
+    return body.top_logprobs if body.logprobs else None
+
+
+def _check_size(prompts: list[list[int]], n: int, entries: int) -> None:
+    if len(prompts) * n > limits.CHOICES:
+        raise ApiError.about("n", f"prompts times n is over {limits.CHOICES}")
+    if sum(map(len, prompts)) * n * entries > limits.TOKENS:
+        counted = "prompt tokens times n" + " times (1 + logprobs)" * (entries > 1)
+        raise ApiError.about("n" if n > 1 else "prompt", f"{counted} is over {limits.TOKENS}")

@@ -66,13 +66,15 @@ async def _compare(large: Settings, small: Settings, prompt: str, max_tokens: in
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(start_engine(small, draft))
         target = await stack.enter_async_context(start_engine(large, checkpoint))
-        await _connected(target)
+        if not await target.await_drafter(CONNECT_SECONDS):
+            raise SetupError("The target could not use the drafter; the log above says why")
         body = ChatRequest.model_validate(
             {"messages": [{"role": "user", "content": prompt}], "temperature": 0}
             | {"max_tokens": max_tokens}
         )
         try:
-            submit = Prompter(checkpoint.tokenizer, target.ready.result()).submit(0, body)
+            prompter = Prompter(large, checkpoint, target.ready.result())
+            [submit] = prompter.prepare(body, target.new_id).submits
         except ApiError as error:
             raise SetupError(str(error)) from None
         await _run(target, replace(submit, id=target.new_id(), max_tokens=min(8, max_tokens)))
@@ -101,14 +103,6 @@ async def _compare(large: Settings, small: Settings, prompt: str, max_tokens: in
     )
     console.print(f"[bold]Speed-up: {fast.speed / plain.speed:.2f}x[/]")
     console.print(_verdict(fast.tokens, plain.tokens))
-
-
-async def _connected(target: "EngineClient") -> None:
-    deadline = time.monotonic() + CONNECT_SECONDS
-    while not any(target.stats.drafters.values()):
-        if time.monotonic() > deadline:
-            raise SetupError("The target could not use the drafter; the log above says why")
-        await asyncio.sleep(0.05)
 
 
 async def _run(

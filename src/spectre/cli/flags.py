@@ -4,13 +4,16 @@ import inspect
 from collections.abc import Callable
 from dataclasses import Field, fields
 from itertools import groupby
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
+from spectre.cli.config import gather
 from spectre.settings import Settings, flag
 
 _OPTIONS = [item for item in fields(Settings) if item.metadata]
+_CONFIG_HELP = "A YAML file of settings. SPECTRE_* variables override it, and flags override both."
 
 
 def _names(item: Field[Any]) -> str:
@@ -35,28 +38,39 @@ def _parameter(item: Field[Any]) -> inspect.Parameter:
 
 
 def with_settings(run: Callable[[Settings, list[str]], None]) -> Callable[..., None]:
-    def command(engine_flags: list[str] | None, **given: Any) -> None:
-        run(Settings(**{**given, "drafter": tuple(given["drafter"] or ())}), engine_flags or [])
+    def command(
+        context: typer.Context, engine_flags: list[str] | None, config: Path | None, **values: Any
+    ) -> None:
+        given = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in values.items()
+            if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"
+        }
+        run(gather(given, config), engine_flags or [])
 
-    model = inspect.Parameter(
-        "model",
-        inspect.Parameter.KEYWORD_ONLY,
-        annotation=Annotated[str, typer.Argument(help="A model on huggingface.co, or a folder.")],
-    )
-    rest = inspect.Parameter(
-        "engine_flags",
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[list[str] | None, typer.Argument(help="After `--`: see --engine.")],
-    )
+    def keyword(name: str, annotation: Any) -> inspect.Parameter:
+        kind = inspect.Parameter.KEYWORD_ONLY
+        return inspect.Parameter(name, kind, default=None, annotation=annotation)
+
+    model = typer.Argument(help="A model on huggingface.co, or a folder.")
+    rest = typer.Argument(help="After `--`: see --engine.")
+    config = typer.Option(help=_CONFIG_HELP, rich_help_panel="Server")
+    parameters = [
+        keyword("context", typer.Context),
+        keyword("model", Annotated[str | None, model]),
+        keyword("engine_flags", Annotated[list[str] | None, rest]),
+        keyword("config", Annotated[Path | None, config]),
+        *map(_parameter, _OPTIONS),
+    ]
     command.__name__, command.__doc__ = run.__name__, run.__doc__
-    command.__signature__ = inspect.Signature([model, rest, *map(_parameter, _OPTIONS)])  # type: ignore[attr-defined]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return command
 
 
 def reference() -> str:
     """docs/flags.md."""
     lines = ["# Flags of `spectre serve MODEL`", "", "Made from the settings by `make docs`."]
+    lines += ["", f"`--config FILE`: {_CONFIG_HELP}", "[More](operation.md#settings)."]
     for group, items in groupby(_OPTIONS, lambda item: item.metadata["group"]):
         lines += [
             "",

@@ -6,6 +6,7 @@ import typer
 
 from spectre.cli.flags import with_settings
 from spectre.errors import SetupError
+from spectre.logs import configure_logging
 from spectre.settings import Settings
 
 
@@ -15,9 +16,10 @@ def serve(settings: Settings, engine_flags: list[str]) -> None:
     import uvloop
 
     from spectre.api import server
-    from spectre.checkpoint import open_checkpoint
+    from spectre.checkpoint import open_models
     from spectre.link import address, keys
 
+    configure_logging(settings.log_level, settings.log_format)
     # A mistake in a flag should not have to wait for a download.
     for text in (*settings.drafter, *([settings.lend] if settings.lend is not None else [])):
         address.checked(text, settings)
@@ -31,9 +33,6 @@ def serve(settings: Settings, engine_flags: list[str]) -> None:
     if engine_flags:
         raise SetupError(f"Unexpected {engine_flags[0]!r}: only vLLM and SGLang take more flags")
     with server.bind(settings) as listener, contextlib.suppress(KeyboardInterrupt):
-        checkpoint = open_checkpoint(settings.model)
-        draft = None
-        if settings.draft_model and settings.borrows:
-            draft = open_checkpoint(settings.draft_model)
+        checkpoint, draft = open_models(settings)
         if not uvloop.run(server.serve(settings, listener, checkpoint, draft)):
             raise typer.Exit(1)

@@ -1,6 +1,5 @@
-"""Logit bias and grammars. They apply at each verified position, given the drafts before it."""
+"""What a request asks beyond sampling. It holds at each position, given the drafts before it."""
 
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 
@@ -12,12 +11,26 @@ from torch import Tensor
 
 from spectre.checkpoint import Checkpoint
 from spectre.commands import Submit
+from spectre.engine.logprobs import Scorer
+from spectre.engine.penalties import Penalizer
+from spectre.engine.sequence import Row
+from spectre.engine.transfer import upload
+
+
+def adjusts(submit: Submit) -> bool:
+    return bool(submit.logit_bias or submit.grammar or submit.min_tokens or submit.penalties)
 
 
 class Constraint:
-    def __init__(self, bias: dict[int, float], matcher: LLMatcher | None) -> None:
-        self._bias = torch.tensor(list(bias), dtype=torch.long), torch.tensor(list(bias.values()))
-        self._matcher = matcher
+    def __init__(
+        self, submit: Submit, ends: list[int], penalizer: Penalizer, matcher: LLMatcher | None
+    ) -> None:
+        """`ends` are the tokens that `min_tokens` holds back."""
+        self.adjusts, self.penalties, self.penalizer = adjusts(submit), submit.penalties, penalizer
+        self.scorer = None if submit.logprobs is None else Scorer(submit)
+        self._bias, self._ends, self._matcher = submit.logit_bias, ends, matcher
+        self._shortest = len(submit.prompt) + submit.min_tokens
+        self._uploaded: tuple[Tensor, Tensor, Tensor] | None = None
 
     @property
     def follows_tokens(self) -> bool:
@@ -26,7 +39,7 @@ class Constraint:
 
     @property
     def error(self) -> str:
-        return self._matcher.get_error().partition("\n<")[0] if self._matcher else ""
+        return error_of(self._matcher) if self._matcher else ""
 
     def allowed(self, drafts: list[int]) -> list[int]:
         return drafts[: self._matcher.validate_tokens(drafts)] if self._matcher else drafts
@@ -37,21 +50,40 @@ class Constraint:
             if self._matcher and not self._matcher.is_stopped():
                 self._matcher.consume_token(token)
 
-    def apply(self, logits: Tensor, drafts: list[int]) -> None:
-        """`logits` has a row for the last committed token, and one for each draft."""
-        ids, amounts = (part.to(logits.device, non_blocking=True) for part in self._bias)
-        logits[:, ids] += amounts
-        if self._matcher is None:
-            return
-        # On a copy, so that drafts leave no trace in the request's own state.
-        matcher = self._matcher.deep_copy() if drafts else self._matcher
-        masks = [matcher.compute_logit_bias()]
-        for draft in drafts:
-            matcher.consume_token(draft)
-            masks.append(matcher.compute_logit_bias())
-        banned = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1) == 0
-        mask = torch.from_numpy(banned[:, : logits.shape[1]])
-        logits.masked_fill_(mask.to(logits.device, non_blocking=True), -torch.inf)
+    def apply(self, logits: Tensor, first: int, row: Row) -> None:
+        """From `first`, `logits` has a row for the last committed token and one for each draft."""
+        early = min(self._shortest - (row.start + row.size - row.sampled + 1), row.sampled)
+        if self._bias or early > 0:
+            ids, amounts, ends = self._on(logits.device)
+            if self._bias:
+                logits[first : first + row.sampled, ids] += amounts
+            if early > 0:
+                logits[first : first + early].index_fill_(1, ends, -torch.inf)
+        if self._matcher:
+            _mask(logits[first : first + row.sampled], self._matcher, row.drafts or [])
+
+    def _on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        if self._uploaded is None:
+            amounts = upload(list(self._bias.values()), device, torch.float32)
+            self._uploaded = upload(list(self._bias), device), amounts, upload(self._ends, device)
+        return self._uploaded
+
+
+def error_of(matcher: LLMatcher) -> str:
+    """Without the parser's state, which follows it."""
+    return matcher.get_error().partition("\n<")[0]
+
+
+def _mask(logits: Tensor, matcher: LLMatcher, drafts: list[int]) -> None:
+    # On a copy, so that drafts leave no trace in the request's own state.
+    matcher = matcher.deep_copy() if drafts else matcher
+    masks = [matcher.compute_logit_bias()]
+    for draft in drafts:
+        matcher.consume_token(draft)
+        masks.append(matcher.compute_logit_bias())
+    banned = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1) == 0
+    mask = torch.from_numpy(banned[:, : logits.shape[1]])
+    logits.masked_fill_(mask.to(logits.device, non_blocking=True), -torch.inf)
 
 
 class Compiler:
@@ -67,27 +99,5 @@ class Compiler:
         size = max(self._checkpoint.config.vocab_size, len(tokenizer))
         return from_tokenizer(tokenizer, size, eos or None)
 
-    def compile(self, submit: Submit) -> Future[Constraint]:
-        def build() -> Constraint:
-            matcher = LLMatcher(self._tokenizer, submit.grammar or "", log_level=0)
-            return Constraint(submit.logit_bias, matcher)
-
-        return self._worker.submit(build)
-
-
-class StepHooks:
-    """Each row is its first place among a step's logits, its constraint and its drafts."""
-
-    def __init__(self, rows: list[tuple[int, Constraint, list[int]]]) -> None:
-        self._rows = rows
-
-    def adjust(self, logits: Tensor) -> Tensor:
-        logits = logits.float()
-        for first, constraint, drafts in self._rows:
-            constraint.apply(logits[first : first + len(drafts) + 1], drafts)
-        return logits
-
-    def observe(
-        self, hidden: Tensor, tokens: Tensor | None, logits_of: Callable[[Tensor], Tensor]
-    ) -> None:
-        """Constraints need nothing of a step but what the scheduler commits."""
+    def compile(self, grammar: str) -> Future[LLMatcher]:
+        return self._worker.submit(lambda: LLMatcher(self._tokenizer, grammar, log_level=0))

@@ -2,9 +2,12 @@
 
 from concurrent.futures import Future
 
+from llguidance import LLMatcher
+
 from spectre.checkpoint import Checkpoint
 from spectre.commands import Output, Submit
-from spectre.engine.constraints import Compiler, Constraint
+from spectre.engine.constraints import Compiler, Constraint, adjusts, error_of
+from spectre.engine.penalties import Penalizer
 from spectre.engine.scheduler import Scheduler
 
 
@@ -13,7 +16,9 @@ class Intake:
         self._compiler = Compiler(checkpoint)
         self._scheduler = scheduler
         self._window = window
-        self._compiling: dict[int, tuple[Submit, Future[Constraint]]] = {}
+        self._compiling: dict[int, tuple[Submit, Future[LLMatcher]]] = {}
+        self._penalizer = Penalizer()
+        self._eos = {token for token in checkpoint.eos if token < checkpoint.config.vocab_size}
 
     @property
     def busy(self) -> bool:
@@ -21,10 +26,16 @@ class Intake:
 
     def submit(self, submit: Submit) -> None:
         if submit.grammar:
-            self._compiling[submit.id] = submit, self._compiler.compile(submit)
+            self._compiling[submit.id] = submit, self._compiler.compile(submit.grammar)
         else:
-            bias = Constraint(submit.logit_bias, None) if submit.logit_bias else None
-            self._scheduler.add(submit, self._window, bias)
+            self._queue(submit, None)
+
+    def _queue(self, submit: Submit, matcher: LLMatcher | None) -> None:
+        constraint = None
+        if adjusts(submit) or submit.logprobs is not None:
+            ends = sorted(self._eos.union(submit.stop_tokens))
+            constraint = Constraint(submit, ends, self._penalizer, matcher)
+        self._scheduler.add(submit, self._window, constraint)
 
     def abort(self, key: int) -> None:
         if compiling := self._compiling.pop(key, None):
@@ -36,8 +47,8 @@ class Intake:
         failed = []
         for key in [key for key, (_, future) in self._compiling.items() if future.done()]:
             submit, future = self._compiling.pop(key)
-            if error := str(future.exception() or future.result().error):
+            if error := str(future.exception() or error_of(future.result())):
                 failed.append(Output(key, [], finish="error", error=error))
             else:
-                self._scheduler.add(submit, self._window, future.result())
+                self._queue(submit, future.result())
         return failed

@@ -4,18 +4,22 @@ There is no prefill phase and no decode phase. Computed tokens catch up with kno
 covers chunked prefill, verification and resuming after a preemption alike.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spectre.commands import Finish, Output, Stats, Submit
+from spectre.commands import Finish, Output, Start, Stats, Submit
 from spectre.core.borrower import Borrower
-from spectre.engine.constraints import Constraint, StepHooks
+from spectre.engine.constraints import Constraint
+from spectre.engine.hooks import Placed, StepHooks
 from spectre.engine.pages import PagePool
 from spectre.engine.sequence import Row, Samples, Sequence
 
 NATIVE_SALT = b"native"
+# No page is ever cached under this.
+UNCACHED_SALT = b"uncached"
 
 
 @dataclass(slots=True, eq=False)
@@ -24,7 +28,8 @@ class Request:
     sequence: Sequence
     limit: int  # prompt and answer together
     constraint: Constraint | None
-    started: bool = False
+    ends: frozenset[int]
+    start: Start | None = None
 
 
 class Work(NamedTuple):
@@ -56,7 +61,9 @@ class Scheduler:
     def add(self, submit: Submit, window: int, constraint: Constraint | None) -> None:
         prompt = len(submit.prompt)
         sequence = Sequence(list(submit.prompt), submit.sampling, prompt, NATIVE_SALT)
-        request = Request(submit, sequence, min(prompt + submit.max_tokens, window), constraint)
+        ends = (frozenset() if submit.ignore_eos else self._eos).union(submit.stop_tokens)
+        limit = min(prompt + submit.max_tokens, window)
+        request = Request(submit, sequence, limit, constraint, ends)
         self.waiting[submit.id] = request
         self._queue.append(request)
 
@@ -136,14 +143,17 @@ class Scheduler:
             return None
         request = self._queue[0]
         submit, sequence = request.submit, request.sequence
+        if (scorer := request.constraint and request.constraint.scorer) and scorer.needs_prompt:
+            sequence.salt = UNCACHED_SALT
         # A page is left for each running request, or admitting would soon force a preemption.
         while not self._pool.admit(sequence, spare=len(self.running)):
             if not self._evict_session():
                 return None
+        sequence.salt = NATIVE_SALT
         self._queue.popleft()
         self.running[submit.id] = self.waiting.pop(submit.id)
-        if not request.started:
-            request.started = True
+        if request.start is None:
+            request.start = Start(time.monotonic(), sequence.computed)
             self._stats.prompt_tokens += len(sequence.tokens)
             self._stats.cached_tokens += sequence.computed
         if self._borrower:
@@ -162,6 +172,8 @@ class Scheduler:
             at += row.sampled
             if epoch != sequence.epoch:
                 continue  # aborted, finished or preempted while the step ran
+            if request.constraint and request.constraint.scorer:
+                request.constraint.scorer.commit_prompt(row)
             if row.sampled:
                 last = first
                 while last < at - 1 and samples.agreed[last]:
@@ -177,35 +189,45 @@ class Scheduler:
     def _extend(self, request: Request, tokens: list[int], row: Row) -> Output:
         sequence, stats, accepted = request.sequence, self._stats, len(tokens) - 1
         finish: Finish | None = None
-        if not self._eos.isdisjoint(tokens) and not request.submit.ignore_eos:
-            end = next(index for index, token in enumerate(tokens) if token in self._eos) + 1
+        if not request.ends.isdisjoint(tokens):
+            end = next(index for index, token in enumerate(tokens) if token in request.ends) + 1
             tokens, accepted, finish = tokens[:end], min(accepted, end), "stop"
-        stats.request_rounds += sequence.answer_start < len(sequence.tokens)
+        output = Output(request.submit.id, tokens, accepted, finish)
+        if sequence.answer_start < len(sequence.tokens):
+            stats.request_rounds += 1
+        else:
+            output.start = request.start
         sequence.tokens += tokens
         sequence.uploaded_tokens = len(sequence.tokens)
         stats.generated_tokens += len(tokens)
         if row.drafts:
-            stats.drafts += 1
             # Drafts after an accepted end-of-text were never part of the answer.
-            stats.draft_tokens += accepted if accepted == len(tokens) else len(row.drafts)
+            output.drafted = accepted if accepted == len(tokens) else len(row.drafts)
+            stats.drafts += 1
+            stats.draft_tokens += output.drafted
             stats.accepted_tokens += accepted
-        if request.constraint:
-            request.constraint.commit(tokens)
-            if error := request.constraint.error:
+        if constraint := request.constraint:
+            constraint.commit(tokens)
+            if error := constraint.error:
                 return Output(request.submit.id, [], finish="error", error=error)
+            if constraint.scorer:
+                output.scores = constraint.scorer.commit_answer(row, len(tokens))
+                if output.start:
+                    output.start.scores = constraint.scorer.prompt_scores
         if finish is None and len(sequence.tokens) >= request.limit:
-            finish = "length"
-        return Output(request.submit.id, tokens, accepted, finish)
+            output.finish = "length"
+        return output
 
 
 def hooks_for(work: list[Work], first_token: int, first_sample: int) -> StepHooks | None:
     """This work's tokens and samples begin at these places in the step."""
-    at, constrained = first_sample, []
+    placed = []
     for request, row, _ in work:
-        if row.sampled and request.constraint:
-            constrained.append((at, request.constraint, row.drafts or []))
-        at += row.sampled
-    return StepHooks(constrained) if constrained else None
+        if request.constraint:
+            placed.append(Placed(request.constraint, row, first_token, first_sample))
+        first_token += row.size
+        first_sample += row.sampled
+    return StepHooks(placed) if placed else None
 
 
 def _advance(request: Request, size: int, drafts: list[int]) -> Work:

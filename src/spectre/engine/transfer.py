@@ -1,0 +1,13 @@
+"""Small copies to the device that do not wait for its stream."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def upload(
+    values: Sequence[object], device: torch.device, dtype: torch.dtype = torch.long
+) -> Tensor:
+    host = torch.tensor(values, dtype=dtype)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host

@@ -1,0 +1,106 @@
+"""Penalties, minimum lengths, stop tokens and logprobs, against a loop over transformers."""
+
+import dataclasses
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from spectre.commands import Penalties
+from spectre.core.messages import Sampling
+from spectre.engine import logprobs, penalties
+from tests.support.models import EOS, greedy_answer, random_prompt
+from tests.support.rig import BASE, Rig
+
+PROMPTS = [random_prompt(random.Random(length), length) for length in (1, 20, 45, 33)]
+OPTIONS = {
+    "repetition": {"penalties": Penalties(repetition=1.6)},
+    "frequency": {"penalties": Penalties(frequency=-0.4)},
+    "presence": {"penalties": Penalties(presence=1.5)},
+    "all penalties": {"penalties": Penalties(0.8, 0.7, -1.0), "logit_bias": {9: 3.0}},
+    "min_tokens": {"min_tokens": 9, "logit_bias": {EOS: 30.0}, "ignore_eos": False},
+    "stop_tokens": {"min_tokens": 6, "stop_tokens": [7, 8], "logit_bias": {7: 4.0}},
+}
+SMALL_STEPS = dataclasses.replace(BASE, max_num_batched_tokens=24)
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+
+
+@torch.no_grad()
+def reference(model, prompt, count, **options):
+    answer, by = [], options.get("penalties", Penalties())
+    stops = set(options.get("stop_tokens", ()))
+    while len(answer) < count:
+        logits = model(torch.tensor([prompt + answer])).logits[0, -1]
+        for token, amount in options.get("logit_bias", {}).items():
+            logits[token] += amount
+        for token in set(prompt + answer):
+            logits[token] *= 1 / by.repetition if logits[token] > 0 else by.repetition
+        for token, times in Counter(answer).items():
+            logits[token] -= times * by.frequency + by.presence
+        if len(answer) < options.get("min_tokens", 0):
+            logits[[EOS, *stops]] = -torch.inf
+        answer.append(int(logits.argmax()))
+        if answer[-1] in stops or (answer[-1] == EOS and not options.get("ignore_eos", True)):
+            break
+    return answer
+
+
+def rigs(target, drafter, device="cpu"):
+    """Plain, with steps queued as on a GPU, and speculating. All preempt, and chunk prompts."""
+    for lagging, policy in [(False, "off"), (True, "off"), (False, "ordinary"), (True, "hybrid")]:
+        if lagging and device == "cuda":
+            continue
+        base = dataclasses.replace(SMALL_STEPS, device=device, kv_cache_memory_bytes=1 << 22)
+        rig = Rig(lagging=lagging, base=base)
+        engine = rig.pair(target, drafter, pages=9, policy=policy)
+        yield rig, engine
+        assert (engine.stats.accepted_tokens > 0) == (policy != "off")
+        rig.assert_nothing_leaked()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_does_what_it_says_with_drafts_or_none(
+    model, target, drafter, name, device, monkeypatch
+):
+    monkeypatch.setattr(penalties, "SLICE", 200)
+    expected = [reference(model, prompt, 30, **OPTIONS[name]) for prompt in PROMPTS]
+    untouched = greedy_answer(model, PROMPTS[1], 30)
+    assert expected[1] != untouched
+    for rig, _ in rigs(target, drafter, device):
+        bystander = rig.submit(PROMPTS[1], 30)
+        requests = [rig.submit(prompt, 30, **OPTIONS[name]) for prompt in PROMPTS]
+        rig.finish(limit=400_000)
+        assert [rig.tokens(request) for request in requests] == expected
+        assert rig.tokens(bystander) == untouched
+
+
+def test_sampling_with_every_option_is_the_same_with_drafts(target, drafter):
+    options = OPTIONS["all penalties"] | {"min_tokens": 9, "stop_tokens": [9]}
+    options["sampling"] = Sampling(0.8, 40, 0.95, 0.01, key=3)
+    first, *others = (rig.answers(PROMPTS, 40, **options) for rig, _ in rigs(target, drafter))
+    assert others == [first] * 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_logprobs_of_prompt_and_answer_are_the_models_own(
+    model, target, drafter, device, monkeypatch
+):
+    monkeypatch.setattr(logprobs, "SLICE", 7)
+    options = {"logprobs": 3, "score_prompt": True} | OPTIONS["all penalties"]
+    for rig, engine in rigs(target, drafter, device):
+        for _ in range(2):  # the second time, the prompts are in the prefix cache
+            rig.submit(PROMPTS[0], 70)
+            requests = [rig.submit(prompt, 60, **options) for prompt in PROMPTS]
+            rig.finish(limit=400_000)
+        assert engine.stats.preemptions > 0
+        for prompt, request in zip(PROMPTS, requests, strict=True):
+            outputs, tokens = rig.outputs[request], torch.tensor(prompt + rig.tokens(request))
+            scores = outputs[0].start.scores + [s for output in outputs for s in output.scores]
+            every = model(tokens[None]).logits[0, :-1].detach().log_softmax(1)
+            own, top = every.gather(1, tokens[1:, None])[:, 0], every.topk(3)
+            assert [score.logprob for score in scores] == pytest.approx(own.tolist(), abs=1e-3)
+            assert [score.top_tokens for score in scores] == top.indices.tolist()
+            found = torch.tensor([score.top_logprobs for score in scores])
+            assert torch.allclose(found, top.values, atol=1e-3)
