@@ -13,12 +13,12 @@ from spectre.api.prompts import Prompter, model_defaults
 from spectre.api.schemas import ChatRequest, CompletionRequest
 from spectre.api.shapes import choice_of
 from spectre.api.transcript import transcripts_of
-from spectre.commands import Penalties, Ready
+from spectre.commands import Output, Penalties, Ready
 from spectre.errors import SetupError
 from spectre.settings import Settings
-from tests.support.models import VOCAB, checkpoint_of
+from tests.support.models import EOS, VOCAB, checkpoint_of
 from tests.support.rig import BASE, Rig
-from tests.support.taught import TOOLS, taught_model, tokenizer_for
+from tests.support.taught import ADD, SAY, TOOLS, taught_model, tokenizer_for
 
 READY = Ready(4096, VOCAB)
 STRICT = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
@@ -69,6 +69,26 @@ def test_qwen_thinks_speaks_and_calls():
         "tool_calls",
     )
     assert ask(qwen, "why", tools=TOOLS, tool_choice="none") == ("So.", "Just so.", [], "stop")
+
+
+def test_one_accepted_run_across_two_calls_streams_the_same_calls(model):
+    tokenizer = tokenizer_for("qwen")
+    checkpoint = checkpoint_of(model, tokenizer=tokenizer)
+    job = prepare(checkpoint, messages=HISTORY[:1], tools=TOOLS, stream=True)
+    tokens = [*tokenizer.encode(f"{ADD}\n{SAY}"), EOS]
+    for cut in range(1, len(tokens)):
+        transcript, calls = transcripts_of(job)[0][0], [{}, {}]
+        for run, finish in (tokens[:cut], None), (tokens[cut:], "stop"):
+            transcript.add(Output(0, run, len(run) - 1, finish))
+            for part in choice_of(job, transcript, transcript.take())["delta"].get(
+                "tool_calls", ()
+            ):
+                for key, text in part["function"].items():
+                    calls[part["index"]][key] = calls[part["index"]].get(key, "") + text
+        assert calls == [
+            {"name": "add", "arguments": '{"x": 1}'},
+            {"name": "say", "arguments": '{"it": "}é\\""}'},
+        ]
 
 
 def test_tags_marked_as_special_tokens_are_still_seen():

@@ -221,7 +221,7 @@ def _tool_choice(given: Any) -> Any:
     return given
 
 
-Messages = Annotated[list[Message], Field(max_length=limits.MESSAGES, fail_fast=True)]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
 
 
 class Conversation(Body):

@@ -36,8 +36,6 @@ class ChatTemplate:
     def render(self, messages: list[Message], tools: list[Tool], options: Conversation) -> str:
         if not self._tokenizer.chat_template:
             raise ApiError.about("messages", "the model has no chat template; use /v1/completions")
-        if not messages:
-            raise ApiError.about("messages", "there are none")
         if taken := self._reserved.intersection(options.chat_template_kwargs):
             raise ApiError.about("chat_template_kwargs", f"{min(taken)} cannot be set here")
         turns = [_turn(index, message) for index, message in enumerate(messages)]
