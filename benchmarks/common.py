@@ -33,4 +33,4 @@ def spread(values: Iterable[float], digits: int = 2) -> str:
 
 def save(path: Path | None, results: Any) -> None:
     if path:
-        path.write_text(json.dumps({"version": 1, "results": results}, indent=1))
+        path.write_text(json.dumps({"version": 1, "results": results}))

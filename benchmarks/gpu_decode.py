@@ -1,157 +1,195 @@
-"""Planted: decoding through the whole engine on one GPU, plain and with a private drafter."""
+"""Planted: decoding through the whole engine on one GPU, with a private or a paced drafter.
+
+Each experiment is BATCH[xCONTEXT]=CASE,CASE,... and is compared with plain decoding. A case is a
+policy, then any of these:
+
+    :3      drafts              @20     a paced drafter, this many ms away (else a private one)
+    ~0.9    every position agrees by this chance      %0.1    --draft-context-keep
+    !       run once, not --repeats times
+
+Beside the policies there are `budget` (auto that always waits), `wait-or-go` (auto with one
+outcome), and `dead` (a drafter that is down).
+"""
 
 import argparse
-import copy
-import dataclasses
-import gc
+import contextlib
+import re
 import socket
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from benchmarks.common import save, spread
-from benchmarks.planted import SHAPES, Trace, planted
-from spectre.commands import Abort, Submit
-from spectre.engine.build import assemble, load_runners
+from benchmarks.gpu import Planted, measure_drafter
+from benchmarks.paced import PacedDrafter, connect
+from benchmarks.planted import SHAPES, degraded, read_trace, with_agreement
+from benchmarks.steady import Workload, run
+from spectre.bench.steady import figures
+from spectre.bench.trace import Trace
+from spectre.core.auto import Auto
+from spectre.core.compression import AUTO_KEEP
+from spectre.core.journal import WARM_UP
 from spectre.engine.engine import Engine
-from spectre.engine.warmup import warm_up
-from spectre.link.address import Tcp
-from spectre.link.resolver import Resolver
-from spectre.link.target import TargetLink
-from spectre.settings import Settings
 
-CONTEXT = 512
+ABLATIONS = {"budget": (), "wait-or-go": (1,)}
+# By the share of the prompt that is kept: rag and summarization together, from `compression`.
+AGREEMENT = {1.0: 0.735, AUTO_KEEP: 0.695, 0.1: 0.518}
+_CASE = re.compile(r"([a-z-]+)(?::(\d+))?(?:@([\d.]+))?(?:~([\d.]+))?(?:%([\d.]+|auto))?(!)?")
 
 
-class Run(NamedTuple):
-    decode: float  # tokens a second, over the steps that had no prefill
-    overall: float  # over all steps
-    round_ms: float
-    length: float  # tokens a request commits in a round
+class Case(NamedTuple):
+    policy: str
+    depth: int | None
+    round_trip: float | None
+    agreement: float | None
+    keep: str | None
+    once: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        if not (match := _CASE.fullmatch(text)):
+            raise SystemExit(f"{text!r} is not a case")
+        policy, depth, ms, agreement, keep, once = match.groups()
+        round_trip, agreement = ms and float(ms) / 1000, agreement and float(agreement)
+        return cls(policy, depth and int(depth), round_trip, agreement, keep, bool(once))
+
+    def trace(self, recorded: Trace, *, cut: bool = False) -> Trace:
+        if self.keep:
+            auto = AUTO_KEEP if cut else 1.0
+            return degraded(recorded, AGREEMENT[auto if self.keep == "auto" else float(self.keep)])
+        return recorded if self.agreement is None else with_agreement(recorded, self.agreement)
+
+    def ablate(self, engine: Engine) -> None:
+        if self.policy in ABLATIONS:
+            kind = type("Ablated", (Auto,), {"outcomes": ABLATIONS[self.policy]})
+            engine.borrower.policy = kind(engine.borrower.policy.depth, engine.borrower.cost)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        policy = "auto" if self.policy in (*ABLATIONS, "dead") else self.policy
+        keep = self.keep or "auto"
+        return {"policy": policy, "num_speculative_tokens": self.depth, "draft_context_keep": keep}
 
 
-def run(engine: Engine, trace: Trace, batch: int, first: int, requests: int, answer: int) -> Run:
-    """Keeps `batch` requests running, and measures until `requests` of them have finished."""
-    issued, last = first, {}
+class Bench:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.paced, self.trace = PacedDrafter(), read_trace(args.trace)
+        self.planted = Planted(self.trace, args.target, args.drafter)
+        self.times = None
+        if args.drafter:
+            curve = self.planted.draft_cost.measured
+            self.times, error = measure_drafter(self.planted.draft_runner, curve)
+            print(f"The paced drafter's times fit the real one's within {error:.1%}", flush=True)
+        self._unused = socket.socket()
+        self._unused.bind(("127.0.0.1", 0))  # it never listens, so every connection is refused
 
-    def submit(tokens: int) -> None:
-        nonlocal issued
-        prompt = trace.prompt(issued, CONTEXT + answer // 2 - tokens)
-        engine.obey(Submit(issued, prompt, tokens, ignore_eos=True))
-        last[issued] = prompt[-1]
-        issued += 1
+    def engine(self, case: Case) -> Engine:
+        address = None if case.round_trip is None else self.paced.address
+        if case.policy == "dead":
+            address = f"tcp://127.0.0.1:{self._unused.getsockname()[1]}"
+        drafters = (address,) if address else ()
+        private = not address and case.policy != "off"
+        engine = self.planted.engine(private=private, drafter=drafters, **case.settings)
+        case.ablate(engine)
+        if address:
+            connect(engine, address)
+        return engine
 
-    # The first ones start part-way through their answers, as in a server that has been running.
-    for index in range(batch):
-        submit(answer * (index + 1) // batch)
-    started, finished, measuring = set(), 0, False
-    rounds: list[tuple[float, int, int, bool]] = []
-    then = time.perf_counter()
-    while finished < requests:
-        engine.step()
-        if not engine.has_outputs:
-            continue
-        report = engine.report()
-        msgspec.msgpack.encode(report)  # as the engine's process does
-        now, outputs = time.perf_counter(), report.outputs
-        prefill = any(output.id not in started for output in outputs)
-        if measuring:
-            tokens = sum(len(output.tokens) for output in outputs)
-            rounds.append((now - then, tokens, len(outputs), prefill))
-        for output in outputs:
-            started.add(output.id)
-            expected = (last[output.id] + len(output.tokens)) % len(trace)
-            last[output.id] = output.tokens[-1]
-            if last[output.id] != expected:
-                raise RuntimeError("The answer left the trace")
-            if output.finish:
-                del last[output.id]
-                finished += measuring
-                submit(answer)
-        measuring = measuring or len(started) >= batch
-        then = now
-    for key in last:
-        engine.obey(Abort(key))
-    while engine.step() == 0:
-        pass
-    seconds, tokens, rows, _ = map(sum, zip(*(r for r in rounds if not r[3]), strict=True))
-    all_seconds, all_tokens, *_ = map(sum, zip(*rounds, strict=True))
-    steps = sum(not prefill for *_, prefill in rounds)
-    return Run(tokens / seconds, all_tokens / all_seconds, 1000 * seconds / steps, tokens / rows)
+    @contextlib.contextmanager
+    def drafter(self, case: Case, trace: Trace) -> Iterator[None]:
+        if case.round_trip is not None:
+            with self.paced.lending(self.times, trace, case.round_trip):
+                yield
+            return
+        if case.policy not in ("off", "dead"):
+            self.planted.replant(trace)
+        yield
+
+    def experiment(self, work: Workload, names: list[str], repeats: int) -> dict[str, list[dict]]:
+        cases = {name: Case.parse(name) for name in ["off", *names]}
+        engines = {name: self.engine(case) for name, case in cases.items()}
+        traces = {name: case.trace(self.trace) for name, case in cases.items()}
+        runs: dict[str, list[dict]] = {name: [] for name in cases}
+        for repeat in range(repeats):
+            for name, case in cases.items():
+                if case.once and repeat:
+                    continue
+                engine, drafting = engines[name], case.policy not in ("off", "dead")
+                if case.keep == "auto":  # the agreement to plant depends on what it will keep
+                    traces[name] = case.trace(self.trace, cut=self._cuts(case, engine, work))
+                with self.drafter(case, traces[name]):
+                    rounds = run(engine, self.trace, work, repeat * 1000, drafting=drafting)
+                lent = self.paced.rounds[:: len(self.paced.rounds) // 400 + 1]
+                choices = engine.borrower and engine.borrower.choices
+                result = {
+                    "rounds": rounds,
+                    "choices": choices,
+                    "agreement": (traces[name].rank == 0).mean().item(),
+                }
+                result["lent"] = [
+                    each for each in lent if each.mode != WARM_UP and case.round_trip is not None
+                ]
+                runs[name].append(result | figures(rounds)._asdict())
+        for engine in engines.values():
+            engine.close()
+        return runs
+
+    def _cuts(self, case: Case, engine: Engine, work: Workload) -> bool:
+        if work.prompt <= 1024:
+            return False
+        if not hasattr(engine, "cuts"):
+            cuts, close = [], engine.borrower.roster.close
+            engine.borrower.roster.close = lambda s: (cuts.append(s.cut.dropped > 0), close(s))
+            with self.drafter(case, case.trace(self.trace)):
+                run(engine, self.trace, work, 0)
+            engine.cuts = statistics.mean(cuts[-work.batch :]) > 0.5
+        return engine.cuts
+
+
+def show(label: str, runs: dict[str, list[dict]]) -> None:
+    for name, own in runs.items():
+        pairs = [(each, runs["off"][index]) for index, each in enumerate(own)]
+        mean = {
+            key: statistics.mean(each[key] for each in own)
+            for key in ("length", "rollback", "idle")
+        }
+        choices = own[-1]["choices"]
+        print(
+            f"{label} {name}: {spread((a['decode'] / b['decode'] for a, b in pairs), 3)}, "
+            f"with prefill {statistics.median(a['overall'] / b['overall'] for a, b in pairs):.2f}, "
+            f"{statistics.median(each['round_ms'] for each in own):.2f} ms, "
+            + " ".join(f"{key} {value:.3f}" for key, value in mean.items()),
+            *([choices.plan, *choices.chosen.values()] if choices else []),
+            flush=True,
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path, help="JSONL with `rank` and `confidence` lists")
-    parser.add_argument("--target", choices=SHAPES, default="32B")
-    parser.add_argument("--drafter", choices=SHAPES)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
-    parser.add_argument(
-        "--policies",
-        nargs="*",
-        default=[],
-        help="NAME, NAME:DRAFTS, or dead for a drafter that is down",
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
+    parser.add_argument("trace", type=Path, help="JSONL with `rank` and `confidence` lists")
+    parser.add_argument("experiments", nargs="+")
+    parser.add_argument("--target", choices=SHAPES, default="32B")
+    parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--requests", type=int, default=12, help="measured in a run, at least")
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
-
-    trace = Trace.read(args.trace)
-    target = planted(args.target, trace)
-    draft = planted(args.drafter, trace, drafter=True) if args.drafter else None
-    base = Settings(
-        args.target, draft_model=args.drafter, max_model_len=1024, enable_prefix_caching=False
-    )
-    runner, draft_runner = load_runners(base, target, draft)
-    cost, private = warm_up(runner, graphs=True), None
-    if draft and draft_runner:
-        warm_up(draft_runner, graphs=True)
-        private = draft, draft_runner
-    gc.freeze()
-
-    def engine_for(policy: str) -> Engine:
-        if policy == "dead":
-            engine = assemble(dataclasses.replace(base, drafter=("dead",)), target, runner, cost)
-            nobody = Resolver([Tcp("127.0.0.1", unused.getsockname()[1])])
-            engine.links.append(TargetLink(engine.borrower, nobody, None))
-            return engine
-        name, _, depth = policy.partition(":")
-        drafts = int(depth) if depth else None
-        settings = dataclasses.replace(base, policy=name, num_speculative_tokens=drafts)
-        return assemble(settings, target, runner, copy.deepcopy(cost), private)
-
-    unused = socket.socket()
-    unused.bind(("127.0.0.1", 0))  # it never listens, so every connection is refused
-
-    results: dict[str, dict[str, list[Run]]] = {}
-    for batch in args.batches:
-        runs = results[str(batch)] = {policy: [] for policy in ["off", *args.policies]}
-        # Short answers at batch 1, so that a few seconds visit many parts of the trace.
-        answer, requests = (64, args.requests) if batch == 1 else (256, max(batch, args.requests))
-        engines = {policy: engine_for(policy) for policy in runs}
-        for repeat in range(args.repeats):
-            for policy, own in runs.items():
-                # Plain decoding does not depend on the trace, so a shorter run will do.
-                count = max(requests // 3, 1) if policy in ("off", "dead") else requests
-                own.append(run(engines[policy], trace, batch, repeat * 2 * requests, count, answer))
-        for engine in engines.values():
-            engine.close()
-        for policy, own in runs.items():
-            pairs = list(zip(own, runs["off"], strict=True))
-            print(
-                f"{args.target} batch {batch} {policy}: "
-                f"round {spread(r.round_ms for r in own)} ms, "
-                f"{statistics.median(r.decode for r in own):.0f} tokens/s, "
-                f"length {statistics.mean(r.length for r in own):.2f}, "
-                f"speed-up {spread((r.decode / plain.decode for r, plain in pairs), 3)}, "
-                f"with prefill {spread(r.overall / plain.overall for r, plain in pairs)}",
-                flush=True,
-            )
-    save(args.out, results)
+    bench, began = Bench(args), time.monotonic()
+    results = {"target": bench.planted.cost.measured, "drafter": bench.times, "experiments": []}
+    for experiment in args.experiments:
+        label, _, names = experiment.partition("=")
+        work = Workload(*map(int, label.split("x")))
+        runs = bench.experiment(work, names.split(",") if names else [], args.repeats)
+        show(label, runs)
+        print(f"({time.monotonic() - began:.0f} s)")
+        results["experiments"].append({"workload": work, "runs": runs})
+        save(args.out, msgspec.to_builtins(results))
+    bench.paced.close()
 
 
 if __name__ == "__main__":

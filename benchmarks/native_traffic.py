@@ -2,24 +2,39 @@
 
 import argparse
 import asyncio
-import json
 import multiprocessing
 import random
 import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
-from benchmarks import paced_target
 from benchmarks.common import save, spread
-from benchmarks.planted import SHAPES, Trace, planted
+from benchmarks.paced import paced_target
+from benchmarks.planted import SHAPES, planted, read_trace
+from benchmarks.steady import Workload, run
+from spectre.bench.profile import load_profile
+from spectre.bench.steady import Figures, figures
+from spectre.bench.trace import Trace
 from spectre.client import EngineClient, start_engine
 from spectre.commands import Submit
+from spectre.engine.engine import Engine
 from spectre.settings import Settings
 
 TOKENS = 256
+
+
+@cache
+def _target(settings: Settings, profile: str, trace: Path) -> tuple[Engine, Trace]:
+    ring = read_trace(trace)
+    return paced_target(settings, load_profile(profile).target, ring), ring
+
+
+def run_target(settings: Settings, args: argparse.Namespace, first: int, tokens: int) -> Figures:
+    engine, trace = _target(settings, args.profile, args.trace)
+    return figures(run(engine, trace, Workload(args.batch), first, tokens=tokens))
 
 
 async def native_load(
@@ -59,29 +74,29 @@ async def native_load(
 
 
 async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[str, float]]]:
-    trace = Trace.read(args.trace)
+    trace = read_trace(args.trace)
     checkpoint = planted(args.drafter, trace, drafter=True)
-    by_width = json.loads(args.step_times.read_text())["step_ms"]["32B"][str(args.batch)]
-    verify_ms = {int(width) * args.batch: ms for width, ms in by_width.items()}
-    target = Settings("paced 32B", drafter=(link,), policy=args.policy)
-    paced = partial(paced_target.run, target, checkpoint.hello, trace, verify_ms, args.batch)
+    target = Settings("paced 32B", drafter=(link,), policy=args.policy, enable_prefix_caching=False)
+    paced = partial(run_target, target, args)
     # Runs repeat their prompts, so a prefix cache would spare the later ones their prefill.
     settings = Settings(args.drafter, lend=link, max_model_len=1024, enable_prefix_caching=False)
     results: dict[str, list[dict[str, float]]] = {str(rate): [] for rate in [0, *args.rates]}
     loop = asyncio.get_running_loop()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        warm = loop.run_in_executor(pool, paced, 0, 1)
+        started = loop.run_in_executor(pool, read_trace, args.trace)
         async with start_engine(settings, checkpoint) as engine:
-            await warm
+            await started
+            await loop.run_in_executor(pool, paced, 0, args.tokens // 4)
             for repeat in range(args.repeats):
                 for rate in [0, *args.rates]:
-                    running = loop.run_in_executor(pool, paced, 100 * repeat, args.rounds)
+                    running = loop.run_in_executor(pool, paced, 1000 * repeat, args.tokens)
                     began = time.perf_counter()
                     lending = await native_load(engine, trace, rate, repeat, running)
                     same_time = time.perf_counter() - began
-                    pause = asyncio.ensure_future(asyncio.sleep(same_time if rate else 0))
+                    pause = asyncio.ensure_future(asyncio.sleep(same_time / 2 if rate else 0))
                     alone = await native_load(engine, trace, rate, repeat, pause)
                     row = running.result()._asdict()
+                    row["tokens_per_second"] = row.pop("decode")
                     row["lending_ms"], row["lending_first_ms"] = lending
                     row["alone_ms"], row["alone_first_ms"] = alone
                     results[str(rate)].append(row)
@@ -91,12 +106,12 @@ async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="JSONL with `rank` and `confidence` lists")
-    parser.add_argument("step_times", type=Path, help="JSON: step_ms[model][batch][tokens each]")
+    parser.add_argument("--profile", default="qwen3-32b-h200", help="gives the target's times")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
-    parser.add_argument("--policy", default="hybrid", help="the paper's, by default")
+    parser.add_argument("--policy", default="auto")
     parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--rates", type=int, nargs="+", default=[2, 4, 8, 32, 64, 128])
-    parser.add_argument("--rounds", type=int, default=130)
+    parser.add_argument("--rates", type=int, nargs="+", default=[2, 8, 32, 64, 128])
+    parser.add_argument("--tokens", type=int, default=8000, help="that the target commits in a run")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()

@@ -1,26 +1,24 @@
 """Random weights in Qwen3's shapes, with a real pair's agreement planted in them.
 
-Token i stands for position i of a recorded trace, joined in a ring. The target's head maps i to
-i+1. The drafter's offers four candidates, with i+1 at its recorded rank and spare ids in the
-other places. The engine is unmodified: it does all of its work, and meets real agreement.
+The target's head maps token i of a `Trace` to i+1, and the drafter's to its four candidates. The
+engine is unmodified: it does all of its work, and meets real agreement.
 """
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from tokenizers import Tokenizer, models
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Qwen3Config
 
 from benchmarks.common import read_jsonl
+from spectre.bench.trace import Trace
 from spectre.checkpoint import Checkpoint
+from spectre.core.outcomes import CANDIDATES
 
 # Layers, hidden size, inner size, query heads. "tiny" is for trying a script on a CPU.
 SHAPES = {
@@ -29,51 +27,45 @@ SHAPES = {
     "0.6B": (28, 1024, 3072, 16),
     "tiny": (1, 256, 64, 8),
 }
-KV_HEADS, HEAD, VOCAB, CANDIDATES = 8, 128, 151_936, 4
-GOLDEN = (math.sqrt(5) - 1) / 2
+KV_HEADS, HEAD, VOCAB = 8, 128, 151_936
 
 
-@dataclass(frozen=True)
-class Trace:
-    rank: NDArray[np.int64]
-    confidence: NDArray[np.float64]
+def read_trace(path: Path) -> Trace:
+    rows = read_jsonl(path)
+    return Trace(*(np.concatenate([row[key] for row in rows]) for key in ("rank", "confidence")))
 
-    @classmethod
-    def read(cls, path: Path) -> "Trace":
-        rows = read_jsonl(path)
-        return cls(*(np.concatenate([row[key] for row in rows]) for key in ("rank", "confidence")))
 
-    def __len__(self) -> int:
-        return len(self.rank)
+def with_agreement(trace: Trace, agreement: float) -> Trace:
+    """A ring of the same length, in which each position agrees by the same chance."""
+    rng = np.random.default_rng(0)
+    misses = rng.choice(trace.rank[trace.rank > 0], len(trace))
+    rank = np.where(rng.random(len(trace)) < agreement, 0, misses if agreement else 99)
+    return Trace(rank, np.full(len(trace), agreement) if agreement else trace.confidence)
 
-    def prompt(self, index: int, length: int) -> list[int]:
-        """The index-th request's prompt. Any run of indices spreads evenly over the ring."""
-        start = int(index * GOLDEN % 1 * len(self))
-        return [(start + offset) % len(self) for offset in range(length)]
 
-    def candidates(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """The drafter's four ids at each position, and their probabilities.
-
-        The probabilities depend on the recorded confidence alone, so they leak no oracle.
-        """
-        position, place = np.arange(len(self))[:, None], np.arange(CANDIDATES)
-        spare = len(self) + CANDIDATES * position + place
-        first = self.confidence.clip(0.02, 0.999)[:, None]
-        others = np.minimum(first * 0.8 ** place[1:], (1 - first) * np.array([0.45, 0.2, 0.1]))
-        return np.where(self.rank[:, None] == place, position, spare), np.hstack([first, others])
+def degraded(trace: Trace, agreement: float) -> Trace:
+    """The same ring with more misses, where the drafter was least sure and with less confidence."""
+    power = np.arange(1, 40, 0.01)
+    agreeing = trace.confidence[trace.rank == 0].clip(0, 0.97)
+    kept = (agreeing ** (power[:, None] - 1)).sum(axis=1) / len(trace)
+    survives = trace.confidence.clip(0, 0.97) ** (power[np.abs(kept - agreement).argmin()] - 1)
+    rng = np.random.default_rng(0)
+    misses = rng.choice(trace.rank[trace.rank > 0], len(trace))
+    lost = (trace.rank == 0) & (rng.random(len(trace)) > survives)
+    return Trace(np.where(lost, misses, trace.rank), trace.confidence * survives)
 
 
 def planted(shape: str, trace: Trace, *, drafter: bool = False) -> Checkpoint:
     layers, hidden, inner, heads = SHAPES[shape]
     config = Qwen3Config(
-        vocab_size=VOCAB if shape != "tiny" else len(trace) * (CANDIDATES + 1),
+        vocab_size=VOCAB if shape != "tiny" else trace.vocab_size,
         hidden_size=hidden,
         intermediate_size=inner,
         num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=KV_HEADS,
         head_dim=HEAD,
-        max_position_embeddings=16_384,
+        max_position_embeddings=40_960,
         tie_word_embeddings=False,
         dtype="bfloat16",
     )
@@ -125,7 +117,7 @@ def _ends(
     before = embedding[:ring].roll(1, 0)
     if drafter:
         # A spare id is close to the token that it displaces, so a miss leaves no less confidence.
-        spares = embedding[ring : ring * (CANDIDATES + 1)]
+        spares = embedding[ring : trace.vocab_size]
         spares[:] = F.normalize(embedding[:ring].repeat_interleave(CANDIDATES, 0) + 0.05 * spares)
         ids, chances = (torch.from_numpy(array).to(device) for array in trace.candidates())
         # All other ids have logits near 0, and share the probability that is left.

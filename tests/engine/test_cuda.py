@@ -7,6 +7,9 @@ import pytest
 import torch
 
 from spectre.core.messages import Sampling
+from spectre.engine.build import load_runners
+from spectre.engine.pages import PagePool
+from spectre.engine.sequence import Row, Sequence
 from tests.support.models import (
     blurred,
     checkpoint_of,
@@ -35,10 +38,36 @@ def test_graphs_eager_runs_and_transformers_agree():
     on_cpu.add("target", target)
     sampled = on_cpu.answers(prompts, 60, sampling=sampling, logit_bias={5: 2.0})
     greedy = [greedy_answer(model, prompt, 60) for prompt in prompts]
-    for eager, policy in [(True, "hybrid"), (False, "off"), (False, "ordinary"), (False, "hybrid")]:
+    for eager, policy in [(True, "hybrid"), (False, "off"), (False, "ordinary"), (False, "auto")]:
         rig = Rig(base=CUDA)
         engine = rig.add("target", target, draft=draft, policy=policy, enforce_eager=eager)
         assert finish_slowly(rig, prompts) == greedy
         assert finish_slowly(rig, prompts, sampling=sampling, logit_bias={5: 2.0}) == sampled
         assert (engine.stats.accepted_tokens > 0) == (policy != "off")
         rig.assert_nothing_leaked()
+
+
+def test_a_relay_of_fused_kernels_matches_the_library_products():
+    """In a graph and in a chain, where a kernel that read too early would show."""
+    shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
+    model = random_model(
+        "qwen3", head_dim=128, initializer_range=0.02, num_hidden_layers=4, **shape
+    )
+    settings = dataclasses.replace(
+        CUDA, dtype="bfloat16", max_num_seqs=16, max_num_batched_tokens=16
+    )
+    runners = [load_runners(settings, checkpoint_of(model))[0] for _ in range(2)]
+    runners[1].model.ops.fused_tokens = 0
+    runners[0].capture()
+    for batch in (1, 3, 8, 16):
+        results = []
+        for runner in [runners[0]] * 10 + [runners[1]]:
+            pool, rows = PagePool(runner.capacity.pages, batch, caching=False), []
+            for index in range(batch):
+                sequence = Sequence([index], Sampling(), 0, b"")
+                assert pool.admit(sequence)
+                rows.append(Row(sequence, 0, 1, 1))
+            results.append(runner.collect(runner.launch(rows, None, 12))[0])
+        *fused, library = results
+        assert all((each.result == fused[0].result).all() for each in fused)
+        assert fused[0].confidences[:batch] == pytest.approx(library.confidences[:batch], rel=0.05)

@@ -8,6 +8,7 @@ import torch
 
 from spectre.core import noise
 from spectre.core.messages import Sampling
+from spectre.core.outcomes import CANDIDATES
 from spectre.engine.kernels.plain import TorchOps
 from spectre.engine.weights import Dimensions, Linear
 from tests.support.steps import (
@@ -23,7 +24,7 @@ from tests.support.steps import (
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from spectre.engine.kernels.cuda import TritonOps  # noqa: E402
+from spectre.engine.kernels.cuda import FUSED_TOKENS, TritonOps  # noqa: E402
 from spectre.engine.kernels.sampling import uniform  # noqa: E402
 
 GPU = DEVICE.type == "cuda"
@@ -34,6 +35,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 if GPU:
     STEPS["long prefill"] = [(100, 1000, None), (511, 1, None)]
+    STEPS["crowd of decodes"] = [(5 * row, 1, None) for row in range(150)]
     STEPS["crowd"] = [(5 * row, 1 + row % 4, None) for row in range(150)]
 
 
@@ -58,12 +60,13 @@ def test_attention_matches_torch(step, heads, kv_heads, head, window, normed, dt
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
-@pytest.mark.parametrize("tokens", [1, 5, 32, 70])
+@pytest.mark.parametrize("tokens", [1, 5, 16, 70])
 @pytest.mark.parametrize("biased", [False, True])
 def test_norms_gates_and_residuals_match_torch(tokens, dtype, biased):
     torch.manual_seed(0)
     size = Dimensions(1, 192, 1088, 2, 2, 16, 8, WINDOW, 1e-5)
     ops, plain = TritonOps(size, DEVICE, dtype), TorchOps(size)
+    ops.fused_tokens = FUSED_TOKENS * (dtype is HALF)
     x, norm = random_tensor(tokens, 192, dtype=dtype), random_tensor(192, dtype=dtype)
     inner = random_tensor(tokens, 1088, dtype=dtype)
 
@@ -103,10 +106,16 @@ def test_sampling_matches_the_host(dtype):
     expected = TorchOps(size).sample(logits, picks, batch, plain_tables).cpu()
     got = ops.sample(logits, picks, batch, tables).cpu()
     assert torch.equal(got[:2], expected[:2])
-    assert got[1, 0] == 1
-    assert not got[1].all()
+    assert got[0, 0] == 1
+    assert not got[0].all()
     assert torch.equal(tables.tokens, plain_tables.tokens)
-    assert torch.allclose(got[2].view(torch.float32), expected[2].view(torch.float32), atol=1e-3)
+    shares, expected_shares = (
+        each[1 + CANDIDATES :].view(torch.float32) for each in (got, expected)
+    )
+    assert torch.allclose(shares[0], expected_shares[0], atol=1e-3)
+    # A runner-up is lost when one thread saw a better one too.
+    assert torch.isclose(shares, expected_shares, atol=1e-3).float().mean() > 0.98
+    assert (got[2] == expected[2])[expected_shares[1] > 1e-3].float().mean() > 0.95
 
 
 def test_logits_that_are_not_numbers_still_give_a_token():
@@ -116,7 +125,7 @@ def test_logits_that_are_not_numbers_still_give_a_token():
         batch, tables, _, picks = make_step([(9, 1, None)] * 2, ops, 0, samplings)
         for value in (torch.nan, -torch.inf, torch.inf):
             logits = torch.full((2, 700), value, device=DEVICE)
-            assert all(0 <= token < 700 for token in ops.sample(logits, picks, batch, tables)[0])
+            assert all(0 <= token < 700 for token in ops.sample(logits, picks, batch, tables)[1])
 
 
 @triton.jit

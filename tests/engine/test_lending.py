@@ -18,15 +18,15 @@ CHUNK = LENDING_CHUNK["cpu"]
 class Lent:
     """A drafter with scripted targets, that records (is native, size) for each step's rows."""
 
-    def __init__(self, checkpoint, **options):
-        self.rig, self.steps, self._round = Rig(), [], 0
+    def __init__(self, checkpoint, lagging=False, **options):
+        self.rig, self.steps, self._round = Rig(lagging=lagging), [], 0
         trust = {"one": "key", "twin": "key", "other": "other key"}
         self.engine = self.rig.add("drafter", checkpoint, lend="memory", trust=trust, **options)
         launch = self.engine.runner.launch
 
-        def recording(rows, adjust):
+        def recording(rows, *more):
             self.steps.append([(row.sequence.salt == b"native", row.size) for row in rows])
-            return launch(rows, adjust)
+            return launch(rows, *more)
 
         self.engine.runner.launch = recording
         for peer in trust:
@@ -69,6 +69,41 @@ def test_drafting_ahead_guesses_the_bonus_token_too(model, target):
     guess, *drafts = greedy_answer(model, [*LONG[:10], 5, 6], 4)
     [branch] = lent.heard("replies")[0].branches
     assert (branch.start, branch.assumed, branch.drafts) == (10, [5, 6, guess], drafts)
+
+
+@pytest.mark.parametrize("lagging", [False, True])
+@pytest.mark.parametrize(("outcomes", "depth"), [(2, 1), (5, 3), (16, 8), (16, 16)])
+def test_each_branch_is_what_the_drafter_would_say_after_its_outcome(
+    model, target, outcomes, depth, lagging
+):
+    lent, committed = Lent(target, lagging), LONG[:30]
+    lent.ask(1, committed)
+    new = []
+    for wrong in (0, 1, 0):  # the later jobs start from the KV that branches have left
+        pending = greedy_answer(model, committed + new, 3)
+        pending[2] ^= wrong
+        lent.ask(1, new, depth, len(committed), pending=pending, outcomes=outcomes)
+        committed = committed + new
+        lent.run(80)
+        branches = lent.heard("replies")[-1].branches
+        assert 1 < len(branches) <= outcomes
+        assert len({tuple(branch.assumed) for branch in branches}) == len(branches)
+        for branch in branches:
+            *accepted, token = branch.assumed
+            assert [*accepted, token] != pending[: len(branch.assumed)]
+            assert accepted == pending[: len(accepted)]
+            assert branch.drafts == greedy_answer(model, committed + branch.assumed, depth)
+            assert len(branch.confidences) == depth
+        new = branches[-1].assumed
+    lent.rig.assert_nothing_leaked()
+
+
+def test_branches_shrink_to_one_while_native_requests_wait(target):
+    lent = Lent(target, fairness_interval=100)
+    lent.ask(1, LONG[:10], depth=2, pending=[5, 6], outcomes=8)
+    lent.rig.submit(LONG, 1, "drafter")
+    lent.run(3)
+    assert len(lent.heard("replies")[0].branches) == 1
 
 
 def test_drafts_go_first_decodes_ride_and_prefill_gets_its_turn(target):

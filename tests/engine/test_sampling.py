@@ -39,7 +39,7 @@ def test_a_draw_is_the_gumbel_max_of_what_transformers_keeps(filters):
     logits = 2 * torch.randn(300, 500)
     for index, (row, kept) in enumerate(zip(logits, warped(logits, *filters), strict=True)):
         expected = (kept.numpy() + gumbel(9, index, np.arange(500))).argmax()
-        assert draw(row.numpy(), *filters, 9, index)[0] == expected
+        assert draw(row.numpy(), *filters, 9, index)[0][0] == expected
 
 
 @pytest.mark.parametrize("filters", FILTERS[:3])

@@ -23,10 +23,10 @@ class LaggingRunner:
 
     def __init__(self, runner, rng):
         self._runner, self._rng = runner, rng
-        self.model, self.capacity = runner.model, runner.capacity
+        self.capacity, self.vocab_size = runner.capacity, runner.vocab_size
 
-    def launch(self, rows, adjust=None):
-        ticket = self._runner.launch(rows, adjust)
+    def launch(self, rows, hooks=None, steps=1):
+        ticket = self._runner.launch(rows, hooks, steps)
         return _LaggingTicket(ticket, self._rng)
 
     def collect(self, lagging):

@@ -37,7 +37,7 @@ def make_step(spans, ops, padding=0, samplings=None):
         sequence = Sequence([lane % 7] * (start + size + 1), sampling, 3, b"", lane, pages)
         rows.append(Row(sequence, start, size, size, None, tree))
     tokens = sum(row.size for row in rows) + padding
-    shape = batches.Shape(tokens, ops.tile(tokens))
+    shape = batches.Shape(tokens, ops.tile(tokens, single=all(row.size == 1 for row in rows)))
     described, picks = batches.describe(rows, shape, tables.padding_lane, ops.workers)
     places, values = tables.changes(rows)
     tables.all.view(-1)[places] = torch.tensor(values, dtype=torch.int32, device=DEVICE)
@@ -46,9 +46,10 @@ def make_step(spans, ops, padding=0, samplings=None):
 
 
 # Three branches, two tokens deep, that leave a trunk of 72 tokens at different points.
-BRANCHES = Tree(positions=[71, 72, 73], visible=[70, 71, 72], masks=[0b1001] * 3)
+BRANCHES = Tree(visible=[70, 71, 72], step=1)
 STEPS = {
     "decode": [(130, 1, None), (0, 1, None), (15, 1, None), (16, 1, None)],
+    "wide tree": [(40 + 15 * 13, 13, Tree(list(range(28, 41)), 15))],
     "split": [(700, 4, None)],
     "ragged": [(63, 4, None), (0, 37, None), (200, 2, None), (75, 3, BRANCHES), (20, 11, None)],
 }

@@ -1,8 +1,8 @@
 """The policy that maximises expected committed tokens a second, from measured costs.
 
 It verifies the likeliest drafts of the batch while one more pays for its time, waits for a
-repair only as deep as pays, drafts ahead only where that beats waiting, and rests when plain
-decoding is as fast.
+repair only as deep as pays, has drafts made ahead for as many outcomes as pay, and rests when
+plain decoding is as fast.
 """
 
 import logging
@@ -12,150 +12,239 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spectre.core.chances import BIN_CHANCES, BINS, Chances, Floats
+from spectre.core.chances import Chances
 from spectre.core.estimates import CostCurve, Estimate
+from spectre.core.journal import Choices
 from spectre.core.messages import Branch
-from spectre.core.policies import Outlook, Policy, Verdict
+from spectre.core.plans import NO_OVERLAP, Planner, some_depths
+from spectre.core.policies import NOT_AHEAD, Ahead, Job, Outlook, Policy, Verdict
 
 log = logging.getLogger(__name__)
 
-REVIEW_ROUNDS = 4
-ALONE_EVERY = 32
+# Plans are compared this often: sooner at first, and when the batch has changed.
+REVIEW_ROUNDS, SETTLED_REVIEW_ROUNDS = 4, 12
+LEARN_FROM = 32  # requests of a round
+# Only a round with no drafting beside it shows what that drafting costs. They grow rarer.
+FIRST_ALONE, LAST_ALONE = 6, 400
 # Speculating has small costs that are not modelled, so a narrow win is no reason to go on.
-REST_BELOW, WAKE_ABOVE = 1.03, 1.10
+REST_BELOW, WAKE_ABOVE = 1.02, 1.06
+AHEAD_MARGIN = 1.02
 # Estimates go stale during a rest, so one request drafts for a few rounds now and then.
 PROBE_ROUNDS = 6
 PROBE_DEPTH = 2
 PROBE_SHARE = 0.01
 MIN_REST_SECONDS = 2.0
 # While nothing is drafted ahead, its cost is slowly forgotten, so that it gets another try.
-CONTENTION_FADE = 0.998
+AHEAD_FADE = 0.001
+TIMED_PREFILL = 64  # tokens; a shorter one shows only the fixed cost of a step
 
 
-class Plan(NamedTuple):
-    tokens: float
-    seconds: float
-    depth: int  # of the repair
-
-    @property
-    def rate(self) -> float:
-        return self.tokens / self.seconds
+class _Step(NamedTuple):
+    round: int
+    batch: int
+    beside: float  # seconds of drafting that ran with it
+    excess: float  # its time, over what was expected
 
 
 class Auto(Policy):
-    def __init__(self, depth: int, cost: CostCurve) -> None:
-        super().__init__(depth)
-        self._cost = cost
-        self._chances = Chances(depth)
-        self._round_trip, self._draft_step = Estimate(), Estimate()
-        self._ahead_wait = Estimate()
-        self._unrejected = Estimate(0.05)
-        self._ahead = 0
-        self._ahead_cost = 0.0
-        self._waited = 0.0  # what a round spends beside its step, as last planned
-        self._rounds = 0
-        self._probe_left = 0
-        self._probe_at = math.inf
+    uses_late_replies = True
+    outcomes: Sequence[int] = (1, 2, 4, 8, 16)
 
-    def ahead_depth(self) -> int:
-        # Only a round with no drafting beside it shows what a step alone costs.
-        return self._ahead if self._rounds % ALONE_EVERY else 0
+    def __init__(self, depth: int, cost: CostCurve) -> None:
+        super().__init__(depth, cost)
+        self._chances = Chances(depth)
+        self._planner = Planner(depth, cost, self._chances)
+        options = [(deep, wide) for deep in some_depths(depth)[1:] for wide in self.outcomes]
+        self._options = np.array(options, np.int64).reshape(-1, 2).T
+        self._ahead, self._overlap = NOT_AHEAD, NO_OVERLAP
+        self._waited = 0.0  # for the repair of the round that is being prepared
+        self._prefill, self._answer = Estimate(), Estimate(0.1)
+        self._shared = 0.0  # how much of the drafter's time is the target's too
+        self._saving = math.inf  # seconds that drafts save on one token
+        self._rounds = self._review_at = self._reviewed_batch = self._probe_left = 0
+        self._probe_at = math.inf
+        self._alone_in = self._alone_every = FIRST_ALONE
+        self._last_step = _Step(0, 0, 0.0, 0.0)
+        self.choices = Choices("wait", "measuring")
+
+    def shares_device(self, *, overlaps: bool) -> None:
+        self._shared = 1.0
+        if not overlaps:
+            self._options = self._options[:, :0]
+
+    def worth_a_session(self, tokens: int, generated: int, room: int) -> bool:
+        """Whether the drafts to come would save more than the drafter's prefill takes."""
+        ahead = min(room, max(self._answer.mean, generated) if self._answer.samples else room)
+        return tokens * self._prefill.mean * self._shared <= ahead * self._saving
+
+    def finished(self, generated: int) -> None:
+        self._answer.add(generated)
+
+    def ahead(self) -> Ahead:
+        return self._ahead if self._alone_in > 0 else NOT_AHEAD
+
+    def expected_seconds(self, tokens: int) -> float:
+        return self.cost(tokens) + float(self._overlap.contention[0])
+
+    def timed(self, tokens: int, seconds: float, ahead: Ahead, batch: int) -> None:
+        """A change in a step's time is put down to drafting only when that starts or stops."""
+        planner, before = self._planner, self._last_step
+        beside = float(planner.working(batch, *np.array(ahead))) if ahead.depth else 0.0
+        seconds -= planner.contention.mean * beside
+        self._last_step = step = _Step(self._rounds, batch, beside, seconds - self.cost(tokens))
+        alike = step.round - before.round <= 4 and abs(batch - before.batch) <= 0.1 * batch
+        if bool(before.beside) == bool(beside) or not alike:
+            self.cost.add(tokens, seconds)
+            self._last_step = step._replace(excess=seconds - self.cost(tokens))
+            return
+        surprise = (step.excess - before.excess) / (beside - before.beside)
+        planner.contention.add(min(max(planner.contention.mean + surprise, -0.1), 1.5))
+        if planner.contention.samples > 3:
+            self._shared = max(self._shared, min(planner.contention.mean - 0.1, 1))
 
     def repair_depth(self, outlook: Outlook) -> int:
-        if self._probe_left or not self._draft_step.samples:
+        planner, missing = self._planner, np.array([outlook.rolled_back])
+        if self._probe_left or not planner.repairs.samples:
             return min(PROBE_DEPTH, self.depth)
-        held = np.zeros(BINS)
-        if outlook.offers:
-            held = self._chances.histogram(self._chances.of(outlook.offers)).sum(axis=0)
-        extra = self._ahead_cost if self._ahead else 0.0
-        return self._best(outlook.batch, held, outlook.rolled_back, extra).depth
-
-    def _best(self, batch: int, held: Floats, missing: float, extra: float) -> Plan:
-        """The best repair, given a histogram of the drafts in hand and how many have none."""
-        fresh = np.vstack([np.zeros(BINS), self._chances.forecast.cumsum(axis=0)])
-        counts = np.zeros((self.depth + 1, BINS + 1))  # [repair depth, bins verified]
-        counts[:, 1:] = held + missing * fresh
-        tokens = batch + (counts * np.append(0, BIN_CHANCES)).cumsum(axis=1)
-        depths = np.arange(self.depth + 1)
-        waits = (depths > 0) * self._round_trip.mean + depths * self._draft_step.mean
-        seconds = self._cost.smooth(batch + counts.cumsum(axis=1)) + waits[:, None] + extra
-        best = np.unravel_index((tokens / seconds).argmax(), tokens.shape)
-        return Plan(float(tokens[best]), float(seconds[best]), int(best[0]))
+        offers = outlook.offers
+        if 0 < len(offers) < LEARN_FROM // 2:
+            held = self._chances.histogram(self._chances.of(offers)).sum(axis=0)
+        else:  # so many are as good as the forecast
+            held = len(offers) * self._chances.drafted[self._ahead.depth]
+        depth = planner.best(outlook.batch, held[None], missing, self._overlap).repair
+        self._waited = float(planner.repair_seconds(depth, missing)[0])
+        return int(depth[0])
 
     def select(self, offers: Sequence[Branch]) -> list[int]:
-        if not any(offer.drafts for offer in offers):
-            return [0] * len(offers)
+        batch, (contention, latency) = len(offers), self._overlap
+        waited, self._waited = self._waited, 0.0
         # A draft is never likelier than the one before it, so the likeliest form prefixes.
-        chances = self._chances.of(offers).ravel()
-        order = np.argsort(-chances, kind="stable")[: np.count_nonzero(chances)]
-        tokens = len(offers) + np.append(0, chances[order].cumsum())
-        seconds = self._cost.exact(len(offers) + np.arange(len(tokens))) + self._waited
+        table = self._chances.of(offers)
+        chances = table.ravel()
+        drafted = np.flatnonzero(chances)
+        order = drafted[np.argsort(-chances[drafted], kind="stable")]
+        tokens = batch + np.append(0, chances[order].cumsum())
+        step = self.cost.exact(self.cost.size(batch, np.arange(len(tokens))))
+        seconds = np.maximum(step + contention, latency) + waited
         kept = order[: (tokens / seconds).argmax()]
-        counts: list[int] = np.bincount(kept // self.depth, minlength=len(offers)).tolist()
+        counts: list[int] = np.bincount(kept // table.shape[1], minlength=batch).tolist()
         return counts
 
-    def replied(self, depth: int, seconds: float, working: float, *, ahead: bool) -> None:
-        if ahead:
-            self._ahead_wait.add(seconds)
-            return
-        working = min(working, seconds) or seconds
-        self._round_trip.add_clipped(seconds - working)
-        self._draft_step.add_clipped(working / depth)
+    def replied(self, job: Job, seconds: float, working: float) -> None:
+        planner, (sessions, tokens, depth, outcomes) = self._planner, job
+        if not depth:
+            if tokens >= TIMED_PREFILL and working:
+                self._prefill.add_clipped(working / tokens, slack=0)
+        elif outcomes:
+            if not planner.ahead.samples:
+                planner.ahead.lean_to(planner.repairs, 1)
+            work = planner.ahead_work(sessions, np.array(depth), np.array(outcomes))
+            # A reply that was late took longer than its drafter knows.
+            late = self.cost(sessions) + seconds - planner.round_trip.mean if seconds > 0.001 else 0
+            if spent := max(working, late):
+                planner.ahead.add(spent, *map(float, work))
+        else:
+            working = min(working, seconds) or seconds
+            planner.round_trip.add_clipped(seconds - working)
+            planner.repairs.add(working, depth, depth * sessions, depth * sessions)
 
     def learn(self, verdict: Verdict, now: float) -> None:
-        drafted = [at for at, offer in enumerate(verdict.offers) if offer.drafts]
-        if drafted:
+        if not (batch := len(verdict.committed)):
+            return
+        planner, stride = self._planner, -(-batch // LEARN_FROM)
+        sample = range(self._rounds % stride, batch, stride)
+        if drafted := [at for at in sample if verdict.offers[at].drafts]:
             self._chances.learn(
                 [verdict.offers[at] for at in drafted], [verdict.committed[at] for at in drafted]
             )
-            self._probe_left = max(self._probe_left - 1, 0)
-        if not (batch := len(verdict.committed)):
-            return
-        pairs = zip(verdict.verified, verdict.committed, strict=True)
-        self._unrejected.add(sum(len(new) > count for count, new in pairs) / batch)
-        if verdict.drafted_ahead:
-            self._ahead_cost = max(self._cost.contention.mean, 0.0) + self._ahead_wait.mean
-        else:
-            self._ahead_cost *= CONTENTION_FADE
+        if self._probe_left and any(offer.drafts for offer in verdict.offers):
+            self._probe_left -= 1
+        passed = sum(len(verdict.committed[at]) > verdict.verified[at] for at in sample)
+        planner.unrejected.add(passed / len(sample))
+        planner.verified.add(sum(verdict.verified) / batch)
+        if verdict.answered and (outcomes := verdict.ahead.outcomes) > 1:
+            expected = verdict.answered * float(planner.foreseen(np.array(outcomes)))
+            planner.luck += (verdict.foreseen - expected) / (verdict.answered + 100)
+            planner.luck = min(max(planner.luck, -1), 0.3)
+        if not self._ahead.depth:
+            planner.ahead.lean_to(planner.repairs, AHEAD_FADE)
+            planner.contention.mean *= 1 - AHEAD_FADE
+        elif self._alone_in > 0:
+            self._alone_in -= 1
+        elif not self._last_step.beside or self._rounds % 4 == 0:  # a prefill may spoil every try
+            self._alone_in = self._alone_every = min(4 * self._alone_every, LAST_ALONE)
         self._rounds += 1
-        if self._rounds % REVIEW_ROUNDS == 0 and self._draft_step.samples and not self._probe_left:
+        moved = abs(batch - self._reviewed_batch) > 0.2 * batch
+        due = self._rounds >= self._review_at or (moved and self._rounds % REVIEW_ROUNDS == 0)
+        if due and planner.repairs.samples > 1 and not self._probe_left:
             self._review(batch, now)
 
     def _review(self, batch: int, now: float) -> None:
         """Chooses between waiting for every draft, drafting ahead, and resting."""
-        serial = self._best(batch, np.zeros(BINS), batch, 0.0)
-        ahead, depth = self._plan_ahead(batch)
-        best = ahead if ahead.rate > 1.02 * serial.rate else serial
-        gain = best.rate * self._cost(batch) / batch
+        planner, plain = self._planner, self.cost(int(self.cost.size(batch, np.array(0))))
+        settled = self._rounds > 8 * REVIEW_ROUNDS
+        self._review_at = self._rounds + (SETTLED_REVIEW_ROUNDS if settled else REVIEW_ROUNDS)
+        self._reviewed_batch = batch
+        serial = planner.serial(batch)
+        gains = {"wait": float(serial.tokens[0] / serial.seconds[0]) * plain / batch}
+        plan, ahead, repair = "wait", NOT_AHEAD, serial.repair[0]
+        if self._options.size:
+            plans = planner.overlapped(batch, *self._options)
+            # Among near equals, the one that asks least of the drafter.
+            rates = plans.tokens / plans.seconds * (1 - 2e-4 * self._options.prod(axis=0))
+            gains["ahead"] = float(rates[best := rates.argmax()]) * plain / batch
+            if gains["ahead"] > gains["wait"] * (1 if self._ahead.depth else AHEAD_MARGIN):
+                plan, ahead = "ahead", Ahead(*self._options[:, best].tolist())
+                repair = plans.repair[best]
         resting = self.max_sessions != math.inf
-        if gain > (WAKE_ABOVE if resting else REST_BELOW):
+        if gains[plan] > (WAKE_ABOVE if resting else REST_BELOW):
             if resting:
                 log.info("Drafting resumed: it pays again, at batch %d", batch)
             self.max_sessions, self._probe_at = math.inf, math.inf
-            self._ahead = depth if best is ahead else 0
-            repair = self._round_trip.mean + best.depth * self._draft_step.mean
-            self._waited = repair * bool(best.depth) + self._ahead_cost * (best is ahead)
-        elif now >= self._probe_at:
-            self.max_sessions, self._probe_left, self._probe_at = 1, PROBE_ROUNDS, math.inf
+            self._saving = plain / batch * (1 - 1 / gains[plan])
+            reason = "fastest"
         else:
-            if not resting:
-                log.info("Drafting paused: at batch %d, plain decoding is as fast", batch)
-            self.max_sessions = self._ahead = 0
-            if self._probe_at == math.inf:
-                repair = self._round_trip.mean + PROBE_DEPTH * self._draft_step.mean
-                self._probe_at = now + max(PROBE_ROUNDS * repair / PROBE_SHARE, MIN_REST_SECONDS)
+            plan, reason, ahead, repair = "rest", self._obstacle(batch, plain), NOT_AHEAD, 0
+            self._rest(batch, now, reason, resting=resting)
+        self._ahead = ahead
+        self._overlap = planner.overlap(batch, *np.array([ahead]).T) if ahead.depth else NO_OVERLAP
+        chosen = {"ahead_depth": ahead.depth, "outcomes": ahead.outcomes, "repair_depth": repair}
+        chosen = {name: int(value) for name, value in chosen.items()}
+        self.choices = Choices(plan, reason, chosen, gains, self._estimates(plain))
 
-    def _plan_ahead(self, batch: int) -> tuple[Plan, int]:
-        # As deep as is worth verifying, and no deeper than one verification can hide.
-        forecast = self._chances.forecast
-        spare = self._cost(2 * batch) - self._round_trip.mean
-        depth = min(max(int(spare / max(self._draft_step.mean, 1e-6)) - 1, 1), self.depth)
-        whole = self._best(batch, batch * forecast[:depth].sum(axis=0), 0, self._ahead_cost)
-        hit = self._unrejected.mean * self._chances.agreement
-        all_hit = hit**batch
-        missing = batch * (1 - hit) / max(1 - all_hit, 1e-6)
-        held = max(batch - missing, 0) * forecast[:depth].sum(axis=0)
-        part = self._best(batch, held, missing, self._ahead_cost)
-        tokens = all_hit * whole.tokens + (1 - all_hit) * part.tokens
-        seconds = all_hit * whole.seconds + (1 - all_hit) * part.seconds
-        return Plan(tokens, seconds, part.depth), depth
+    def _rest(self, batch: int, now: float, reason: str, *, resting: bool) -> None:
+        self._saving = math.inf
+        if now >= self._probe_at:
+            self.max_sessions, self._probe_left, self._probe_at = 1, PROBE_ROUNDS, math.inf
+            return
+        if not resting:
+            log.info("Drafting paused: at batch %d, plain decoding is as fast (%s)", batch, reason)
+        self.max_sessions = 0
+        if self._probe_at == math.inf:
+            repair = float(self._planner.repair_seconds(np.array(PROBE_DEPTH), 1))
+            self._probe_at = now + max(PROBE_ROUNDS * repair / PROBE_SHARE, MIN_REST_SECONDS)
+
+    def _obstacle(self, batch: int, plain: float) -> str:
+        """The largest reason that one draft for each request would not pay."""
+        planner = self._planner
+        losses = {
+            "low_agreement": (1 - self._chances.agreement) * plain,
+            "busy_target": self.cost(2 * batch) - plain,
+            "slow_drafter": float(planner.repairs.seconds(1, batch, batch)),
+            "slow_link": planner.round_trip.mean,
+        }
+        return max(losses, key=losses.__getitem__)
+
+    def _estimates(self, plain: float) -> dict[str, float]:
+        planner, batch = self._planner, self._reviewed_batch
+        foreseen = planner.foreseen(np.array(self._ahead.outcomes)) if self._ahead.depth else 0
+        return {
+            "agreement": self._chances.agreement,
+            "drafts_verified": planner.verified.mean,
+            "foreseen": float(foreseen),
+            "contention": max(planner.contention.mean, 0.0),
+            "plain_step_seconds": plain,
+            "draft_step_seconds": float(planner.repairs.seconds(1, batch, batch)),
+            "draft_prefill_token_seconds": self._prefill.mean,
+            "round_trip_seconds": planner.round_trip.mean,
+        }

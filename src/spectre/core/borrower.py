@@ -7,17 +7,18 @@ An engine drives each round in this order, and delivers messages whenever it can
 A round arrives as parallel arrays, and no call blocks: `wait` returns a time instead.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
+from spectre.core import journal
 from spectre.core import messages as wire
 from spectre.core.auto import Auto
 from spectre.core.breaker import State
 from spectre.core.drafters import Drafter, Purpose, longest_wait
 from spectre.core.estimates import CostCurve, Estimate
-from spectre.core.journal import Choices
-from spectre.core.policies import Hybrid, Ordinary, Outlook, Parallel, Policy, Verdict
+from spectre.core.policies import FIXED, NOT_AHEAD, Ahead, Outlook, Policy, Verdict
 from spectre.core.roster import Borrowed, Roster, Session, Wave
 from spectre.core.sessions import NO_DRAFTS, matching_branch
 from spectre.settings import Settings
@@ -26,22 +27,14 @@ from spectre.settings import Settings
 REPAIR_STALE_ROUNDS = 64
 
 
-def _policy(settings: Settings, cost: CostCurve) -> Policy:
-    if settings.policy == "auto":
-        return Auto(settings.depth, cost)
-    fixed = {"ordinary": Ordinary, "parallel": Parallel, "hybrid": Hybrid}
-    return fixed[settings.policy](settings.depth)
-
-
 class Borrower:
     def __init__(
         self, settings: Settings, hello: wire.Hello, vocab_size: int, cost: CostCurve | None = None
     ) -> None:
         self._hello = hello
         self._vocab_size = vocab_size
-        self._cost = cost or CostCurve()
-        self._policy = _policy(settings, self._cost)
-        self.roster = Roster(settings, hello, margin=2 * self._policy.depth + 2)
+        self.cost = cost or CostCurve()
+        self.roster = Roster(settings, hello)
         self._requests: dict[int, Borrowed] = {}
         self._verify = Estimate(0.25)
         self._length = Estimate(0.05)
@@ -50,11 +43,36 @@ class Borrower:
         self._batch: list[Borrowed] = []
         self._live: list[Session] | None = None
         self._repaired: set[Session] = set()
-        self._asked_ahead = False
+        self._ahead = NOT_AHEAD
+        self._next = journal.Round()
+        # What `wait` last said, and for how many sessions: it holds until a reply comes.
+        self._answer: tuple[float | None, int] | None = None
         self._unlearned: Verdict | None = None
+        self._timed: tuple[int, float, Ahead, int] | None = None
+        self._decoding = 0  # the tokens of the last launch, prefill aside
+        self.record = journal.Round()  # of the round that was launched last
         self.rounds: Counter[str] = Counter()
         self.rollbacks = 0
-        self.choices = Choices()
+        self._overlaps: bool | None = None  # None unless the only drafter is on this device
+        self.set_policy(settings)
+
+    def set_policy(self, settings: Settings) -> None:
+        name, depth = settings.policy, settings.depth
+        self.policy: Policy = (Auto if name == "auto" else FIXED[name])(depth, self.cost)
+        self.roster.depth = depth
+        for session in list(self.roster.sessions.values()):
+            self.roster.close(session)
+        self._timed = self._unlearned = None
+        if self._overlaps is not None:
+            self.share_device(overlaps=self._overlaps)
+
+    def share_device(self, *, overlaps: bool) -> None:
+        self._overlaps = overlaps
+        self.policy.shares_device(overlaps=overlaps)
+
+    @property
+    def choices(self) -> journal.Choices:
+        return self.policy.choices
 
     @property
     def speculating(self) -> bool:
@@ -69,21 +87,26 @@ class Borrower:
         self._requests[key] = Borrowed(list(tokens), prompt, limit, sampling)
 
     def close(self, key: int) -> None:
-        request = self._requests.pop(key, None)
-        if request and request.session:
-            self.roster.close(request.session)
+        if request := self._requests.pop(key, None):
+            self.policy.finished(len(request.tokens) - request.prompt + 1)
+            if request.session:
+                self.roster.close(request.session)
 
     def tick(self, now: float) -> None:
         """Pings drafters, and finds one for each request that has none."""
         self.roster.ping(now)
         self.roster.retry(self._verify.mean, now)
-        sessions, most = self.roster.sessions, min(len(self._requests), self._policy.max_sessions)
+        sessions, most = self.roster.sessions, min(len(self._requests), self.policy.max_sessions)
         while len(sessions) > most:
             self.roster.close(next(reversed(sessions.values())))
         drafters = self.roster.drafters.values()
         if len(sessions) < most and any(drafter.takes_session(now) for drafter in drafters):
-            homeless = (r for r in self._requests.values() if not r.session and r.room > 1)
+            homeless = (r for r in self._requests.values() if not r.session and self._wants(r))
             self.roster.place(islice(homeless, int(most) - len(sessions)), self._verify.mean, now)
+
+    def _wants(self, request: Borrowed) -> bool:
+        size, room = len(request.tokens), request.room
+        return room > 1 and self.policy.worth_a_session(size, size - request.prompt, room)
 
     def receive(self, name: str, frame: bytes, now: float) -> None:
         drafter = self.roster.drafters[name]
@@ -101,7 +124,7 @@ class Borrower:
             self._take_replies(drafter, message, now)
 
     def _take_replies(self, drafter: Drafter, message: wire.Drafts, now: float) -> None:
-        sessions = self.roster.sessions
+        sessions, self._answer = self.roster.sessions, None
         timed: set[Wave] = set()
         for reply in message.replies:
             session = sessions.get(reply.session)
@@ -110,49 +133,65 @@ class Borrower:
                 continue
             if wave.purpose is Purpose.SYNC:
                 drafter.breaker.probe_answered()
-            elif not session.overdue:
-                session.branches = reply.branches
-                drafter.on_time = True
-            if reply.branches and wave.purpose is not Purpose.SYNC:
+                timed.add(wave)
+            elif not session.overdue or self.policy.uses_late_replies:
+                session.branches, session.offer = reply.branches, None
+                session.late = session.overdue
+                drafter.on_time |= not session.overdue
+            if reply.branches:
                 timed.add(wave)
             session.asked, session.overdue = None, False
         for wave in timed:
             seconds = min(max(now - wave.began, 0.0), 2 * longest_wait(self._verify.mean))
-            drafter.measured(wave.purpose, wave.depth, seconds, now)
-            ahead = wave.purpose is Purpose.AHEAD
-            self._policy.replied(wave.depth, seconds, message.seconds, ahead=ahead)
+            if wave.purpose is Purpose.AHEAD:
+                self._next.ahead = message.seconds
+            elif wave.purpose is Purpose.REPAIR:
+                self._next.repair = message.seconds
+            if wave.purpose is not Purpose.SYNC:
+                drafter.measured(wave.purpose, wave.job.depth, seconds, now)
+            self.policy.replied(wave.job, seconds, message.seconds)
         for ended in message.ended:
             if (session := sessions.get(ended.session)) and session.drafter is drafter:
                 self.roster.ended(session, ended.cause, now)
 
     def wait(self, now: float) -> float | None:
         """The time at which to call again if no message comes first, or None to verify now."""
+        if self._answer:
+            deadline, sessions = self._answer
+            if sessions == len(self.roster.sessions) and now < (deadline or math.inf):
+                return deadline
+        deadline = self._sort(now)
+        self._answer = deadline, len(self.roster.sessions)
+        return deadline
+
+    def _sort(self, now: float) -> float | None:
+        """Finds the requests that have rolled back, and asks for the repairs worth a wait."""
         if self._live is None:
             self._live = self._review(now)
         live = [session for session in self._live if session.request.session is session]
         deadlines, rolled_back, offers = [], [], []
         for session in live:
-            wave = session.asked
-            hopeless = wave and wave.purpose is Purpose.AHEAD and session.request.rejected
-            if wave and not hopeless and session.ready:
-                if now < wave.deadline:
+            if (wave := session.asked) and session.ready:
+                # A single guess is always that every draft passes.
+                hopeless = wave.job.outcomes == 1 and session.request.rejected
+                if not hopeless and now < wave.deadline:
                     deadlines.append(wave.deadline)
                     continue
-                session.overdue = True
+                session.overdue = not hopeless
             if session not in self._repaired and (offer := self._offer(session)).drafts:
                 offers.append(offer)
             else:
                 rolled_back.append(session)
         # r only grows as replies come in, so repairs need not wait for the last of them.
-        if repairs := [s for s in rolled_back if s.ready and s not in self._repaired]:
+        if repairs := [s for s in rolled_back if s not in self._repaired and s.ready]:
             outlook = Outlook(
                 len(self._batch), len(live), len(rolled_back), offers,
                 self._verify.mean, self._repair_time(repairs), self._length.mean or None,
             )  # fmt: skip
-            if depth := self._policy.repair_depth(outlook):
+            if depth := self.policy.repair_depth(outlook):
                 self.roster.ask(repairs, Purpose.REPAIR, depth, self._verify.mean, now)
                 self._repaired.update(repairs)
-                self._rounds_since_repair = 0
+                self._rounds_since_repair, self._next.repair_depth = 0, depth
                 deadlines += [session.asked.deadline for session in repairs if session.asked]
         return min(deadlines, default=None)
 
@@ -179,10 +218,14 @@ class Borrower:
     def _offer(self, session: Session | None) -> wire.Branch:
         if session is None or not session.branches:
             return NO_DRAFTS
-        request = session.request
-        start, since = session.sent - session.cut.dropped, request.tokens[session.sent :]
-        most = min(self._policy.depth, request.room)
-        return matching_branch(session.branches, start, since, most, self._vocab_size)
+        if session.offer is None:
+            request = session.request
+            start, since = session.sent - session.cut.dropped, request.tokens[session.sent :]
+            most = min(self.policy.depth, request.room)
+            session.offer = matching_branch(
+                session.branches, start, since, most, self._vocab_size, late=session.late
+            )
+        return session.offer
 
     def drafts(self, keys: Sequence[int]) -> list[list[int]]:
         """What each request should verify now."""
@@ -191,33 +234,53 @@ class Borrower:
             request = self._requests[key]
             request.offer = self._offer(request.session)
             offers.append(request.offer)
-        counts = self._policy.select(offers)
+        counts = self.policy.select(offers)
         return [offer.drafts[:count] for offer, count in zip(offers, counts, strict=True)]
 
     def launched(
         self, keys: Sequence[int], drafts: Sequence[list[int]], tokens: int, now: float
     ) -> None:
         """A step of `tokens` tokens has begun, in which these requests verify these drafts."""
-        live = self._live or []
-        if self._asked_ahead:
-            self.rollbacks += sum(s in self._repaired or not s.request.offer.drafts for s in live)
-        went_on = "parallel" if live and self._asked_ahead else "plain"
-        self.rounds["ordinary" if self._repaired else went_on] += 1
+        self._record(sum(map(len, drafts)))
         self.roster.judge_round(now)
-        if self._unlearned:  # left until now, when the device is busy and the host is not
-            self._policy.learn(self._unlearned, now)
-            self._unlearned = None
-        depth, ahead = self._policy.ahead_depth(), []
+        self._decoding = int(self.cost.size(len(keys), self.record.drafts))
+        self._learn(now)  # left until now, when the device is busy and the host is not
+        ahead, sessions = self.policy.ahead(), []
         for key, verifying in zip(keys, drafts, strict=True):
             request = self._requests[key]
             request.verifying, session = verifying, request.session
-            useful = depth and request.room > len(verifying) + 1
+            useful = ahead.depth and request.room > len(verifying) + 1
             if useful and session and session.ready and session.fits and not session.far_behind:
-                ahead.append(session)
-        self.roster.ask(ahead, Purpose.AHEAD, depth, self._verify.mean, now)
+                sessions.append(session)
+        verify = self._verify.mean
+        self.roster.ask(sessions, Purpose.AHEAD, ahead.depth, verify, now, ahead.outcomes)
         if self.speculating:
-            self.roster.announce_verdict(self._cost.expect(tokens, contended=bool(ahead)))
-        self._batch, self._live, self._repaired, self._asked_ahead = [], None, set(), bool(ahead)
+            self.roster.announce_verdict(self.policy.expected_seconds(tokens))
+        self._batch, self._live, self._repaired, self._answer = [], None, set(), None
+        self._ahead = ahead if sessions else NOT_AHEAD
+
+    def _learn(self, now: float) -> None:
+        if self._timed:
+            self.policy.timed(*self._timed)
+        if verdict := self._unlearned:
+            answered = len(self._live or ()) if self._ahead.depth else 0
+            foreseen = answered - self.record.rolled_back
+            self.policy.learn(verdict._replace(answered=answered, foreseen=foreseen), now)
+        self._timed = self._unlearned = None
+
+    def _record(self, drafts: int) -> None:
+        record, live = self._next, self._live or []
+        self.record, self._next = record, journal.Round()
+        record.drafts, record.repaired = drafts, len(self._repaired)
+        if live and self._ahead.depth:
+            record.mode, (record.ahead_depth, record.outcomes) = "parallel", self._ahead
+            record.rolled_back = sum(
+                session in self._repaired or not session.request.offer.drafts for session in live
+            )
+        if self._repaired:
+            record.mode = "ordinary"
+        self.rollbacks += record.rolled_back
+        self.rounds[record.mode] += 1
 
     def commit(
         self,
@@ -228,22 +291,25 @@ class Borrower:
         now: float,
     ) -> None:
         """The verdict of a step of `tokens` tokens that took `seconds`."""
-        self._batch, self._live = [self._requests[key] for key in keys], None
+        self._batch, self._live, self._answer = [self._requests[key] for key in keys], None, None
         offers = [request.offer for request in self._batch]
         verified = [len(request.verifying) for request in self._batch]
         lengths: dict[Drafter, list[int]] = {}
-        for request, new in zip(self._batch, committed, strict=True):
+        for request, new, count in zip(self._batch, committed, verified, strict=True):
             request.tokens += new
-            request.rejected, request.offer = len(new) <= len(request.verifying), NO_DRAFTS
-            if request.verifying and request.session:
-                lengths.setdefault(request.session.drafter, []).append(len(new))
+            request.rejected, request.offer = len(new) <= count, NO_DRAFTS
+            if session := request.session:
+                session.offer = None
+                if count:
+                    lengths.setdefault(session.drafter, []).append(len(new))
         for drafter, own in lengths.items():
             drafter.length.add(sum(own) / len(own))
         if lengths:
             self._length.add(sum(map(sum, lengths.values())) / sum(map(len, lengths.values())))
-        if tokens == len(keys) + sum(verified):  # a step with prefill says little about T_T
+            self.record.judged = journal.sample(keys, offers, committed)
+        if tokens == self._decoding:  # a step with prefill says little about T_T
             self._verify.add_clipped(seconds)
-            self._cost.add(tokens, seconds, contended=self._asked_ahead)
-        self._unlearned = Verdict(offers, verified, committed, self._asked_ahead)
+            self._timed = tokens, seconds, self._ahead, max(len(keys), 1)
+        self._unlearned = Verdict(offers, verified, committed, self._ahead)
         self._rounds_since_repair += 1
         self.roster.start_waiting(self._verify.mean, now)

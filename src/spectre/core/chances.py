@@ -13,7 +13,7 @@ BINS = 24  # of chance
 BIN_CHANCES = (np.arange(BINS, 0, -1) - 0.5) / BINS  # likeliest first
 # How many observations each level remembers, and how many requests' drafts the forecast does.
 LEVEL_MEMORY = 200
-FORECAST_MEMORY = 24
+FORECAST_MEMORY = 48
 
 
 class Chances:
@@ -24,31 +24,38 @@ class Chances:
         self._accepted = self._tried * np.append((np.arange(LEVELS) + 0.5) / LEVELS, 0.7)
         self.agreement = 0.8  # of one draft, given those before it
         # [depth, bin]: how a fresh request's drafts are expected to spread over the bins.
-        self.forecast = self.histogram(np.cumprod(np.full((1, depth), self.agreement), axis=1))
+        self._forecast = self.histogram(np.cumprod(np.full((1, depth), self.agreement), axis=1))
+        self._sum_forecast()
+        self._padding = [[-1.0] * count for count in range(depth + 1)]
 
-    def _levels(self, offers: Sequence[Branch]) -> NDArray[np.int64]:
+    def _sum_forecast(self) -> None:
+        self.drafted = np.zeros((self._depth + 1, BINS))  # the same, for all up to each depth
+        np.cumsum(self._forecast, axis=0, out=self.drafted[1:])
+
+    def _levels(self, offers: Sequence[Branch], depth: int) -> NDArray[np.int64]:
         """[request, depth], with -1 past the end of its drafts."""
         flat: list[float] = []
         for offer in offers:
-            count = len(offer.drafts)
-            flat += offer.confidences[:count] if len(offer.confidences) >= count else [2.0] * count
-            flat += [-1.0] * (self._depth - count)
-        scaled = np.array(flat).reshape(-1, self._depth) * (LEVELS - 1e-6)
+            given, count = offer.confidences, len(offer.drafts)
+            flat += given if len(given) == count else (given + [2.0] * count)[:count]
+            flat += self._padding[depth - count]
+        scaled = np.fromiter(flat, float, len(flat)).reshape(-1, depth) * (LEVELS - 1e-6)
         return np.asarray(scaled.clip(-1, LEVELS), np.int64)
 
     def of(self, offers: Sequence[Branch]) -> Floats:
         """[request, depth]: the chance that this draft and all before it are accepted."""
-        return np.cumprod(np.append(self._accepted / self._tried, 0)[self._levels(offers)], axis=1)
+        levels = self._levels(offers, max([1, *(len(offer.drafts) for offer in offers)]))
+        return np.cumprod(np.append(self._accepted / self._tried, 0)[levels], axis=1)
 
     def histogram(self, chances: Floats) -> Floats:
         """[depth, bin]: how many of these drafts there are."""
         bins = ((1 - chances) * BINS).astype(np.int64).clip(0, BINS - 1)
-        places = (bins + np.arange(self._depth) * BINS)[chances > 0]
+        places = (bins + np.arange(chances.shape[1]) * BINS)[chances > 0]
         return np.bincount(places, minlength=self._depth * BINS).reshape(-1, BINS).astype(float)
 
     def learn(self, offers: Sequence[Branch], committed: Sequence[list[int]]) -> None:
         """A draft is judged by any token committed in its place, whether or not it was verified."""
-        levels, places = self._levels(offers), np.arange(self._depth)
+        levels, places = self._levels(offers, self._depth), np.arange(self._depth)
         judged = [min(len(o.drafts), len(new)) for o, new in zip(offers, committed, strict=True)]
         right = [
             count - (offer.drafts[count - 1] != new[count - 1])
@@ -64,4 +71,5 @@ class Chances:
         self.agreement += weight * (float(rates[levels[levels >= 0]].mean()) - self.agreement)
         # Depths that were not drafted are filled in, or a shallow habit would never be left.
         chances = np.cumprod(np.append(rates, self.agreement)[levels], axis=1)
-        self.forecast += weight * (self.histogram(chances) / len(offers) - self.forecast)
+        self._forecast += weight * (self.histogram(chances) / len(offers) - self._forecast)
+        self._sum_forecast()

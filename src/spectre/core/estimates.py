@@ -1,5 +1,6 @@
 """Running estimates of times and lengths."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -24,9 +25,9 @@ class Estimate:
         self.deviation += weight * (abs(error) - self.deviation)
         self.mean += weight * (value - self.mean)
 
-    def add_clipped(self, seconds: float) -> None:
+    def add_clipped(self, seconds: float, slack: float = 0.004) -> None:
         """For a time: one stall says little about the next wait."""
-        self.add(min(seconds, 4 * self.mean + 0.004) if self.samples else seconds)
+        self.add(min(seconds, 4 * self.mean + slack) if self.samples else seconds)
 
 
 class CostCurve:
@@ -43,8 +44,9 @@ class CostCurve:
 
         With a `width`, every request takes that many tokens, however few drafts it has.
         """
-        self.width = width
-        measured = measured or dict.fromkeys((1 << power for power in range(13)), 0.0)
+        self.width, self.measured = width, dict(measured or {})
+        # With nothing measured, a roofline stands in, and the first step gives it a scale.
+        measured = measured or {1 << power: 1e-6 * max(1, 2**power / 128) for power in range(13)}
         sizes = sorted(measured)
         # Past the last size, time is taken to grow in proportion.
         self._sizes = np.array([*sizes, sizes[-1] << 16], float)
@@ -52,13 +54,19 @@ class CostCurve:
         self._padded_to = min(padded_to, sizes[-1])
         self._offset = 0.0
         self._samples = 0
-        self.contention = Estimate()
         self._refresh()
 
     def _refresh(self) -> None:
         # A size that was measured badly must not look dearer than a larger one.
         rising = np.minimum.accumulate(self._seconds[::-1])[::-1]
+        if not self.measured:  # there, the larger sizes are the guesses
+            rising = np.maximum.accumulate(self._seconds)
         self._curve = np.maximum(rising + self._offset, 1e-6)
+
+    def size(self, batch: int, drafts: ArrayLike) -> NDArray[np.float64]:
+        """The tokens of a step that verifies so many drafts."""
+        drafts = np.asarray(drafts)
+        return np.asarray(batch * self.width + 0 * drafts if self.width else batch + drafts)
 
     def smooth(self, tokens: ArrayLike) -> NDArray[np.float64]:
         """For a number of tokens that is only an average."""
@@ -72,22 +80,49 @@ class CostCurve:
     def __call__(self, tokens: int) -> float:
         return float(self.exact(tokens))
 
-    def expect(self, tokens: int, *, contended: bool) -> float:
-        return max(self(tokens) + self.contention.mean * contended, 0.0)
-
-    def add(self, tokens: int, seconds: float, *, contended: bool = False) -> None:
-        """`contended`: a drafter was at work meanwhile, perhaps on the same device."""
-        if contended:
-            self.contention.add(seconds - self(tokens))
-            return
+    def add(self, tokens: int, seconds: float) -> None:
         if tokens > self._sizes[-2]:
             return
         self._samples += 1
         expected, index = self(tokens), self._sizes.searchsorted(tokens)
-        if self._samples == 1:
+        if self._samples == 1 and not self.measured:
+            self._seconds *= max(seconds, 1e-6) / expected
+        elif self._samples == 1:
             self._offset += seconds - expected
         else:
             error = min(seconds - expected, expected / 2)  # one stall is not a lasting change
-            self._offset += 0.15 * error
-            self._seconds[index] += 0.05 * error
+            self._offset += max(0.15, 1 / self._samples) * error
+            self._seconds[index] += (0.05 if self.measured else 0.25) * error
         self._refresh()
+
+
+class DraftCost:
+    """Seconds for a drafter's job: so much a step, a row of a step, and a token."""
+
+    def __init__(self) -> None:
+        self._prices = [1.0, 1 / 128, 1 / 512]  # about a GPU's proportions
+        self.samples = 0
+
+    def seconds(self, steps: ArrayLike, rows: ArrayLike, tokens: ArrayLike) -> NDArray[np.float64]:
+        step, row, token = self._prices if self.samples else (0.0, 0.0, 0.0)
+        return np.asarray(
+            np.multiply(step, steps) + np.multiply(row, rows) + np.multiply(token, tokens)
+        )
+
+    def add(self, seconds: float, *amounts: float) -> None:
+        """Scales each price by its share of the error, so that none can fall below zero."""
+        parts = [price * amount for price, amount in zip(self._prices, amounts, strict=True)]
+        error = math.log(max(seconds, 1e-6) / sum(parts))
+        self.samples += 1
+        if self.samples == 1:
+            steps = [error] * len(parts)
+        else:
+            # One stall says little about the next job.
+            error = min(error, 0.5) * max(0.2, 1 / self.samples)
+            steps = [error * part * sum(parts) / sum(p * p for p in parts) for part in parts]
+        self._prices = [price * math.exp(s) for price, s in zip(self._prices, steps, strict=True)]
+
+    def lean_to(self, other: "DraftCost", weight: float) -> None:
+        if other.samples:
+            pairs = zip(self._prices, other._prices, strict=True)
+            self._prices = [own + weight * (theirs - own) for own, theirs in pairs]

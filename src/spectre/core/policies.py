@@ -4,7 +4,28 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from spectre.core.estimates import CostCurve
+from spectre.core.journal import Choices
 from spectre.core.messages import Branch
+
+
+class Ahead(NamedTuple):
+    """What to have drafted during a verification."""
+
+    depth: int
+    outcomes: int
+
+
+NOT_AHEAD = Ahead(0, 0)
+
+
+class Job(NamedTuple):
+    """What one message asked of a drafter."""
+
+    sessions: int
+    tokens: int  # that were new to it
+    depth: int
+    outcomes: int
 
 
 class Outlook(NamedTuple):
@@ -25,21 +46,33 @@ class Verdict(NamedTuple):
     offers: Sequence[Branch]
     verified: Sequence[int]
     committed: Sequence[list[int]]
-    drafted_ahead: bool
+    ahead: Ahead
+    answered: int = 0  # requests that had drafts made ahead
+    foreseen: int = 0  # those of them whose drafts fitted the verdict
 
 
 class Policy:
     """Verifies every draft that it has, at one fixed depth."""
 
-    drafts_ahead = False
+    drafts_ahead = uses_late_replies = False
     max_sessions = math.inf
 
-    def __init__(self, depth: int) -> None:
-        self.depth = depth
+    def __init__(self, depth: int, cost: CostCurve) -> None:
+        self.depth, self.cost = depth, cost
+        self.choices = Choices()
 
-    def ahead_depth(self) -> int:
-        """How many drafts to ask for during the verification that is starting."""
-        return self.depth if self.drafts_ahead else 0
+    def shares_device(self, *, overlaps: bool) -> None:
+        """Told when the only drafter is a private one."""
+
+    def worth_a_session(self, tokens: int, generated: int, room: int) -> bool:
+        return True
+
+    def finished(self, generated: int) -> None:
+        """Told of every request that ends."""
+
+    def ahead(self) -> Ahead:
+        """What to ask for during the verification that is starting."""
+        return Ahead(self.depth, 1) if self.drafts_ahead else NOT_AHEAD
 
     def repair_depth(self, outlook: Outlook) -> int:
         """How many drafts to wait for, for each request that has none. 0 goes on at once."""
@@ -49,11 +82,28 @@ class Policy:
         """How many of each request's drafts to verify."""
         return [len(offer.drafts) for offer in offers]
 
-    def replied(self, depth: int, seconds: float, working: float, *, ahead: bool) -> None:
+    def replied(self, job: Job, seconds: float, working: float) -> None:
         """A round could have waited `seconds` for a reply, which took the drafter `working`."""
+
+    def expected_seconds(self, tokens: int) -> float:
+        """Of the step that is starting."""
+        return self.cost(tokens)
+
+    def timed(self, tokens: int, seconds: float, ahead: Ahead, batch: int) -> None:
+        """Told of every step that had no prefill."""
+        self.cost.add(tokens, seconds)
 
     def learn(self, verdict: Verdict, now: float) -> None:
         """Told of every round."""
+
+
+class Off(Policy):
+    """Opens no session."""
+
+    max_sessions = 0
+
+    def repair_depth(self, outlook: Outlook) -> int:
+        return 0
 
 
 class Ordinary(Policy):
@@ -82,6 +132,9 @@ class Hybrid(Policy):
             return self.depth  # only a repair can supply the missing estimates
         r = outlook.rolled_back / outlook.live
         return self.depth if r > threshold(outlook.verify, outlook.repair, outlook.length) else 0
+
+
+FIXED = {"off": Off, "ordinary": Ordinary, "parallel": Parallel, "hybrid": Hybrid}
 
 
 def threshold(verify: float, repair: float, length: float) -> float:

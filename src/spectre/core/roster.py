@@ -9,6 +9,7 @@ from spectre.core import messages as wire
 from spectre.core.breaker import Breaker
 from spectre.core.compression import Cut, choose_cut
 from spectre.core.drafters import Drafter, Purpose
+from spectre.core.policies import Job
 from spectre.core.sessions import NO_DRAFTS
 from spectre.settings import Settings
 
@@ -26,12 +27,15 @@ class Wave:
 
     round: int
     purpose: Purpose
-    depth: int
+    job: Job
     began: float = math.inf  # the time from which a round could be waiting for it
     deadline: float = math.inf
 
     def start_clock(self, drafter: Drafter, verify: float, now: float) -> None:
-        self.began, self.deadline = now, now + drafter.patience(self.purpose, self.depth, verify)
+        self.began, self.deadline = (
+            now,
+            now + drafter.patience(self.purpose, self.job.depth, verify),
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -64,6 +68,8 @@ class Session:
     asked: Wave | None = None
     overdue: bool = False
     branches: list[wire.Branch] = field(default_factory=list)
+    late: bool = False  # whether they missed their round
+    offer: wire.Branch | None = None  # what is valid of them, once that is worked out
 
     @property
     def fits(self) -> bool:
@@ -80,11 +86,11 @@ class Session:
 
 
 class Roster:
-    def __init__(self, settings: Settings, hello: wire.Hello, margin: int) -> None:
+    def __init__(self, settings: Settings, hello: wire.Hello) -> None:
         self._settings = settings
         self._keep = settings.context_keep
         self._hello = hello
-        self._margin = margin  # positions that drafting needs past the committed tokens
+        self.depth = settings.depth
         self._session_ids = itertools.count(1)
         self._round_ids = itertools.count(1)
         self._next_retry = -math.inf
@@ -116,7 +122,6 @@ class Roster:
 
     def place(self, requests: Iterable[Borrowed], verify: float, now: float) -> None:
         """Opens a session for each request, on the drafter that should serve it best."""
-        depth = self._settings.depth
         opened = []
         for request in requests:
             offers = [d for d in self.drafters.values() if self._holds(d) and d.takes_session(now)]
@@ -124,7 +129,7 @@ class Roster:
                 break
             size = len(request.tokens)
             _, _, drafter = min(
-                ((self._holds(d) < size, d.seconds_per_token(verify, depth)), rank, d)
+                ((self._holds(d) < size, d.seconds_per_token(verify, self.depth)), rank, d)
                 for rank, d in enumerate(offers)
             )
             slow = drafter.latency[Purpose.REPAIR].mean > verify > 0
@@ -138,7 +143,8 @@ class Roster:
 
     def _holds(self, drafter: Drafter) -> int:
         window = min(drafter.welcome.window, wire.MAX_MESSAGE_TOKENS) if drafter.welcome else 0
-        return window - self._margin if window - self._margin >= MIN_ROOM else 0
+        window -= 2 * self.depth + 2  # positions that drafting needs past the committed tokens
+        return window if window >= MIN_ROOM else 0
 
     def close(self, session: Session) -> None:
         del self.sessions[session.id]
@@ -164,18 +170,24 @@ class Roster:
             drafter.stopped("it is full")
 
     def ask(
-        self, sessions: Iterable[Session], purpose: Purpose, depth: int, verify: float, now: float
+        self,
+        sessions: Iterable[Session],
+        purpose: Purpose,
+        depth: int,
+        verify: float,
+        now: float,
+        outcomes: int = 0,
     ) -> None:
         """Tells each session its new tokens, in one message for each drafter."""
-        waves: dict[Drafter, tuple[Wave, list[wire.Ask]]] = {}
+        groups: dict[Drafter, list[Session]] = {}
         for session in sessions:
-            drafter = session.drafter
-            if drafter not in waves:
-                waves[drafter] = Wave(next(self._round_ids), purpose, depth), []
-            session.asked, asks = waves[drafter]
-            session.overdue, session.branches = False, []
-            asks.append(_catch_up(session, purpose, depth))
-        for drafter, (wave, asks) in waves.items():
+            groups.setdefault(session.drafter, []).append(session)
+        for drafter, group in groups.items():
+            asks = [_catch_up(session, depth, outcomes) for session in group]
+            job = Job(len(asks), sum(len(ask.tokens) for ask in asks), depth, outcomes)
+            wave = Wave(next(self._round_ids), purpose, job)
+            for session in group:
+                session.asked, session.overdue, session.branches = wave, False, []
             if purpose is Purpose.AHEAD:
                 self._ahead.append((drafter, wave))
             else:
@@ -211,16 +223,15 @@ class Roster:
         return messages
 
 
-def _catch_up(session: Session, purpose: Purpose, depth: int) -> wire.Ask:
+def _catch_up(session: Session, depth: int, outcomes: int) -> wire.Ask:
     request, (head, dropped) = session.request, session.cut
     tokens, sent = request.tokens, session.sent
     session.sent = len(tokens)
     if not sent:
         opening = wire.Open(request.prompt - dropped, request.sampling)
         return wire.Ask(session.id, 0, tokens[:head] + tokens[head + dropped :], open=opening)
-    if purpose is Purpose.AHEAD:
-        return wire.Ask(session.id, sent - dropped, tokens[sent:], depth, request.verifying, 1)
-    return wire.Ask(session.id, sent - dropped, tokens[sent:], depth)
+    pending = request.verifying if outcomes else []
+    return wire.Ask(session.id, sent - dropped, tokens[sent:], depth, pending, outcomes)
 
 
 def _split(asks: list[wire.Ask]) -> Iterable[list[wire.Ask]]:

@@ -17,14 +17,29 @@ def first_difference(held: Sequence[int], wanted: Sequence[int], start: int = 0)
 
 
 def matching_branch(
-    branches: Sequence[Branch], start: int, committed: list[int], most: int, vocab_size: int
+    branches: Sequence[Branch],
+    start: int,
+    committed: list[int],
+    most: int,
+    vocab_size: int,
+    *,
+    late: bool = False,
 ) -> Branch:
-    """The branch that foresaw `committed`, cut to `most` drafts and at any id the target lacks."""
+    """The branch that foresaw `committed`, cut to `most` drafts and at any id the target lacks.
+
+    Of a `late` one, some drafts may have been committed already.
+    """
     for branch in branches:
-        if branch.start == start and branch.assumed == committed and branch.drafts:
-            drafts = branch.drafts
-            if len(drafts) <= most and max(drafts) < vocab_size:
+        if branch.assumed == committed:
+            used = 0
+        elif late and (branch.assumed + branch.drafts)[: len(committed)] == committed:
+            used = len(committed) - len(branch.assumed)
+        else:
+            continue
+        if branch.start == start and 0 <= used < len(drafts := branch.drafts):
+            if not used and len(drafts) <= most and max(drafts) < vocab_size:
                 return branch
-            drafts = list(takewhile(lambda token: token < vocab_size, drafts[: max(most, 0)]))
-            return Branch(start, committed, drafts, branch.confidences)
+            drafts = drafts[used : used + max(most, 0)]
+            drafts = list(takewhile(lambda token: token < vocab_size, drafts))
+            return Branch(start, committed, drafts, branch.confidences[used:])
     return NO_DRAFTS

@@ -51,9 +51,14 @@ class Turns:
         self._hold_began, self.hold_until = now, min(due)
         return True
 
-    def launched(self, turn: Turn, *, left_waiting: bool) -> None:
+    @property
+    def left(self) -> int:
+        """How many more draft steps may come in a row."""
+        return self._interval - self._passed_over
+
+    def launched(self, turn: Turn, *, left_waiting: bool, steps: int = 1) -> None:
         """`left_waiting`: some work other than drafts was ready, and got no place in the step."""
-        self._passed_over = self._passed_over + 1 if turn is Turn.DRAFT and left_waiting else 0
+        self._passed_over = self._passed_over + steps if turn is Turn.DRAFT and left_waiting else 0
 
     def timed(self, seconds: float, *, prefill: bool) -> None:
         self._step[prefill].add(seconds)

@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spectre.core.messages import MAX_BRANCHES, MAX_DEPTH
 from spectre.engine.pages import PAGE, pages_for
 from spectre.engine.sequence import Row, Sequence
 
 SETTINGS = 8
-# Room past the window for drafts, and for branches under a 64-bit mask.
-TAIL = 128
+TAIL = (MAX_BRANCHES + 1) * (MAX_DEPTH + 1)  # room past the window for drafts and branches
 GREEDY_BELOW = 1e-5
 
 
@@ -87,8 +87,8 @@ class Batch(NamedTuple):
     lane: Tensor
     slot: Tensor  # where the token and its KV are stored in its sequence
     position: Tensor
-    visible: Tensor
-    mask: Tensor
+    visible: Tensor  # it sees this many of its sequence's first tokens
+    stride: Tensor  # a branch's token also sees itself and its past, this many slots apart
     following: Tensor  # the slot that takes its sample
     tile_first: Tensor
     tile_size: Tensor
@@ -102,9 +102,9 @@ def described_size(shape: Shape) -> int:
     return FIELDS * shape.tokens + 1
 
 
-def view(described: Tensor, shape: Shape, rows: list[Row]) -> Batch:
+def view(described: Tensor, shape: Shape, rows: list[Row], step: int = 0) -> Batch:
     fields = described[: FIELDS * shape.tokens].view(FIELDS, shape.tokens).unbind()
-    spans = [(row.sequence.lane, row.start, row.size) for row in rows]
+    spans = [(row.sequence.lane, row.start + step * row.size, row.size) for row in rows]
     return Batch(shape, spans, *fields, described[FIELDS * shape.tokens :])  # type: ignore[call-arg]
 
 
@@ -136,14 +136,26 @@ def describe(
 
     described = np.zeros(described_size(shape), np.int64)
     fields = described[:-1].reshape(FIELDS, shape.tokens)
-    lane, slot, position, visible, mask, following, firsts, sizes = fields
+    lane, slot, position, visible, stride, following, firsts, sizes = fields
     lane[:] = padding_lane
     lane[: len(lanes)], slot[: len(slots)] = lanes, slots
     position[:] = slot
     visible[:] = following[:] = slot + 1
     for first, end, tree in trees:
-        position[first:end], visible[first:end], mask[first:end] = tree
-        following[first:end] = slot[first:end] + end - first
+        visible[first:end], stride[first:end] = tree.visible, end - first
+        position[first:end] = visible[first:end] + tree.step
+        following[first:end] += end - first - 1
     firsts[: len(tile_first)], sizes[: len(tile_size)] = tile_first, tile_size
     described[-1] = max(1, min(workers // max(len(tile_first), 1), longest // (4 * PAGE)))
     return described, picks
+
+
+def advance(described: NDArray[np.int64], tokens: int) -> NDArray[np.int64]:
+    """The step that feeds each of the first `tokens` tokens' samples back in."""
+    later = described.copy()
+    _, slot, position, visible, stride, following, _, _ = later[:-1].reshape(FIELDS, -1)[:, :tokens]
+    slot[:] = following
+    following += np.maximum(stride, 1)
+    position += 1
+    visible += stride == 0
+    return later

@@ -12,7 +12,9 @@ from spectre.checkpoint import Checkpoint
 from spectre.core import messages as wire
 from spectre.core.borrower import Borrower
 from spectre.core.estimates import CostCurve
+from spectre.core.journal import WARM_UP, Round
 from spectre.core.lender import Lender, Terms
+from spectre.engine.device import Device
 from spectre.engine.engine import Engine
 from spectre.engine.model import Model
 from spectre.engine.pages import PAGE
@@ -36,7 +38,7 @@ def welcome_of(checkpoint: Checkpoint, window: int = 0) -> wire.Welcome:
     return wire.Welcome(hello.version, hello.model, hello.fingerprint, window)
 
 
-def make_lender(settings: Settings, checkpoint: Checkpoint, runner: Runner) -> Lender:
+def make_lender(settings: Settings, checkpoint: Checkpoint, runner: Device) -> Lender:
     capacity = runner.capacity
     terms = Terms(time_share=settings.lend_time_share, kv_share=settings.lend_kv_share)
     welcome = welcome_of(checkpoint, capacity.window)
@@ -68,7 +70,7 @@ def load_runners(
 def assemble(
     settings: Settings,
     checkpoint: Checkpoint,
-    runner: Runner,
+    runner: Device,
     cost: CostCurve | None = None,
     private: tuple[Checkpoint, Runner] | None = None,
     clock: Callable[[], float] = time.monotonic,
@@ -76,9 +78,11 @@ def assemble(
     """An engine with its roles, and no socket yet."""
     borrower = None
     if settings.borrows:
-        borrower = Borrower(settings, checkpoint.hello, runner.model.size.vocab, cost)
+        borrower = Borrower(settings, checkpoint.hello, runner.vocab_size, cost)
     lender = make_lender(settings, checkpoint, runner) if settings.lend else None
     engine = Engine(settings, checkpoint, runner, borrower, lender, clock)
+    for tokens, seconds in cost.measured.items() if cost else ():
+        engine.rounds.append(Round(WARM_UP, seconds=seconds, tokens=tokens))
     if borrower and private:
         own = dataclasses.replace(
             settings, lend_time_share=1, lend_kv_share=1, lend_max_sessions=settings.max_num_seqs
@@ -86,8 +90,22 @@ def assemble(
         drafter = Engine(own, *private, None, make_lender(own, *private), clock)
         link = PrivateLink(borrower, drafter)
         engine.links.append(link)
+        if not settings.drafter:
+            borrower.share_device(overlaps=runner.overlaps)
         engine.companion = link.work
     return engine
+
+
+def _core_sharer(lender: Lender) -> Callable[[float], None]:
+    """Two processes that each take every core are slower than two that take half."""
+    every = torch.get_num_threads()
+
+    def share(now: float) -> None:
+        threads = max(every // 2, 1) if lender.targets_busy(now) else every
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+
+    return share
 
 
 def build_engine(
@@ -111,7 +129,8 @@ def build_engine(
     private = (draft, draft_runner) if draft and draft_runner else None
     engine = assemble(settings, checkpoint, runner, cost, private)
     if engine.lender and listener:
-        engine.lends_locally = listener.local
+        if listener.local and not runner.overlaps:
+            engine.before_step = _core_sharer(engine.lender)
         engine.links.append(DrafterLink(engine.lender, listener))
     if engine.borrower and drafters:
         engine.links.append(TargetLink(engine.borrower, Resolver(drafters), key))

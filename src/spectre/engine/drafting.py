@@ -1,26 +1,16 @@
 """The lent sessions' side of a step: cut back, catch up, then draft."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from spectre.core import messages as wire
 from spectre.core.lender import Lender, Peer, Session
+from spectre.core.outcomes import likeliest
 from spectre.core.sessions import first_difference
+from spectre.engine.jobs import Draft
 from spectre.engine.pages import PagePool
 from spectre.engine.sequence import Row, Samples, Sequence
 
 SESSION_SALT = b"session:"
-
-
-@dataclass(slots=True, eq=False)
-class Draft:
-    """The engine's half of a session."""
-
-    session: Session
-    sequence: Sequence
-    committed: int = 0
-    goal: int = 0  # the sequence's length when its job is done
-    confidences: list[float] = field(default_factory=list)
 
 
 class DraftWork(NamedTuple):
@@ -35,6 +25,7 @@ class Drafting:
         self._pool = pool
         self._vocab_size = vocab_size
         self.chunk = chunk
+        self.spare = 0  # tokens of a step that branches may take
         self.drafts: dict[Session, Draft] = {}
         self._drafting: dict[Session, Draft] = {}
         self._prefilling: dict[Session, Draft] = {}
@@ -84,43 +75,50 @@ class Drafting:
                 return False
         sequence, job, old = draft.sequence, session.job, draft.committed
         wanted = self._known(session.tokens[old:] + (job.pending if job and job.outcomes else []))
+        if draft.forks:
+            del sequence.tokens[draft.trunk :]
         same = old + first_difference(sequence.tokens[old:], wanted)
         sequence.tokens[old:] = wanted
-        draft.committed, draft.confidences = len(session.tokens), []
-        sequence.rewind(min(same, len(sequence.tokens) - 1))
+        draft.committed, draft.trunk = len(session.tokens), len(sequence.tokens)
+        draft.forks, draft.confidences = [], []
+        draft.surveying = bool(job and job.depth and job.outcomes > 1)
+        draft.surveying &= draft.trunk - draft.committed < self.chunk
+        sequence.rewind(min(same, (draft.committed if draft.surveying else draft.trunk) - 1))
         self._drafting.pop(session, None)
-        if job and job.depth and sequence.behind > self.chunk + wire.MAX_DEPTH:
+        if job and job.depth and sequence.behind > self.chunk + 2 * wire.MAX_DEPTH:
             self.lender.answer(session, [])  # too far behind to be worth the target's wait
             job = None
         if job and job.depth:
-            draft.goal = len(sequence.tokens) + job.depth + bool(job.outcomes)
+            draft.goal = draft.trunk + job.depth + bool(job.outcomes)
             self._prefilling.pop(session, None)
             self._drafting[session] = draft
         else:
-            draft.goal = len(sequence.tokens)
+            draft.goal = draft.trunk
             # A few tokens are better caught up by the next job than by a step of their own.
             if job or sequence.behind > self.chunk:
                 self._prefilling[session] = draft
         return self._pool.reserve(sequence, draft.goal)
 
-    def draft_rows(self, budget: int, now: float) -> list[DraftWork]:
-        """The next step of each job. It needs no result of the last one on the host."""
-        work = []
+    def draft_rows(self, budget: int, most_steps: int, now: float) -> tuple[list[DraftWork], int]:
+        """The next step of each job, and how often it can run with no word from the host."""
+        work, steps = [], most_steps
         for session in self.lender.in_turn(self._drafting):
-            if budget <= 0:
-                break
             draft = self._drafting[session]
-            sequence = draft.sequence
-            size = min(sequence.behind, budget)
-            row = Row(sequence, sequence.computed, size, int(size == sequence.behind))
-            sequence.computed += size
-            sequence.unseen += row.sampled
-            if len(sequence.tokens) + sequence.unseen == draft.goal:
-                del self._drafting[session]
-            work.append(DraftWork(draft, row, sequence.epoch))
-            budget -= size
+            if (row := draft.next_row(budget)) is None:
+                steps = 1
+                break
+            steady = row.size == row.sampled and not draft.surveying
+            steps = min(steps, draft.steps_left if steady else 1)
+            work.append(DraftWork(draft, row, draft.sequence.epoch))
+            budget -= row.size
+        for draft, row, _ in work:
+            draft.sequence.computed += steps * row.size
+            if not draft.surveying:
+                draft.sequence.unseen += steps * row.sampled
+            if row.sampled and (draft.surveying or not draft.steps_left):
+                del self._drafting[draft.session]
         self.lender.served((item.draft.session for item in work), now)
-        return work
+        return work, steps
 
     def prefill_rows(self, budget: int, now: float) -> list[DraftWork]:
         work = []
@@ -140,31 +138,45 @@ class Drafting:
         self.lender.served((item.draft.session for item in work), now)
         return work
 
-    def commit(self, work: list[DraftWork], samples: Samples, seconds_per_token: float) -> int:
+    def commit(
+        self, work: list[DraftWork], steps: int, samples: Samples, seconds_per_token: float
+    ) -> int:
         """Applies a step's first samples, answers finished jobs, and says how many it took."""
-        at = 0
+        at, each = 0, len(samples.tokens) // steps
         used: dict[Peer, int] = {}
+        surveyed = []
         for draft, row, epoch in work:
-            session, sequence = draft.session, draft.sequence
-            used[session.peer] = used.get(session.peer, 0) + row.size
+            session, sequence, first = draft.session, draft.sequence, at
+            used[session.peer] = used.get(session.peer, 0) + steps * row.size
             at += row.sampled
             if epoch != sequence.epoch:
                 continue  # a later ask has replaced this job
-            if row.sampled:
-                sequence.tokens.append(samples.tokens[at - 1])
-                sequence.uploaded_tokens = len(sequence.tokens)
-                sequence.unseen -= 1
-                draft.confidences.append(min(samples.confidences[at - 1], 1.0))
             self._pool.publish(sequence, draft.committed)
-            if session.job and row.start + row.size + row.sampled == draft.goal:
-                self.lender.answer(session, _branches(draft, session.job))
+            if row.sampled and draft.surveying:
+                surveyed.append((draft, slice(first, at)))
+                continue
+            if row.sampled:
+                for start in range(first, len(samples.tokens), each):
+                    sequence.tokens += samples.tokens[start : start + row.sampled]
+                    draft.confidences += samples.confidences[start : start + row.sampled]
+                sequence.uploaded_tokens = len(sequence.tokens)
+                sequence.unseen -= steps * row.sampled
+            if session.job and row.start + steps * row.size + row.sampled == draft.goal:
+                self.lender.answer(session, draft.branches(session.job.depth))
+        if surveyed:
+            self._fork(surveyed, samples)
         self.lender.charge(used, seconds_per_token)
         return at
 
-
-def _branches(draft: Draft, job: wire.Ask) -> list[wire.Branch]:
-    if not job.depth:
-        return []
-    tokens, depth = draft.sequence.tokens, job.depth
-    assumed = tokens[draft.committed : -depth]
-    return [wire.Branch(draft.committed, assumed, tokens[-depth:], draft.confidences[-depth:])]
+    def _fork(self, surveyed: list[tuple[Draft, slice]], samples: Samples) -> None:
+        candidates, shares = samples.candidates()
+        room = max(self.spare // (len(surveyed) + len(self._drafting)), 1)
+        for draft, own in surveyed:
+            if (job := draft.session.job) is None:
+                continue
+            most = min(job.outcomes, room, self.chunk)
+            outcomes = likeliest(job.pending, candidates[own], shares[own], most)
+            if not self._pool.reserve(draft.sequence, draft.trunk + len(outcomes) * job.depth):
+                del outcomes[1:]  # the job reserved enough for one
+            draft.fork(outcomes, job.depth)
+            self._drafting[draft.session] = draft

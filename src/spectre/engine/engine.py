@@ -11,16 +11,18 @@ from spectre.core import journal
 from spectre.core.borrower import Borrower
 from spectre.core.lender import Lender
 from spectre.core.turns import Turn
+from spectre.engine.device import Device, Launched
 from spectre.engine.drafting import Drafting
 from spectre.engine.intake import Intake
 from spectre.engine.mixer import Mix, Mixer, size_of
 from spectre.engine.pages import PagePool
-from spectre.engine.runner import Runner, Ticket
 from spectre.engine.scheduler import Scheduler, Work, hooks_for
+from spectre.engine.sequence import describe_step
 from spectre.link.sockets import Link
 from spectre.settings import Settings
 
 IDLE_SECONDS = 0.05
+UNREPORTED_ROUNDS = 256
 # While sessions are open, a prefill is cut to this, which takes about two decode steps.
 LENDING_CHUNK = {"cuda": 256, "cpu": 64}
 
@@ -28,9 +30,9 @@ LENDING_CHUNK = {"cuda": 256, "cpu": 64}
 class Flight(NamedTuple):
     """A step under way."""
 
-    ticket: Ticket
+    ticket: Launched
     mix: Mix
-    tokens: int
+    record: journal.Round
     launched_at: float
 
 
@@ -39,7 +41,7 @@ class Engine:
         self,
         settings: Settings,
         checkpoint: Checkpoint,
-        runner: Runner,
+        runner: Device,
         borrower: Borrower | None = None,
         lender: Lender | None = None,
         clock: Callable[[], float] = time.monotonic,
@@ -48,24 +50,28 @@ class Engine:
         self.links: list[Link] = []
         # Work on the same thread, told whether the engine is waiting; True if it has more.
         self.companion: Callable[[bool], bool] | None = None
-        self.lends_locally = False  # whether its targets run on this host
+        self.before_step: Callable[[float], None] | None = None
         self.stats = Stats()
         self._clock = clock
-        capacity, model = runner.capacity, runner.model
+        capacity = runner.capacity
         self.pool = PagePool(capacity.pages, capacity.lanes, caching=settings.enable_prefix_caching)
-        chunk = min(LENDING_CHUNK[model.device.type], capacity.step_tokens)
-        self.drafting = Drafting(lender, self.pool, model.size.vocab, chunk) if lender else None
+        chunk = min(LENDING_CHUNK["cuda" if runner.overlaps else "cpu"], capacity.step_tokens)
+        self.drafting = Drafting(lender, self.pool, runner.vocab_size, chunk) if lender else None
         evict = self.drafting.evict if self.drafting else lambda: False
         self.scheduler = Scheduler(
             self.pool, settings.max_num_seqs, checkpoint.eos, self.stats, borrower, evict
         )
         self._mixer = Mixer(
-            self.scheduler, self.drafting, capacity.step_tokens, settings.fairness_interval
+            self.scheduler,
+            self.drafting,
+            capacity.step_tokens,
+            settings.fairness_interval,
+            chains=runner.overlaps,
         )
         self._intake = Intake(checkpoint, self.scheduler, capacity.window)
         self._flights: deque[Flight] = deque()
         self._outputs: list[Output] = []
-        self._rounds: list[journal.Round] = []
+        self.rounds: deque[journal.Round] = deque(maxlen=UNREPORTED_ROUNDS)
         self._collected_at = 0.0
 
     def obey(self, command: Command) -> None:
@@ -89,6 +95,8 @@ class Engine:
         if collected:
             self._collect(self._flights.popleft())
         self._send()
+        if collected and self.runner.overlaps:
+            wake_at = self._launch()  # the device should not wait for the report
         busy = self.companion(wake_at is not None) if self.companion else False
         if busy or collected or self._flights or wake_at is None:
             return 0.0
@@ -133,42 +141,44 @@ class Engine:
         return min(deadline or later, held)
 
     def _start(self, mix: Mix, now: float) -> None:
-        tokens = size_of(mix.lent) + size_of(mix.native)
-        hooks = hooks_for(mix.native, size_of(mix.lent), sum(w.row.sampled for w in mix.lent))
-        if self.lender and self.lends_locally:
-            self.runner.share_cores(self.lender.targets_busy(now))
+        rows, lent = mix.rows, size_of(mix.lent)
+        tokens = lent + size_of(mix.native)
+        hooks = hooks_for(mix.native, lent, sum(item.row.sampled for item in mix.lent))
+        if self.before_step:
+            self.before_step(now)
         # Drafters should start as the step does, and a CPU's launch returns only when it is over.
-        if not self.runner.overlaps:
-            self._tell_drafters(mix.native, tokens, now)
-        ticket = self.runner.launch(mix.rows, hooks)
-        if self.runner.overlaps:
-            self._tell_drafters(mix.native, tokens, now)
-        self._flights.append(Flight(ticket, mix, tokens, now))
+        record = None if self.runner.overlaps else self._tell_drafters(mix.native, tokens, now)
+        ticket = self.runner.launch(rows, hooks, mix.steps)
+        record = record or self._tell_drafters(mix.native, tokens, now)
+        describe_step(rows, record).steps = mix.steps
+        self._flights.append(Flight(ticket, mix, record, now))
 
-    def _tell_drafters(self, native: list[Work], tokens: int, now: float) -> None:
-        verifying = [item for item in native if item.row.sampled]
+    def _tell_drafters(self, native: list[Work], tokens: int, now: float) -> journal.Round:
+        verifying, record = [item for item in native if item.row.sampled], journal.Round()
         if self.borrower:
             self.borrower.tick(now)  # opens sessions for the requests just admitted
         if verifying and self.borrower:
             keys = [item.request.submit.id for item in verifying]
             self.borrower.launched(keys, [item.row.drafts or [] for item in verifying], tokens, now)
+            record = self.borrower.record
         self._send()
+        return record
 
     def _collect(self, flight: Flight) -> None:
         samples, seconds = self.runner.collect(flight.ticket)
-        now, at, (turn, lent, native) = self._clock(), 0, flight.mix
+        now, at, (turn, lent, native, steps), record = self._clock(), 0, flight.mix, flight.record
         if self.drafting:
-            at = self.drafting.commit(lent, samples, seconds / flight.tokens)
-            self.stats.lent_seconds += seconds * size_of(lent) / flight.tokens
+            at = self.drafting.commit(lent, steps, samples, seconds / steps / record.tokens)
+            self.stats.lent_seconds += seconds * size_of(lent) / record.tokens
             if turn is Turn.NATIVE:
-                self._mixer.turns.timed(seconds, prefill=flight.tokens > len(native))
+                self._mixer.turns.timed(seconds, prefill=record.tokens > len(native))
         outputs = self.scheduler.commit(native, samples, at)
         if self.borrower and outputs:
             going_on = [output for output in outputs if not output.finish]
             self.borrower.commit(
                 [output.id for output in going_on],
                 [output.tokens for output in going_on],
-                flight.tokens,
+                record.tokens,
                 now - max(flight.launched_at, self._collected_at),
                 now,
             )
@@ -178,6 +188,9 @@ class Engine:
         elif outputs:
             self.stats.rounds["plain"] = self.stats.rounds.get("plain", 0) + 1
         self._outputs += outputs
+        record.ended, record.seconds, record.batch = now, seconds, len(outputs)
+        record.committed = sum(len(output.tokens) for output in outputs)
+        self.rounds.append(record)
         self._collected_at = now
 
     @property
@@ -193,7 +206,7 @@ class Engine:
         if self.lender:
             stats.lent_sessions = self.lender.session_count
         outputs, self._outputs = self._outputs, []
-        rounds, self._rounds = self._rounds, []
+        rounds = [self.rounds.popleft() for _ in range(len(self.rounds))]
         return Report(outputs, stats, rounds)
 
     def audit(self) -> None:

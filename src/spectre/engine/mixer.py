@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from spectre.core import messages as wire
 from spectre.core.turns import Turn, Turns
 from spectre.engine.drafting import Drafting, DraftWork
 from spectre.engine.scheduler import Scheduler, Work
@@ -12,6 +13,7 @@ class Mix(NamedTuple):
     turn: Turn
     lent: list[DraftWork]
     native: list[Work]
+    steps: int = 1  # how often its rows run, each time on the samples of the last
 
     @property
     def rows(self) -> list[Row]:
@@ -24,8 +26,16 @@ def size_of(work: list[Work] | list[DraftWork]) -> int:
 
 class Mixer:
     def __init__(
-        self, scheduler: Scheduler, drafting: Drafting | None, budget: int, fairness_interval: int
+        self,
+        scheduler: Scheduler,
+        drafting: Drafting | None,
+        budget: int,
+        fairness_interval: int,
+        *,
+        chains: bool,
     ) -> None:
+        """With `chains`, several draft steps may be launched at once."""
+        self._chain = wire.MAX_DEPTH if chains else 1
         self._scheduler = scheduler
         self._drafting = drafting
         self._budget = budget
@@ -57,13 +67,22 @@ class Mixer:
         if turn is Turn.HOLD:
             return Mix(turn, [], [])
 
-        lent = drafting.draft_rows(self._budget, now) if turn is Turn.DRAFT else []
+        # Branches rank below native work, and a chain would keep anyone else waiting.
+        drafting.spare = 0 if native_prefill else drafting.chunk // 2 if running else self._budget
+        alone = not (scheduler.running or scheduler.waiting)
+        alone &= sum(bool(peer.sessions) for peer in lender.peers.values()) == 1
+        lent: list[DraftWork] = []
+        steps = 1
+        if turn is Turn.DRAFT:
+            lent, steps = drafting.draft_rows(
+                self._budget, min(self._chain, self.turns.left) if alone else 1, now
+            )
         budget = self._budget - size_of(lent)
         native = scheduler.decodes(budget) if with_native else []
-        self.turns.launched(turn, left_waiting=prefill or running > budget)
+        self.turns.launched(turn, left_waiting=prefill or running > budget, steps=steps)
         if turn is Turn.DRAFT:
             # Making room for native requests may have evicted a session that had a row.
-            return Mix(turn, [item for item in lent if item.row.sequence.lane >= 0], native)
+            return Mix(turn, [item for item in lent if item.row.sequence.lane >= 0], native, steps)
 
         budget -= size_of(native)
         # Only a session with no one to hold up may take a whole step for its prefill.

@@ -3,8 +3,8 @@
 import contextlib
 import time
 from bisect import bisect_left
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from spectre.engine import batch as batches
 from spectre.engine.batch import TAIL, Batch, Shape, Tables
+from spectre.engine.device import Capacity, Hooks
 from spectre.engine.kernels import Memory
 from spectre.engine.model import Model
 from spectre.engine.pages import PAGE
-from spectre.engine.sequence import Row, Samples
+from spectre.engine.sequence import NO_SAMPLES, Row, Samples
 from spectre.engine.weights import rotary_table
 
 # Close enough together that padding costs little once matrix products stop being free.
@@ -27,25 +28,6 @@ BUCKETS = (
     *range(512, 1024, 64),
     *range(1024, 2049, 128),
 )
-
-
-class Capacity(NamedTuple):
-    window: int
-    pages: int
-    lanes: int
-    step_tokens: int
-
-
-class Hooks(Protocol):
-    """Both calls run on the step's stream, so what they copy out is there when it is done."""
-
-    def adjust(self, logits: Tensor) -> Tensor:
-        """Changes the logits, one row for each sample, before they are sampled."""
-
-    def observe(
-        self, hidden: Tensor, tokens: Tensor | None, logits_of: Callable[[Tensor], Tensor]
-    ) -> None:
-        """`hidden` has a row for each token of the step, and `tokens` are its samples, if any."""
 
 
 class Ticket(NamedTuple):
@@ -60,6 +42,7 @@ class Ticket(NamedTuple):
 
 class _Graph(NamedTuple):
     graph: "torch.cuda.CUDAGraph"
+    described: Tensor
     batch: Batch
     hidden: Tensor
 
@@ -77,12 +60,12 @@ class Runner:
         )
         # Whether `launch` leaves the host free, so that a second step can be queued.
         self.overlaps = device.type == "cuda"
-        self._threads = torch.get_num_threads()
+        self.vocab_size = size.vocab
         self._stream = None
         if device.type == "cuda":
             torch.cuda.synchronize(device)
             self._stream = torch.cuda.Stream(device, priority=-1 if urgent else 0)
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[Shape, _Graph] = {}
         self._buckets: list[int] = []
         self._described = torch.zeros(
             batches.described_size(Shape(BUCKETS[-1], 1)), dtype=torch.int64, device=device
@@ -93,77 +76,78 @@ class Runner:
         """The largest step that is padded to a graph's size."""
         return max(self._buckets, default=0)
 
-    def share_cores(self, shared: bool) -> None:
-        """Two processes that each take every core are slower than two that take half."""
-        threads = max(self._threads // 2, 1) if shared else self._threads
-        if self._stream is None and threads != torch.get_num_threads():
-            torch.set_num_threads(threads)
-
     def _on_stream(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
 
-    def _shape(self, tokens: int) -> Shape:
+    def _shape(self, tokens: int, *, single: bool) -> Shape:
         if (index := bisect_left(self._buckets, tokens)) < len(self._buckets):
             tokens = self._buckets[index]
-        return Shape(tokens, self.model.ops.tile(tokens))
+        return Shape(tokens, self.model.ops.tile(tokens, single=single))
 
     @torch.inference_mode()
     def capture(self) -> None:
         """Records a CUDA graph for each bucket. Largest first, so the rest reuse its memory."""
         buckets = BUCKETS[: bisect_left(BUCKETS, self.capacity.step_tokens) + 1]
+        decodes = buckets[: bisect_left(buckets, self.capacity.lanes) + 1]
+        shapes = {self._shape(tokens, single=False) for tokens in buckets}
+        shapes |= {self._shape(tokens, single=True) for tokens in decodes}
         pool = torch.cuda.graph_pool_handle()
         with self._on_stream():
-            for tokens in reversed(buckets):
-                shape = self._shape(tokens)
-                batch = self._upload([], shape, static=True)[0]
+            for shape in sorted(shapes, reverse=True):
+                described = self._described[: batches.described_size(shape)]
+                batch = batches.view(described.copy_(self._upload([], shape, 1)[0]), shape, [])
                 self.model.forward(batch, self.memory)  # compiles, which a capture cannot
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool)
                 hidden = self.model.forward(batch, self.memory)
                 graph.capture_end()
-                self._graphs[tokens] = _Graph(graph, batch, hidden)
+                self._graphs[shape] = _Graph(graph, described, batch, hidden)
         self._buckets = list(buckets)
 
-    def _upload(self, rows: list[Row], shape: Shape, *, static: bool) -> tuple[Batch, Tensor]:
+    def _upload(self, rows: list[Row], shape: Shape, steps: int) -> Sequence[Tensor]:
+        """Brings the tables up to date. Returns each step's description, and then the picks."""
         tables = self.memory.tables
-        described, picks = batches.describe(
-            rows, shape, tables.padding_lane, self.model.ops.workers
-        )
+        first, picks = batches.describe(rows, shape, tables.padding_lane, self.model.ops.workers)
+        described = [first]
+        while len(described) < steps:
+            described.append(batches.advance(described[-1], len(picks)))
         places, values = tables.changes(rows)
-        host = torch.from_numpy(np.append(described, np.array(picks + places + values, np.int64)))
-        packed = (
-            host.pin_memory().to(self.model.device, non_blocking=True) if self._stream else host
-        )
-        fields, picked, at, new = packed.split_with_sizes(
-            [len(described), len(picks), len(places), len(values)]
+        rest = np.array(picks + places + values, np.int64)
+        packed = torch.from_numpy(np.concatenate([*described, rest]))
+        if self._stream:
+            packed = packed.pin_memory().to(self.model.device, non_blocking=True)
+        *parts, at, new = packed.split_with_sizes(
+            [len(first)] * steps + [len(picks), len(places), len(values)]
         )
         if places:
             tables.all.view(-1).scatter_(0, at, new.int())
-        if static:
-            fields = self._described[: len(described)].copy_(fields)
-        graph = self._graphs.get(shape.tokens)
-        return graph.batch if graph else batches.view(fields, shape, rows), picked
+        return parts
 
     @torch.inference_mode()
-    def launch(self, rows: list[Row], hooks: Hooks | None = None) -> Ticket:
+    def launch(self, rows: list[Row], hooks: Hooks | None = None, steps: int = 1) -> Ticket:
+        """Starts a step. With more `steps`, each takes the last one's samples as its tokens."""
         started, tokens = time.perf_counter(), sum(row.size for row in rows)
-        shape = self._shape(tokens)
-        graph = self._graphs.get(shape.tokens)
+        shape, results = self._shape(tokens, single=tokens == len(rows)), []
+        graph = self._graphs.get(shape)
         with self._on_stream():
-            batch, picks = self._upload(rows, shape, static=graph is not None)
+            *descriptions, picks = self._upload(rows, shape, steps)
             began = self._mark()
-            if graph:
-                graph.graph.replay()
-            hidden = graph.hidden if graph else self.model.forward(batch, self.memory)
-            result = None
-            if len(picks):
-                logits = self.model.logits(
-                    hidden[:tokens] if len(picks) == tokens else hidden[picks]
-                )
-                logits = hooks.adjust(logits) if hooks else logits
-                result = self.model.ops.sample(logits, picks, batch, self.memory.tables)
+            for step, described in enumerate(descriptions):
+                if graph:
+                    graph.described.copy_(described)
+                    graph.graph.replay()
+                    batch, hidden = graph.batch, graph.hidden
+                else:
+                    batch = batches.view(described, shape, rows, step)
+                    hidden = self.model.forward(batch, self.memory)
+                if len(picks):
+                    picked = hidden[:tokens] if len(picks) == tokens else hidden[picks]
+                    logits = self.model.logits(picked)
+                    logits = hooks.adjust(logits) if hooks else logits
+                    results.append(self.model.ops.sample(logits, picks, batch, self.memory.tables))
+            result = torch.cat(results, dim=1) if steps > 1 else results[0] if results else None
             if hooks:
-                hooks.observe(hidden, None if result is None else result[0], self.model.logits)
+                hooks.observe(hidden, None if result is None else result[1], self.model.logits)
             if result is not None:
                 result = result.to("cpu", non_blocking=True)
             return Ticket(result, began, self._mark(), time.perf_counter() - started)
@@ -181,7 +165,4 @@ class Runner:
         if ticket.began and ticket.ended:
             ticket.ended.synchronize()
             seconds = ticket.began.elapsed_time(ticket.ended) / 1000
-        if ticket.result is None:
-            return Samples([], [], []), seconds
-        tokens, agreed, confidences = ticket.result.numpy()
-        return Samples(tokens.tolist(), agreed.tolist(), confidences.view("f4").tolist()), seconds
+        return NO_SAMPLES if ticket.result is None else Samples.of(ticket.result.numpy()), seconds

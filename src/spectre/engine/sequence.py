@@ -3,7 +3,12 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from spectre.core.journal import Round
 from spectre.core.messages import Sampling
+from spectre.core.outcomes import CANDIDATES
 
 
 @dataclass(slots=True, eq=False)
@@ -35,11 +40,10 @@ class Sequence:
 
 
 class Tree(NamedTuple):
-    """For each token of a row that is not a straight continuation: where it is, what it sees."""
+    """A row with one token for each branch. A branch's tokens are stored a row's size apart."""
 
-    positions: list[int]
-    visible: list[int]  # it sees this many of the sequence's first tokens
-    masks: list[int]  # and, if bit b is set, the token stored b places before its own
+    visible: list[int]  # how many of the sequence's first tokens each branch sees
+    step: int  # how many tokens of its own it has before this one
 
 
 class Row(NamedTuple):
@@ -53,9 +57,35 @@ class Row(NamedTuple):
     tree: Tree | None = None
 
 
+def describe_step(rows: list[Row], record: Round | None = None) -> Round:
+    """Fills in the sizes that a step's time depends on."""
+    record = record or Round()
+    record.rows = len(rows)
+    for _, start, size, sampled, _, _ in rows:
+        record.tokens += size
+        record.context += start
+        record.attended += size * (start + size // 2)
+        record.prefill += size - sampled if size > sampled + 1 else 0
+    return record
+
+
 class Samples(NamedTuple):
     """A step's result. Each list has an entry for each sampled token, in the order of the rows."""
 
     tokens: list[int]
     agreed: list[int]  # whether the sample equals the draft that follows it
     confidences: list[float]
+    result: NDArray[np.int32]  # as `Ops.sample` returns it
+
+    @classmethod
+    def of(cls, result: NDArray[np.int32]) -> "Samples":
+        confidences = np.fmin(result[1 + CANDIDATES].view(np.float32), 1)
+        return cls(result[1].tolist(), result[0].tolist(), confidences.tolist(), result)
+
+    def candidates(self) -> tuple[list[list[int]], list[list[float]]]:
+        """Each sample with its runners-up, and their confidences."""
+        tokens, shares = self.result[1 : 1 + CANDIDATES], self.result[1 + CANDIDATES :]
+        return tokens.T.tolist(), shares.view(np.float32).T.tolist()
+
+
+NO_SAMPLES = Samples.of(np.zeros((1 + 2 * CANDIDATES, 0), np.int32))

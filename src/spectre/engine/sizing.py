@@ -6,10 +6,10 @@ import os
 import torch
 
 from spectre.checkpoint import Checkpoint
+from spectre.engine.device import Capacity
 from spectre.engine.kernels.plain import cpu_has_bfloat16
 from spectre.engine.model import Model
 from spectre.engine.pages import PAGE, pages_for
-from spectre.engine.runner import Capacity
 from spectre.errors import SetupError
 from spectre.settings import Settings
 

@@ -23,8 +23,11 @@ class Memory(NamedTuple):
 class Ops(Protocol):
     workers: int  # how many parts attention can work on at once
 
-    def tile(self, tokens: int) -> int:
-        """How many queries of a row attention takes together, in a step of this size."""
+    def tile(self, tokens: int, *, single: bool = False) -> int:
+        """How many queries of a row attention takes together, in a step of this size.
+
+        `single` says that every row has one token.
+        """
 
     def prepare(self, linear: Linear) -> None:
         """Rearranges a weight, once, into the layout that multiplies fastest."""
@@ -44,8 +47,8 @@ class Ops(Protocol):
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, tables: Tables) -> Tensor:
         """Draws a token for each pick, and stores it in the slot that follows.
 
-        Returns three int32 rows: the tokens, whether each equals the one that it replaced, and
-        the bits of a float32 confidence.
+        Returns int32 rows: whether each token equals the one that it replaced; the tokens, and
+        then the runners-up; and the bits of a float32 confidence for each of those.
         """
 
 

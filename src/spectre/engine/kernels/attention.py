@@ -9,7 +9,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-_METADATA = ["lanes", "slots", "positions", "visibles", "masks", "firsts", "sizes", "split_count"]
+from spectre.engine.kernels.relay import take_over
+
+_METADATA = ["lanes", "slots", "positions", "visibles", "strides", "firsts", "sizes", "split_count"]
 
 
 @triton.jit(do_not_specialize=["max_tiles"], do_not_specialize_on_alignment=_METADATA)
@@ -22,7 +24,7 @@ def paged_attention(
     slots: tensor,
     positions: tensor,
     visibles: tensor,
-    masks: tensor,
+    strides: tensor,
     firsts: tensor,
     sizes: tensor,
     split_count: tensor,
@@ -39,6 +41,7 @@ def paged_attention(
     BLOCK_M: constexpr,
     BLOCK_N: constexpr,
     BLOCK_D: constexpr,
+    RELAY: constexpr,
 ) -> None:
     GROUP: constexpr = HEADS // KV_HEADS
     kv_head, part = tl.program_id(0), tl.program_id(1)
@@ -53,20 +56,24 @@ def paged_attention(
     real = m < size * GROUP
     token, head = first + m // GROUP, kv_head * GROUP + m % GROUP
     inside = real[:, None] & (d < HEAD)
-    q = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * HEAD)[:, None] + d, inside, 0.0)
     slot = tl.load(slots + token, real, other=0).to(tl.int32)
     visible = tl.load(visibles + token, real, other=0).to(tl.int32)
-    mask = tl.load(masks + token, real, other=0)
+    position = tl.load(positions + token, real, other=1 << 20).to(tl.int32)
+    stride = tl.load(strides + first).to(tl.int32)
+    reach = tl.where(stride > 0, (position - visible) * stride, -1)
+    inverse = tl.cdiv(1 << 16, tl.maximum(stride, 1))
     page_table = pages + tl.load(lanes + first) * lane_stride
     length = tl.load(slots + first + size - 1).to(tl.int32) + 1
     seen_by_all = tl.min(tl.where(real, visible, length))
     begin = 0
     if WINDOW:
-        oldest = tl.load(positions + token, real, other=1 << 30).to(tl.int32) - WINDOW + 1
+        oldest = position - WINDOW + 1
         begin = tl.maximum(tl.min(oldest), 0) // BLOCK_N * BLOCK_N
     span = tl.cdiv(tl.cdiv(length - begin, splits), BLOCK_N) * BLOCK_N
     begin += part % splits * span
     end = tl.minimum(begin + span, length)
+    take_over(RELAY)
+    q = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * HEAD)[:, None] + d, inside, 0.0)
 
     # Finite, so that a block that a query cannot see at all gives zeros and not NaN.
     peak = tl.full([BLOCK_M], -1e30, tl.float32)
@@ -82,7 +89,8 @@ def paged_attention(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (1.4426950408889634 / HEAD**0.5)
         if block + BLOCK_N > seen_by_all:
             back = slot[:, None] - n[None, :]
-            marked = (back >= 0) & (back < 64) & ((mask[:, None] >> (back & 63)) & 1 == 1)
+            # A multiple of the stride, with no division.
+            marked = (back >= 0) & (back <= reach[:, None]) & (back * inverse & 0xFFFF < inverse)
             scores = tl.where((n[None, :] < visible[:, None]) | marked, scores, -float("inf"))
         if WINDOW:
             scores = tl.where(n[None, :] >= oldest[:, None], scores, -float("inf"))

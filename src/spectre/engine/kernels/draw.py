@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spectre.core.noise import gumbel
+from spectre.core.outcomes import CANDIDATES
 
 # The noise spans less than this, so a token further below the best can never win.
 NOISE_SPAN = 20.0
@@ -19,13 +20,13 @@ def draw(
     min_p: float,
     key: int,
     index: int,
-) -> tuple[int, float]:
-    """The token, and how clearly it won: its softmax share of the scores that were compared."""
+) -> tuple[list[int], list[float]]:
+    """The token and the runners-up, with their softmax shares of the scores that were compared."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
-        return best, 0.0
+        return [best] * CANDIDATES, [0.0] * CANDIDATES
     if temperature == 0:
-        return best, 1 / float(np.exp(logits - logits[best]).sum())
+        return _leaders(logits)
     scaled = (logits - logits[best]) / np.float32(temperature)
     floor = float(np.partition(scaled, -top_k)[-top_k]) if 0 < top_k < len(scaled) else -math.inf
     budget = top_p * np.exp(scaled[scaled >= floor]).sum() if top_p < 1 else math.inf
@@ -38,5 +39,16 @@ def draw(
         winner = scores.argmax()
         likelier = scaled > scaled[winner]
         if np.exp(scaled[likelier]).sum() < budget:
-            return int(tokens[winner]), 1 / float(np.exp(scores - scores[winner]).sum())
+            places, shares = _leaders(scores)
+            return tokens[places].tolist(), shares
         tokens, scaled, scores = tokens[likelier], scaled[likelier], scores[likelier]
+
+
+def _leaders(scores: NDArray[np.float32]) -> tuple[list[int], list[float]]:
+    left = scores - scores.max()
+    total, places, shares = float(np.exp(left).sum()), [], []
+    for _ in range(CANDIDATES):
+        places.append(place := int(left.argmax()))
+        shares.append(math.exp(left[place]) / total)
+        left[place] = -np.inf
+    return places, shares

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from spectre.engine.kernels.relay import take_over
+
 
 @triton.jit
 def rms_norm(
@@ -44,6 +46,7 @@ def rotate_and_store(
     PAGE: constexpr,
     BLOCK_HEADS: constexpr,
     BLOCK_HALF: constexpr,
+    RELAY: constexpr,
 ) -> None:
     """Norms and rotates a token's queries in place, and writes its keys and values to a page."""
     token = tl.program_id(0).to(tl.int64)
@@ -51,23 +54,26 @@ def rotate_and_store(
     at = tl.arange(0, BLOCK_HALF)[None, :]
     inside = (at < HEAD // 2) & (head < HEADS + 2 * KV_HEADS)
     turns = head < HEADS + KV_HEADS
+    angle = rotary + tl.load(positions + token) * HEAD + at
+    cos, sin = tl.load(angle, at < HEAD // 2), tl.load(angle + HEAD // 2, at < HEAD // 2)
+    slot = tl.load(slots + token)
+    page = tl.load(pages + tl.load(lanes + token) * lane_stride + slot // PAGE)
+    if qk_norm is not None:
+        low_gain = tl.load(qk_norm + head * HEAD + at, inside & turns)
+        high_gain = tl.load(qk_norm + head * HEAD + HEAD // 2 + at, inside & turns)
+    take_over(RELAY)
+
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD + at
     low = tl.load(source, inside, other=0.0).to(tl.float32)
     high = tl.load(source + HEAD // 2, inside, other=0.0).to(tl.float32)
-
     a, b = low, high
     if qk_norm is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1) / HEAD + EPSILON)[:, None]
-        a *= scale * tl.load(qk_norm + head * HEAD + at, inside & turns)
-        b *= scale * tl.load(qk_norm + head * HEAD + HEAD // 2 + at, inside & turns)
-    angle = rotary + tl.load(positions + token) * HEAD + at
-    cos, sin = tl.load(angle, at < HEAD // 2), tl.load(angle + HEAD // 2, at < HEAD // 2)
+        a, b = a * scale * low_gain, b * scale * high_gain
     low, high = tl.where(turns, a * cos - b * sin, low), tl.where(turns, b * cos + a * sin, high)
 
     tl.store(source, low, inside & (head < HEADS))
     tl.store(source + HEAD // 2, high, inside & (head < HEADS))
-    slot = tl.load(slots + token)
-    page = tl.load(pages + tl.load(lanes + token) * lane_stride + slot // PAGE)
     place = cache + ((page.to(tl.int64) * PAGE + slot % PAGE) * 2 * KV_HEADS + head - HEADS) * HEAD
     tl.store(place + at, low, inside & (head >= HEADS))
     tl.store(place + HEAD // 2 + at, high, inside & (head >= HEADS))

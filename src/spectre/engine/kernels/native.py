@@ -75,7 +75,7 @@ class NativeOps(TorchOps):
         super().__init__(size)
         self._kernels = kernels
 
-    def tile(self, tokens: int) -> int:
+    def tile(self, tokens: int, *, single: bool = False) -> int:
         return LANES * self._size.kv_heads // self._size.heads
 
     def prepare(self, linear: Linear) -> None:
@@ -105,7 +105,7 @@ class NativeOps(TorchOps):
 
     def attention(self, batch: Batch, memory: Memory) -> Attend:
         size, tables, tokens = self._size, memory.tables, batch.shape.tokens
-        arrays = batch.lane, batch.slot, batch.position, batch.visible, batch.mask
+        arrays = batch.lane, batch.slot, batch.position, batch.visible, batch.stride
         tiles = batch.tile_first, batch.tile_size
         counts = tokens, int(batch.tile_size.count_nonzero())
         step = _Step(

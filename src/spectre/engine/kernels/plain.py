@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spectre.core.outcomes import CANDIDATES
 from spectre.engine.batch import Batch, Tables
 from spectre.engine.kernels import Attend, Memory
 from spectre.engine.kernels.draw import draw
@@ -26,7 +27,7 @@ class TorchOps:
     def __init__(self, size: Dimensions) -> None:
         self._size = size
 
-    def tile(self, tokens: int) -> int:
+    def tile(self, tokens: int, *, single: bool = False) -> int:
         return tokens
 
     def prepare(self, linear: Linear) -> None:
@@ -58,16 +59,16 @@ class TorchOps:
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, tables: Tables) -> Tensor:
         lanes, following = batch.lane[picks], batch.following[picks]
         settings, positions = tables.settings[lanes].cpu().numpy(), batch.position[picks].tolist()
-        result = np.empty((3, len(picks)), np.int32)
+        result = np.empty((1 + 2 * CANDIDATES, len(picks)), np.int32)
         for row, scores in enumerate(_widened(logits.cpu())):
             temperature, top_p, min_p = settings[row, :3].view(np.float32).tolist()
             top_k, answer_start, low, high = settings[row, 3:7].tolist()
             key, index = high << 32 | low & 0xFFFFFFFF, positions[row] + 1 - answer_start
-            token, confidence = draw(scores, temperature, top_k, top_p, min_p, key, index)
-            result[0, row], result[2, row] = token, np.float32(confidence).view(np.int32)
+            tokens, shares = draw(scores, temperature, top_k, top_p, min_p, key, index)
+            result[1:, row] = [*tokens, *np.array(shares, np.float32).view(np.int32)]
         samples = torch.from_numpy(result).to(logits.device)
-        samples[1] = tables.tokens[lanes, following] == samples[0]
-        tables.tokens[lanes, following] = samples[0]
+        samples[0] = tables.tokens[lanes, following] == samples[1]
+        tables.tokens[lanes, following] = samples[1]
         return samples
 
 
@@ -114,10 +115,10 @@ class _Attention:
         batch = self._batch
         slots = torch.arange(len(places), device=places.device)
         seen = slots < batch.visible[tokens, None]
-        if batch.mask[tokens].any():
+        if (stride := batch.stride[tokens, None]).any():
             back = batch.slot[tokens, None] - slots
-            bit = (batch.mask[tokens, None] >> back.clamp(0, 63)) & 1
-            seen |= (bit == 1) & (back >= 0) & (back < 64)
+            reach = (batch.position - batch.visible)[tokens, None] * stride
+            seen |= (back >= 0) & (back <= reach) & (back % stride == 0)
         if window:
             seen &= slots > batch.position[tokens, None] - window
         return torch.where(seen, 0.0, -torch.inf).to(self._dtype)

@@ -43,7 +43,7 @@ def _race(
     VOCAB: constexpr,
     BLOCK: constexpr,
 ) -> tuple[tensor, tensor, tensor]:
-    """The winner, its score, and its softmax share of the scores."""
+    """Each thread's best score and its token, and the softmax denominator beside the very best."""
     top = tl.full([BLOCK], -1e30, tl.float32)
     where = tl.zeros([BLOCK], tl.int32)
     total = tl.zeros([BLOCK], tl.float32)
@@ -58,9 +58,13 @@ def _race(
         ratio = tl.exp(-tl.abs(scores - top))
         total = tl.where(better, total * ratio + 1, total + ratio)
         top, where = tl.where(better, scores, top), tl.where(better, at, where)
+    return top, where, tl.maximum(tl.sum(total * tl.exp(top - tl.max(top))), 1.0)
+
+
+@triton.jit
+def _winner(top: tensor, where: tensor, VOCAB: constexpr) -> tuple[tensor, tensor]:
     score = tl.max(top)
-    token = tl.min(tl.where(top == score, where, VOCAB - 1))
-    return token, score, 1 / tl.maximum(tl.sum(total * tl.exp(top - score)), 1.0)
+    return tl.min(tl.where(top == score, where, VOCAB - 1)), score
 
 
 @triton.jit
@@ -114,6 +118,7 @@ def sample(
     tokens: tensor,
     lane_stride: tensor,
     count: tensor,
+    CANDIDATES: constexpr,
     VOCAB: constexpr,
     BLOCK: constexpr,
 ) -> None:
@@ -123,7 +128,9 @@ def sample(
     lane = tl.load(lanes + pick) * lane_stride
     own = settings + lane
     temperature = tl.load(own).to(tl.float32, bitcast=True)
-    token, best, confidence = _race(row, 0.0, 1.0, 0.0, 0.0, 0, 0, 0, False, VOCAB, BLOCK)
+    top, where, total = _race(row, 0.0, 1.0, 0.0, 0.0, 0, 0, 0, False, VOCAB, BLOCK)
+    token, best = _winner(top, where, VOCAB)
+    score = best
     if (temperature > 0) & (tl.abs(best) < 1e30):
         top_p = tl.load(own + 1).to(tl.float32, bitcast=True)
         min_p = tl.load(own + 2).to(tl.float32, bitcast=True)
@@ -140,9 +147,10 @@ def sample(
             floor = tl.maximum(floor, tl.log(min_p))
         searching = tl.full([], 1, tl.int32)
         while searching == 1:
-            token, _, confidence = _race(
+            top, where, total = _race(
                 row, best, temperature, floor, above, low, high, index, True, VOCAB, BLOCK
             )
+            token, score = _winner(top, where, VOCAB)
             above = tl.maximum(above, tl.load(row + token).to(tl.float32))
             searching = tl.full([], 0, tl.int32)
             if top_p < 1:
@@ -152,6 +160,15 @@ def sample(
     place = tokens + lane + tl.load(following + pick)
     # One thread swaps, so the draft is read before it is overwritten.
     draft = tl.atomic_xchg(place, token)
-    tl.store(result + program, token)
-    tl.store(result + count + program, (draft == token).to(tl.int32))
-    tl.store(result + 2 * count + program, confidence.to(tl.int32, bitcast=True))
+    tl.store(result + program, (draft == token).to(tl.int32))
+    # Of two candidates that one thread saw, the worse is lost. That is rare, and they are hints.
+    share = 1 / total
+    for rank in tl.static_range(CANDIDATES):
+        if rank:
+            top = tl.where(where == token, -1e30, top)
+            token, lower = _winner(top, where, VOCAB)
+            share = tl.exp(lower - score) / total
+        tl.store(result + (1 + rank) * count + program, token)
+        tl.store(
+            result + (1 + CANDIDATES + rank) * count + program, share.to(tl.int32, bitcast=True)
+        )

@@ -9,7 +9,7 @@ enum { PAGE = 16, MAX_HEAD = 256 };
 
 // The arrays are those of `Batch`.
 typedef struct {
-    const int64_t *lane, *slot, *position, *visible, *mask, *tile_first, *tile_size;
+    const int64_t *lane, *slot, *position, *visible, *stride, *tile_first, *tile_size;
     const int32_t *pages;
     const float *rotary;
     long lane_stride, tokens, tiles, heads, kv_heads, head;
@@ -44,8 +44,10 @@ static void rotate_and_store(const Step *step, bf16 *qkv, bf16 *cache, const bf1
 static __mmask16 seers(const Step *step, long first, long count, long slot, long window) {
     long group = step->heads / step->kv_heads, lanes = 0;
     for (long token = first; token < first + count; token++) {
-        unsigned long back = step->slot[token] - slot;
-        int sees = slot < step->visible[token] || (back < 64 && step->mask[token] >> back & 1);
+        long back = step->slot[token] - slot, stride = step->stride[token];
+        long reach = (step->position[token] - step->visible[token]) * stride;
+        int own = stride && back >= 0 && back <= reach && back % stride == 0;
+        int sees = own || slot < step->visible[token];
         if (sees && (!window || slot > step->position[token] - window))
             lanes |= ((1L << group) - 1) << (token - first) * group;
     }

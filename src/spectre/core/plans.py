@@ -1,0 +1,114 @@
+"""What a round would yield and cost, for each way of drafting. `auto` takes the best."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spectre.core.chances import BIN_CHANCES, BINS, Chances, Floats
+from spectre.core.estimates import CostCurve, DraftCost, Estimate
+
+# The share of misses in which the right token is none of the drafter's candidates either.
+UNFORESEEN = 0.33
+Counts = NDArray[Any]
+_WORTH = np.append(0, BIN_CHANCES)
+
+
+class Plans(NamedTuple):
+    """An entry for each option that was weighed."""
+
+    tokens: Floats
+    seconds: Floats
+    repair: Floats  # its depth
+
+
+class Overlap(NamedTuple):
+    """What drafting ahead does to a round: it adds `contention`, and lasts `latency` at least."""
+
+    contention: Floats
+    latency: Floats
+
+
+NO_OVERLAP = Overlap(np.zeros(1), np.zeros(1))
+
+
+def some_depths(most: int) -> list[int]:
+    """Those that are weighed when there are many options: close together only where it matters."""
+    return [depth for depth in (0, 1, 2, 3, 4, 6, 8, 12) if depth < most] + [most]
+
+
+@dataclass
+class Planner:
+    depth: int
+    cost: CostCurve
+    chances: Chances
+
+    def __post_init__(self) -> None:
+        self.round_trip = Estimate()
+        self.repairs, self.ahead = DraftCost(), DraftCost()
+        self.contention = Estimate(0.3)  # seconds that a step loses for each second of drafting
+        self.unrejected = Estimate(0.05)  # the share of requests whose drafts all pass
+        self.verified = Estimate(0.1)  # drafts a request
+        self.luck = 0.0  # how much more often outcomes are foreseen than `foreseen` would say
+
+    def repair_seconds(self, depth: Counts, sessions: Floats | float) -> Floats:
+        working = self.repairs.seconds(depth, depth * sessions, depth * sessions)
+        return np.asarray((depth > 0) * self.round_trip.mean + working)
+
+    def ahead_work(self, batch: int, depth: Counts, outcomes: Counts) -> tuple[Floats, ...]:
+        """The steps, rows and tokens of drafting ahead: one step to guess, then the branches."""
+        guessing = 1 + self.verified.mean * (outcomes > 1)
+        return depth + 1, batch * (depth + 1), batch * (guessing + depth * outcomes)
+
+    def working(self, batch: int, depth: Counts, outcomes: Counts) -> Floats:
+        cost = self.ahead if self.ahead.samples else self.repairs
+        return cost.seconds(*self.ahead_work(batch, depth, outcomes))
+
+    def overlap(self, batch: int, depth: Counts, outcomes: Counts) -> Overlap:
+        working = self.working(batch, depth, outcomes)
+        return Overlap(max(self.contention.mean, 0) * working, self.round_trip.mean + working)
+
+    def foreseen(self, outcomes: Counts) -> Floats:
+        """The chance that one of so many branches meets the verdict."""
+        passed, agreement = self.unrejected.mean, self.chances.agreement
+        first = passed * agreement
+        most = 1 - UNFORESEEN * (1 - first)
+        curve = most - (most - first) * np.exp((1 - outcomes) / (1 + 0.5 * self.verified.mean))
+        return np.asarray((curve + self.luck * (outcomes > 1)).clip(0, 0.9999))
+
+    def best(self, batch: int, held: Floats, missing: Floats, overlap: Overlap) -> Plans:
+        """For each option, the repair and the token budget that give the most tokens a second.
+
+        `held` is a histogram of the drafts in hand, and `missing` requests have none.
+        """
+        depths = np.array(some_depths(self.depth) if len(held) > 1 else range(self.depth + 1))
+        counts = np.zeros((len(held), len(depths), BINS + 1))  # [option, repair, bins verified]
+        counts[..., 1:] = held[:, None] + missing[:, None, None] * self.chances.drafted[depths]
+        tokens = batch + (counts * _WORTH).cumsum(axis=2)
+        step = self.cost.smooth(self.cost.size(batch, counts.cumsum(axis=2)))
+        seconds = np.maximum(
+            step + overlap.contention[:, None, None], overlap.latency[:, None, None]
+        )
+        seconds = seconds + self.repair_seconds(depths, missing[:, None])[..., None]
+        tokens, seconds = tokens.reshape(len(held), -1), seconds.reshape(len(held), -1)
+        best = np.arange(len(held)), (tokens / seconds).argmax(axis=1)
+        return Plans(tokens[best], seconds[best], depths[best[1] // (BINS + 1)])
+
+    def serial(self, batch: int) -> Plans:
+        return self.best(batch, np.zeros((1, BINS)), np.array([batch]), NO_OVERLAP)
+
+    def overlapped(self, batch: int, depth: Counts, outcomes: Counts) -> Plans:
+        """A round either has drafts for every request, or has rolled some back."""
+        overlap, hit = self.overlap(batch, depth, outcomes), self.foreseen(outcomes)
+        each, whole = self.chances.drafted[depth], hit**batch
+        missing = np.minimum(batch * (1 - hit) / (1 - whole), batch)
+        part = self.best(batch, (batch - missing)[:, None] * each, missing, overlap)
+        if whole.max() < 0.02:
+            return part
+        full = self.best(batch, batch * each, 0 * missing, overlap)
+        return Plans(
+            whole * full.tokens + (1 - whole) * part.tokens,
+            whole * full.seconds + (1 - whole) * part.seconds,
+            part.repair,
+        )

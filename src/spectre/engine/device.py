@@ -1,0 +1,44 @@
+"""What an engine needs of whatever runs its steps: a `Runner`, or the planner's stand-in."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from spectre.engine.sequence import Row, Samples
+
+
+class Capacity(NamedTuple):
+    window: int
+    pages: int
+    lanes: int
+    step_tokens: int
+
+
+class Hooks(Protocol):
+    """Both calls run on the step's stream, so what they copy out is there when it is done."""
+
+    def adjust(self, logits: Tensor) -> Tensor:
+        """Changes the logits, one row for each sample, before they are sampled."""
+
+    def observe(
+        self, hidden: Tensor, tokens: Tensor | None, logits_of: Callable[[Tensor], Tensor]
+    ) -> None:
+        """`hidden` has a row for each token of the step, and `tokens` are its samples, if any."""
+
+
+class Launched(Protocol):
+    def done(self) -> bool: ...
+
+
+class Device(Protocol):
+    capacity: Capacity
+    model: Any
+    vocab_size: int
+    overlaps: bool  # whether `launch` leaves the host free, so that a second step can be queued
+
+    def launch(self, rows: list[Row], hooks: Hooks | None = None, steps: int = 1) -> Launched:
+        """Starts a step. With more `steps`, each takes the last one's samples as its tokens."""
+
+    def collect(self, ticket: Any) -> tuple[Samples, float]:
+        """The samples, and the seconds that the device took."""
