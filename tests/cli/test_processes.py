@@ -26,8 +26,8 @@ def folders(tmp_path_factory):
     return [save(each, tmp_path_factory.mktemp("model")) for each in (model, blurred(model, 0.01))]
 
 
-def spectre(*arguments, **env):
-    command = [sys.executable, "-m", "spectre", *map(str, arguments)]
+def spectre(*arguments, under=(), **env):
+    command = [*under, sys.executable, "-m", "spectre", *map(str, arguments)]
     return subprocess.run(
         command, capture_output=True, text=True, check=False, env=os.environ | env
     )
@@ -145,7 +145,6 @@ def alive(process):
         (["--draft-context-keep", "2"], "--draft-context-keep"),
         (["--max-num-seqs", "0"], "--max-num-seqs must be from 1"),
         (["--draft-model", "/no/such/folder"], "neither a folder nor a model"),
-        (["--kv-cache-memory-bytes", 1 << 50, "--max-num-seqs", 4096], "Too little memory"),
         (["--max-model-len", "9000", "--kv-cache-memory-bytes", "100000"], "Lower --max-model-len"),
     ],
     ids=str,
@@ -173,6 +172,14 @@ def test_a_gated_or_unknown_model_says_what_to_do(tmp_path, code, cause):
         hub.shutdown()
     assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_too_little_memory_says_what_to_lower(folders):
+    limited = ["sh", "-c", f'ulimit -v {64 << 20} && exec "$@"', "sh"]  # in KiB
+    flags = ["--device", "cpu", "--kv-cache-memory-bytes", 1 << 40, "--max-num-seqs", 4096]
+    result = spectre("serve", folders[0], "--port", free_port(), *flags, under=limited)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert "Too little memory" in result.stderr
 
 
 def test_a_port_in_use_is_reported(folders):
