@@ -78,9 +78,7 @@ def test_the_openai_client_puts_streamed_reasoning_and_calls_together(server):
     assert summary(whole.choices[0]) == ("Hm.", "On it.", calls, "tool_calls")
     assert whole.usage.completion_tokens_details.reasoning_tokens == 7
     with server.client.chat.completions.stream(model="alias", **options) as stream:
-        chunks = [event.chunk for event in stream if event.type == "chunk"]
         assert summary(stream.get_final_completion().choices[0]) == summary(whole.choices[0])
-    assert sum(bool(chunk.choices[0].delta.tool_calls) for chunk in chunks) >= 2
 
 
 def test_the_key_guards_every_route_but_health_and_metrics(server):

@@ -118,6 +118,8 @@ def test_sigterm_drains_until_the_timeout(folders):
         def terminate(count):
             if count == 1:
                 server.signal(signal.SIGTERM)  # to every process, as systemd sends it
+                wait_until(lambda: "Shutting down" in server.log, "it drains")
+                server.signal(signal.SIGTERM)
 
         assert server.chat("Hello", terminate, max_tokens=200, ignore_eos=True).tokens == 200
         with pytest.raises(openai.APIError, match="The server is shutting down"):

@@ -34,7 +34,7 @@ class Answer(Response):
         self._transcripts, self._usage = transcripts_of(job)
         self._watches = {key: Stopwatch(metrics, visit.arrived_at) for key in self._transcripts}
         chat = isinstance(job.body, ChatRequest)
-        self._envelope = {
+        self._envelope: Json = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{visit.id}",
             "object": "chat.completion" + ".chunk" * job.body.stream if chat else "text_completion",
             "created": int(time.time()),
@@ -101,6 +101,17 @@ class Answer(Response):
 
         return await asyncio.to_thread(write) if len(piece.scored) > MANY_SCORES else write()
 
+    async def _chunk(self, transcript: Transcript, piece: Piece, first: bool) -> Json:
+        choice = (
+            await self._choice(transcript, piece, first)
+            if piece.scored
+            else choice_of(self._job, transcript, piece, first=first)
+        )
+        chunk = {**self._envelope, "choices": [choice]}
+        if self._job.body.stream_options.continuous_usage_stats:
+            chunk["usage"] = usage_of(self._usage)
+        return chunk
+
     async def _whole(self) -> Response:
         while self._stream.unfinished:
             await self._next()
@@ -118,23 +129,20 @@ class Answer(Response):
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        options, begun = self._job.body.stream_options, set()
+        several, begun = len(self._transcripts) > 1, set()
         try:
             while True:
-                piece, first = transcript.take(), transcript.index not in begun
-                if piece or first or transcript.finish:
+                first = transcript.index not in begun
+                # When this process or its reader is behind, what has piled up goes as one chunk.
+                if first or transcript.finish or several or self._stream.queue.empty():
                     begun.add(transcript.index)
-                    chunk = {
-                        **self._envelope,
-                        "choices": [await self._choice(transcript, piece, first)],
-                    }
-                    if options.continuous_usage_stats:
-                        chunk["usage"] = usage_of(self._usage)
-                    await event(chunk)
+                    piece = transcript.take()
+                    if piece or first or transcript.finish:
+                        await event(await self._chunk(transcript, piece, first))
                 if not self._stream.unfinished:
                     break
                 transcript = await self._next()
-            if options.include_usage:
+            if self._job.body.stream_options.include_usage:
                 await event({**self._envelope, "choices": [], "usage": usage_of(self._usage)})
         except ApiError as error:
             await event(error.body())

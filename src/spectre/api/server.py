@@ -50,7 +50,7 @@ def _cannot_listen(settings: Settings, error: Exception) -> SetupError:
 
 
 class _Server(uvicorn.Server):
-    """Drains on a signal. At the timeout or a second signal, what is left gets an error."""
+    """Drains on a signal. At the timeout or a second Ctrl-C, what is left gets an error."""
 
     def __init__(self, config: uvicorn.Config, engine: EngineClient, timeout: float) -> None:
         super().__init__(config)
@@ -59,7 +59,11 @@ class _Server(uvicorn.Server):
         self.engine_failed = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._loop.call_soon_threadsafe(self._cut_short if self.should_exit else self._drain)
+        # SIGTERM often comes twice: to the process group, and passed on by a wrapper.
+        if not self.should_exit:
+            self._loop.call_soon_threadsafe(self._drain)
+        elif sig == signal.SIGINT:
+            self._loop.call_soon_threadsafe(self._cut_short)
 
     async def follow_engine(self) -> None:
         await self._engine.died.wait()

@@ -4,7 +4,7 @@ A stream takes what has gathered after each output, and a whole answer takes it 
 Tokens go through one at a time, so neither streaming nor the length of a round changes the result.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from spectre.api.calls import CallParser, CallPart
@@ -45,13 +45,6 @@ class Usage:
     rejected: int = 0
 
 
-@dataclass(slots=True)
-class _Gathered:
-    text: list[str] = field(default_factory=list)
-    reasoning: list[str] = field(default_factory=list)
-    scored: list[Scored] = field(default_factory=list)
-
-
 class Transcript:
     def __init__(self, job: Job, index: int, usage: Usage) -> None:
         body = job.body
@@ -70,7 +63,10 @@ class Transcript:
             parallel = body.parallel_tool_calls and isinstance(body.tool_choice, str)
             self._parser = CallParser(job.calls, job.functions, parallel=parallel)
         self._tags = job.vocabulary.tags if self._splitter or self._parser else {}
-        self._gathered, self._offset = _Gathered(), 0
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._scored: list[Scored] = []
+        self._offset = 0
 
     def echo(self, scores: list[Score]) -> None:
         """Puts the prompt before the answer. It takes time in proportion to the prompt."""
@@ -81,9 +77,9 @@ class Transcript:
         if self.submit.score_prompt:
             detokenizer, offset = Detokenizer(backend), 0
             for token, score in zip(tokens, [None, *scores], strict=True):
-                self._gathered.scored.append(Scored(token, offset, score))
+                self._scored.append(Scored(token, offset, score))
                 offset += len(detokenizer.add(token))
-        self._gathered.text.append(text)
+        self._text.append(text)
         self._offset = len(text)
 
     def add(self, output: Output) -> None:
@@ -100,7 +96,7 @@ class Transcript:
         for at, token in enumerate(output.tokens):
             self.count += 1
             if output.scores:
-                self._gathered.scored.append(Scored(token, self._offset, output.scores[at]))
+                self._scored.append(Scored(token, self._offset, output.scores[at]))
             if at != end:  # the token that ends an answer is no part of its text
                 self._write(self._detokenizer.add(token) or self._tags.get(token, ""))
             if stopped := self._stopper.stopped or (self._parser and self._parser.done):
@@ -123,24 +119,25 @@ class Transcript:
         if (splitter := self._splitter) and splitter.state is not Thinking.OVER:
             was = splitter.state
             thought, text = splitter.add(text)
-            self._gathered.reasoning.append(thought)
+            self._reasoning.append(thought)
             self._usage.reasoning += tokens * (Thinking.UNDER_WAY in (was, splitter.state))
-        self._gathered.text.append(self._parser.add(text) if self._parser else text)
+        self._text.append(self._parser.add(text) if self._parser else text)
 
     def _end(self, finish: str | None) -> None:
         if not self._stopper.stopped:
             self._sort(self._stopper.add(self._detokenizer.flush()) + self._stopper.held)
         thought, text = self._splitter.flush() if self._splitter else ("", "")
-        self._gathered.reasoning.append(thought)
+        self._reasoning.append(thought)
         parser = self._parser
-        self._gathered.text.append(parser.add(text) + parser.flush() if parser else text)
+        self._text.append(parser.add(text) + parser.flush() if parser else text)
         finish = "stop" if self._stopper.stopped else finish
         self.finish = "tool_calls" if finish == "stop" and parser and parser.count else finish
 
     def take(self) -> Piece:
-        gathered, self._gathered = self._gathered, _Gathered()
         calls = self._parser.take() if self._parser else []
-        return Piece("".join(gathered.text), "".join(gathered.reasoning), calls, gathered.scored)
+        piece = Piece("".join(self._text), "".join(self._reasoning), calls, self._scored)
+        self._text, self._reasoning, self._scored = [], [], []
+        return piece
 
 
 def transcripts_of(job: Job) -> tuple[dict[int, Transcript], Usage]:

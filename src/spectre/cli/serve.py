@@ -1,6 +1,7 @@
 """`spectre serve`."""
 
 import contextlib
+import os
 
 import typer
 
@@ -13,13 +14,15 @@ from spectre.settings import Settings
 @with_settings
 def serve(settings: Settings, engine_flags: list[str]) -> None:
     """Serve a model to OpenAI clients. --drafter borrows a small model; --lend lends this one."""
+    configure_logging(settings.log_level, settings.log_format)
+    if settings.log_format == "json":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     import uvloop
 
     from spectre.api import server
     from spectre.checkpoint import open_models
     from spectre.link import address, keys
 
-    configure_logging(settings.log_level, settings.log_format)
     # A mistake in a flag should not have to wait for a download.
     for text in (*settings.drafter, *([settings.lend] if settings.lend is not None else [])):
         address.checked(text, settings)
