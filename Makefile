@@ -2,13 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test lint docs
+ENGINES ?= vllm sglang llama
+ONLY ?=
+
+.PHONY: demo test engines test-engines lint docs
 
 demo: .venv/installed
 	$(BIN)/spectre demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+engines: .venv/installed-dev
+	$(BIN)/python tests/support/engines/build.py $(ENGINES)
+
+test-engines: engines
+	$(BIN)/pytest tests/integrations -m engines -k '$(ONLY)'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

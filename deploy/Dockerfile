@@ -1,0 +1,16 @@
+# Build from the repository's root. BASE decides which engines the image has:
+#   docker build -f deploy/Dockerfile -t spectre .
+#   docker build -f deploy/Dockerfile -t spectre-vllm --build-arg BASE=vllm/vllm-openai:v0.35.0 .
+#   docker build -f deploy/Dockerfile -t spectre-sglang --build-arg BASE=lmsysorg/sglang:v1.0.1 .
+# The default is not a slim image, because Triton and the CPU kernels need a C compiler.
+ARG BASE=python:3.12
+FROM ${BASE}
+
+COPY pyproject.toml README.md LICENSE /opt/spectre/
+COPY src /opt/spectre/src
+RUN python3 -m pip install --no-cache-dir /opt/spectre
+
+ENV HF_HOME=/models
+EXPOSE 8000 7100
+ENTRYPOINT ["spectre"]
+CMD ["--help"]

@@ -1,0 +1,60 @@
+# A large model on eight GPUs. It is ready with or without its drafters.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: large
+spec:
+  replicas: 1
+  strategy: {type: Recreate}  # a rolling update would need eight more GPUs
+  selector:
+    matchLabels: {app: large}
+  template:
+    metadata:
+      labels: {app: large}
+    spec:
+      enableServiceLinks: false
+      containers:
+        - name: server
+          image: spectre-vllm
+          args:
+            - serve
+            - Qwen/Qwen3-235B-A22B
+            - --engine=vllm
+            - --host=0.0.0.0
+            - --drafter=tcp://drafters:7100
+            - --link-key=/keys/large.key
+            - --
+            - --tensor-parallel-size=8
+          ports:
+            - {name: http, containerPort: 8000}
+          resources:
+            limits: {nvidia.com/gpu: 8}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            failureThreshold: 720
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 10
+          volumeMounts:
+            - {name: keys, mountPath: /keys, readOnly: true}
+            - {name: models, mountPath: /models}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: keys
+          secret: {secretName: large-key}
+        - name: models
+          emptyDir: {}  # use a volume that lasts, or each start downloads the weights
+        - name: shm  # the ranks talk through it
+          emptyDir: {medium: Memory, sizeLimit: 16Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: large
+spec:
+  selector: {app: large}
+  ports:
+    - {name: http, port: 8000}

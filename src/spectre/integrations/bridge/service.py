@@ -1,0 +1,204 @@
+"""The bridge's process: it follows the server's health, serves the link, and reports on both."""
+
+import asyncio
+import logging
+import signal
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import aiohttp
+import msgspec
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from spectre.core import messages as wire
+from spectre.core.lender import SESSION_MARGIN, Lender, Terms
+from spectre.errors import SetupError
+from spectre.integrations.bridge.relay import Relay
+from spectre.integrations.bridge.servers import Http, Server, UnavailableError, detect
+from spectre.integrations.bridge.vocabulary import Vocabulary
+from spectre.link.drafter import DrafterLink, Listener
+from spectre.link.sockets import readable
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.05
+WATCH_SECONDS = 1.0
+WATCH_TIMEOUT = 10.0
+CALL_TIMEOUT = 30.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    sessions: int | None  # None leaves it to the kind of server
+    tokens: int
+    time_share: float
+    priority: bool
+
+
+class Bridge(Collector):
+    def __init__(
+        self, http: Http, vocabulary: Vocabulary, listener: Listener, limits: Limits
+    ) -> None:
+        self._http, self._vocabulary = http, vocabulary
+        self._listener, self._limits = listener, limits
+        self._totals: Counter[str] = Counter()
+        self._relay: Relay | None = None
+        self._failing = False
+        self.trouble: str | None = "it has not answered yet"
+        self._lend(None)
+
+    def _lend(self, server: Server | None) -> None:
+        """Starts afresh. Targets learn at their next message that their sessions are gone."""
+        if self._relay:
+            self._relay.cancel()
+            self._relay = None
+        hello, limits = self._vocabulary.hello, self._limits
+        window = min(server.window, wire.MAX_MESSAGE_TOKENS) if server else 0
+        welcome = wire.Welcome(hello.version, hello.model, hello.fingerprint, window)
+        sessions = limits.sessions or (server.max_sessions if server else 1)
+        terms = Terms(enabled=server is not None, time_share=limits.time_share, kv_share=1)
+        self._lender = Lender(welcome, terms, sessions, limits.tokens + SESSION_MARGIN)
+        self._link = DrafterLink(self._lender, self._listener)
+        if server:
+            self._relay = Relay(
+                self._lender, server, self._vocabulary, sessions, self._totals, self._call_finished
+            )
+
+    def _call_finished(self, failure: Exception | None) -> None:
+        if failure and not self._failing:
+            log.warning("A call to %s failed: %s", self._http.url, failure)
+        self._failing = failure is not None
+        self.pump()
+
+    def pump(self) -> None:
+        now = time.monotonic()
+        self._link.receive(now)
+        self._lender.tick(now)
+        if self._relay:
+            self._relay.start_jobs()
+        self._link.send(now)
+        # ZeroMQ signals its descriptor once, and a send can swallow that signal.
+        if readable(self._listener.socket):
+            asyncio.get_running_loop().call_soon(self.pump)
+
+    async def tick(self) -> None:
+        while True:
+            self.pump()
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def watch(self) -> None:
+        """Raises if the first server to answer cannot be used. Later it waits for a better."""
+        first = True
+        while True:
+            try:
+                if self.trouble is None:
+                    await self._check_health()
+                else:
+                    await self._connect()
+                    first = False
+            except (UnavailableError, SetupError) as error:
+                if first and isinstance(error, SetupError):
+                    raise
+                if self.trouble is None:
+                    self._lend(None)
+                if str(error) != self.trouble:
+                    log.warning("Not lending %s, and will keep trying: %s", self._http.url, error)
+                self.trouble = str(error)
+            await asyncio.sleep(WATCH_SECONDS)
+
+    async def _check_health(self) -> None:
+        # Not /health, which makes SGLang generate a token.
+        try:
+            await asyncio.wait_for(self._http("/v1/models"), WATCH_TIMEOUT)
+        except (TimeoutError, msgspec.DecodeError):
+            raise UnavailableError("it no longer lists its model") from None
+
+    async def _connect(self) -> None:
+        """It may have come back with another model, so all is checked again."""
+        server = await detect(self._http, priority=self._limits.priority)
+        await self._vocabulary.check(server)
+        self._lend(server)
+        self.trouble = None
+        log.info(
+            "Lending %a from the %s server at %s: window %d, %s",
+            server.model, server.kind, self._http.url, server.window,
+            "no priority" if server.priority is None else f"priority {server.priority}",
+        )  # fmt: skip
+
+    def collect(self) -> Iterator[Metric]:
+        totals = self._totals
+        for name, meaning, value in (
+            ("bridge_up", "1 while the server is being lent.", self.trouble is None),
+            ("draft_sessions", "Sessions held for targets.", self._lender.session_count),
+        ):
+            yield GaugeMetricFamily(f"spectre:{name}", meaning, value)
+        for name, meaning, total in (
+            ("bridge_calls", "Calls to the server.", totals["calls"]),
+            ("bridge_failed_calls", "Calls that gave no drafts.", totals["failed_calls"]),
+            ("bridge_draft_tokens", "Drafts sent to targets.", totals["draft_tokens"]),
+            ("lent_seconds", "Time that calls have taken.", totals["microseconds"] / 1e6),
+        ):
+            yield CounterMetricFamily(f"spectre:{name}", meaning, total)
+
+    def stop(self) -> None:
+        """Lets targets move their sessions at once."""
+        self._lender.set_terms(Terms(enabled=False))
+        self._link.send(time.monotonic())
+        self._lend(None)
+
+
+def _make_app(bridge: Bridge) -> web.Application:
+    async def health(_: web.Request) -> web.Response:
+        return web.Response(status=503 if bridge.trouble else 200, text=bridge.trouble)
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(
+            body=generate_latest(bridge), headers={"Content-Type": CONTENT_TYPE_LATEST}
+        )
+
+    app = web.Application()
+    app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
+    return app
+
+
+async def run(
+    url: str,
+    api_key: str | None,
+    vocabulary: Vocabulary,
+    listener: Listener,
+    limits: Limits,
+    http_socket: socket.socket,
+) -> None:
+    """Returns at SIGTERM or SIGINT."""
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stopping.set)
+    async with aiohttp.ClientSession(
+        # Servers drop a connection after 5 idle seconds, and a call could race that.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+        timeout=aiohttp.ClientTimeout(CALL_TIMEOUT),
+        json_serialize=lambda body: msgspec.json.encode(body).decode(),
+    ) as session:
+        bridge = Bridge(Http(session, url), vocabulary, listener, limits)
+        runner = web.AppRunner(_make_app(bridge), access_log=None)
+        await runner.setup()
+        await web.SockSite(runner, http_socket).start()
+        descriptor = listener.socket.fileno()
+        loop.add_reader(descriptor, bridge.pump)
+        tasks = [
+            loop.create_task(work) for work in (stopping.wait(), bridge.watch(), bridge.tick())
+        ]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        loop.remove_reader(descriptor)
+        for task in tasks:
+            task.cancel()
+        bridge.stop()
+        await runner.cleanup()
+        done.pop().result()

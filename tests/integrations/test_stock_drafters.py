@@ -1,0 +1,102 @@
+"""The real vLLM, SGLang and llama.cpp lent through the bridge, with real weights."""
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from benchmarks.servers import Server, wait_until
+from spectre.checkpoint import open_checkpoint
+from spectre.core.messages import Ask
+from tests.support.engines.gguf_file import write_gguf
+from tests.support.engines.peer import opening, peer_of
+from tests.support.engines.servers import (
+    ONE_THREAD,
+    PROMPTS,
+    bridge,
+    llama_server,
+    stock,
+    stream,
+    text_of,
+)
+from tests.support.models import MEDIUM, SMALL, greedy_answer
+
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
+
+PRIORITIES = {
+    "vllm": ["--scheduling-policy", "priority"],
+    "sglang": ["--enable-priority-scheduling"],
+}
+LOGGED = {
+    "vllm": ("the vLLM server", "priority -1"),
+    "sglang": ("the SGLang server", "priority 1"),
+    "llama": ("the llama.cpp server", "no priority"),
+}
+
+
+@pytest.fixture(scope="module")
+def small():
+    return open_checkpoint(SMALL)
+
+
+@pytest.fixture(scope="module", params=list(LOGGED))
+def server(request, small, tmp_path_factory):
+    if (kind := request.param) == "llama":
+        process = llama_server(write_gguf(small, tmp_path_factory.mktemp("gguf") / "small.gguf"))
+    else:
+        process = stock(kind, SMALL, engine_flags=PRIORITIES[kind])
+    with process:
+        process.kind = kind
+        yield process.ready()
+
+
+def test_the_bridge_knows_the_server_and_relays_its_greedy_tokens(server, small):
+    model = AutoModelForCausalLM.from_pretrained(SMALL, dtype="float32")
+    first, second = (small.tokenizer.encode(prompt) for prompt in PROMPTS[:2])
+    truth = greedy_answer(model, first, 5)
+    with bridge(server.url + "/v1", SMALL) as lent, peer_of(lent.link, small.hello) as peer:
+        lent.ready()
+        assert all(words in lent.log for words in LOGGED[server.kind])
+        assert peer.greet().window > 100
+        assert peer.ask(opening(1, first), opening(2, second)) == [[], []]
+        (one,), (two,) = peer.ask(Ask(1, len(first), [], 2), Ask(2, len(second), [], 2))
+        assert (one.drafts, two.drafts) == (truth[:2], greedy_answer(model, second, 2))
+        assert len(one.confidences) == 2
+        [[ahead]] = peer.ask(Ask(1, len(first), [], 2, pending=truth[:2], outcomes=1))
+        assert (ahead.start, ahead.assumed, ahead.drafts) == (len(first), truth[:3], truth[3:])
+        # A rollback, to an id that this model's table does not have.
+        [[after]] = peer.ask(Ask(1, len(first), [60_000], 1))
+        assert after.drafts == greedy_answer(model, [*first, 0], 1)
+        assert lent.metric("bridge_failed_calls_total") == 0
+
+
+def test_our_target_drafts_through_the_bridge(server):
+    # One draft a round, and patience: these servers are slow on a CPU.
+    flags = "--policy", "ordinary", "--num-speculative-tokens", 1, "--breaker-misses", 1000
+    flags += "--dtype", "float32", "--max-model-len", 256, "--kv-cache-memory-bytes", 1 << 26
+    with (
+        bridge(server.url, SMALL) as lent,
+        Server(MEDIUM, "--drafter", lent.link, *flags, env=ONE_THREAD) as target,
+    ):
+        lent.kill()
+        expected = text_of(stream(target.ready(), PROMPTS[0]))
+        lent.start()
+        target.connected()
+
+        def drafted():
+            assert text_of(stream(target, PROMPTS[0])) == expected
+            return target.metric("spec_decode_num_accepted_tokens_total") >= 10
+
+        wait_until(drafted, "drafts are accepted", 300)
+        assert lent.metric("bridge_draft_tokens_total") >= 10
+        assert text_of(stream(server, PROMPTS[0], 4))  # its own users are still served
+
+
+def test_a_tokenizer_with_two_ids_swapped_is_refused(server, small, tmp_path):
+    small.tokenizer.save_pretrained(tmp_path)
+    file, ids = tmp_path / "tokenizer.json", small.tokenizer.convert_tokens_to_ids(["Ġcat", "Ġdog"])
+    text = file.read_text()
+    for word, old, new in zip(("Ġcat", "Ġdog"), ids, reversed(ids), strict=True):
+        text = text.replace(f'"{word}": {old},', f'"{word}": {new},')
+    file.write_text(text)
+    with bridge(server.url, tmp_path) as lent:
+        assert lent.process.wait(120) == 1
+        assert f"its id {min(ids)} is not" in lent.log

@@ -1,0 +1,98 @@
+"""The stock engines and the bridge as processes, started as their users start them."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from huggingface_hub import snapshot_download
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.servers import Server, free_port
+from benchmarks.stock import ENVIRONMENTS, ROOT, program
+
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+PROMPTS = (
+    "The sky is blue because",
+    "def is_prime(n):\n",
+    "Once upon a time, in a village by the sea,",
+    "To make bread, you need",
+    "The three laws of motion are",
+    "Dear neighbour,\n\nI am writing to",
+)
+ANSWER = 36
+# vLLM's KV cache has room for half of the prompts at once, but not for all.
+CPU_FLAGS = {
+    "vllm": "--enforce-eager --kv-cache-memory-bytes 20000000 --gpu-memory-utilization 0.05 "
+    "--block-size 32 --num-gpu-blocks-override 8 --max-num-batched-tokens 64 "
+    "--worker-extension-cls tests.support.engines.vllm_sleepy.Extension",
+    "sglang": "--device cpu --attention-backend torch_native --sampling-backend pytorch "
+    "--grammar-backend none --max-total-tokens 512 --sleep-on-idle",
+}
+
+
+class Process(Server):
+    """Any command that takes --port and has a /health."""
+
+    def __init__(self, model, command, env=None):
+        self._own_command = list(map(str, command))
+        super().__init__(model, env=ONE_THREAD | (env or {}))
+
+    def start(self):
+        at = (self._own_command + ["--"]).index("--")  # noqa: RUF005
+        port = ["--port", self.url.rpartition(":")[2]]
+        self._command = self._own_command[:at] + port + self._own_command[at:]
+        super().start()
+
+    def metric(self, name, prefix="spectre", **labels):
+        """An engine has metrics of the same names as Spectre's."""
+        page = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (s for family in page for s in family.samples if s.name == f"{prefix}:{name}")
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+def stock(engine, model, *flags, ranks=1, engine_flags=(), env=None):
+    """`spectre serve --engine`. Without --drafter, that is the engine as its makers ship it."""
+    # From a folder, because the engines spend many seconds asking the hub for optional files.
+    folder = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    command = [program(engine, "spectre"), "serve", folder, "--engine", engine]
+    command += ["--dtype", "float32"]
+    command += ["--max-model-len", 128, "--max-num-seqs", 8, *flags, "--"]
+    command += [*CPU_FLAGS[engine].split(), "--tensor-parallel-size", ranks, *engine_flags]
+    cores = sorted(os.sched_getaffinity(0))
+    binding = "|".join(str(cores[rank % len(cores)]) for rank in range(ranks))
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    more = {"SGLANG_CPU_OMP_THREADS_BIND": binding, "PYTHONPATH": path}
+    return Process(folder, command, ENVIRONMENTS[engine] | more | (env or {}))
+
+
+def llama_server(path):
+    command = [program("llama", "llama-server"), "--model", path, "--host", "127.0.0.1"]
+    return Process(str(path), [*command, "--threads", 1, "--ctx-size", 2048, "--parallel", 4])
+
+
+def bridge(url, tokenizer, *flags):
+    link = f"tcp://127.0.0.1:{free_port()}"
+    command = [sys.executable, "-m", "spectre", "bridge", url, "--tokenizer", tokenizer]
+    process = Process(tokenizer, [*command, "--lend", link, *flags])
+    process.link = link
+    return process
+
+
+def stream(server, prompt, tokens=ANSWER):
+    return server.client.completions.create(
+        model=server.model,
+        prompt=prompt,
+        max_tokens=tokens,
+        temperature=0,
+        stream=True,
+        timeout=240,
+    )
+
+
+def text_of(chunks):
+    return "".join(chunk.choices[0].text for chunk in chunks if chunk.choices)
+
+
+def answers(server, prompts=PROMPTS, at_once=3):
+    with ThreadPoolExecutor(at_once) as pool:
+        return list(pool.map(lambda prompt: text_of(stream(server, prompt)), prompts))
