@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from benchmarks import gpu_steps
 from benchmarks.common import save, spread
 from benchmarks.gpu import Planted, measure_drafter
 from benchmarks.paced import PacedDrafter, connect
@@ -177,9 +178,12 @@ def main() -> None:
     parser.add_argument("--target", choices=SHAPES, default="32B")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", action="store_true", help="run `gpu_steps` on the same load")
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
     bench, began = Bench(args), time.monotonic()
+    if args.steps:
+        gpu_steps.report(bench.planted)
     results = {"target": bench.planted.cost.measured, "drafter": bench.times, "experiments": []}
     for experiment in args.experiments:
         label, _, names = experiment.partition("=")

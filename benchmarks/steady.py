@@ -52,7 +52,7 @@ def _skip_prefill(engine: Engine, count: int) -> None:
 
 def _settle(engine: Engine, batch: int) -> None:
     """Holds the target until its drafter has caught up, so that every run starts alike."""
-    borrower, deadline = engine.borrower, time.monotonic() + 5
+    borrower, deadline = engine.borrower, time.monotonic() + 3
     while borrower and borrower.roster.drafters and time.monotonic() < deadline:
         engine.exchange()
         borrower.tick(time.monotonic())

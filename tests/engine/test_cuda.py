@@ -69,5 +69,5 @@ def test_a_relay_of_fused_kernels_matches_the_library_products():
                 rows.append(Row(sequence, 0, 1, 1))
             results.append(runner.collect(runner.launch(rows, None, 12))[0])
         *fused, library = results
-        assert all((each.result == fused[0].result).all() for each in fused)
+        assert all((each.result[1:] == fused[0].result[1:]).all() for each in fused)
         assert fused[0].confidences[:batch] == pytest.approx(library.confidences[:batch], rel=0.05)

@@ -37,7 +37,7 @@ def make_step(spans, ops, padding=0, samplings=None):
         sequence = Sequence([lane % 7] * (start + size + 1), sampling, 3, b"", lane, pages)
         rows.append(Row(sequence, start, size, size, None, tree))
     tokens = sum(row.size for row in rows) + padding
-    shape = batches.Shape(tokens, ops.tile(tokens, single=all(row.size == 1 for row in rows)))
+    shape = batches.Shape(tokens, ops.tile(tokens, batches.Rows.of(rows, tokens - padding)))
     described, picks = batches.describe(rows, shape, tables.padding_lane, ops.workers)
     places, values = tables.changes(rows)
     tables.all.view(-1)[places] = torch.tensor(values, dtype=torch.int32, device=DEVICE)

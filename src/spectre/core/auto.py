@@ -16,14 +16,14 @@ from spectre.core.chances import Chances
 from spectre.core.estimates import CostCurve, Estimate
 from spectre.core.journal import Choices
 from spectre.core.messages import Branch
-from spectre.core.plans import NO_OVERLAP, Planner, some_depths
-from spectre.core.policies import NOT_AHEAD, Ahead, Job, Outlook, Policy, Verdict
+from spectre.core.plans import FIXED_HOST, NO_OVERLAP, Planner, some_depths
+from spectre.core.policies import NOT_AHEAD, Ahead, Job, Outlook, Policy, Step, Verdict
 
 log = logging.getLogger(__name__)
 
 # Plans are compared this often: sooner at first, and when the batch has changed.
 REVIEW_ROUNDS, SETTLED_REVIEW_ROUNDS = 4, 12
-LEARN_FROM = 32  # requests of a round
+LEARN_FROM = 16  # requests of a round
 # Only a round with no drafting beside it shows what that drafting costs. They grow rarer.
 FIRST_ALONE, LAST_ALONE = 6, 400
 # Speculating has small costs that are not modelled, so a narrow win is no reason to go on.
@@ -32,6 +32,7 @@ AHEAD_MARGIN = 1.02
 # Estimates go stale during a rest, so one request drafts for a few rounds now and then.
 PROBE_ROUNDS = 6
 PROBE_DEPTH = 2
+FIRST_REPAIRS = 3  # waited for whatever they cost, to learn what that is
 PROBE_SHARE = 0.01
 MIN_REST_SECONDS = 2.0
 # While nothing is drafted ahead, its cost is slowly forgotten, so that it gets another try.
@@ -39,7 +40,7 @@ AHEAD_FADE = 0.001
 TIMED_PREFILL = 64  # tokens; a shorter one shows only the fixed cost of a step
 
 
-class _Step(NamedTuple):
+class _Timed(NamedTuple):
     round: int
     batch: int
     beside: float  # seconds of drafting that ran with it
@@ -58,13 +59,14 @@ class Auto(Policy):
         self._options = np.array(options, np.int64).reshape(-1, 2).T
         self._ahead, self._overlap = NOT_AHEAD, NO_OVERLAP
         self._waited = 0.0  # for the repair of the round that is being prepared
+        self._repairs: dict[tuple[int, int], tuple[int, float]] = {}  # since the last review
         self._prefill, self._answer = Estimate(), Estimate(0.1)
         self._shared = 0.0  # how much of the drafter's time is the target's too
         self._saving = math.inf  # seconds that drafts save on one token
         self._rounds = self._review_at = self._reviewed_batch = self._probe_left = 0
         self._probe_at = math.inf
         self._alone_in = self._alone_every = FIRST_ALONE
-        self._last_step = _Step(0, 0, 0.0, 0.0)
+        self._last = _Timed(0, 0, 0.0, 0.0)
         self.choices = Choices("wait", "measuring")
 
     def shares_device(self, *, overlaps: bool) -> None:
@@ -86,34 +88,43 @@ class Auto(Policy):
     def expected_seconds(self, tokens: int) -> float:
         return self.cost(tokens) + float(self._overlap.contention[0])
 
-    def timed(self, tokens: int, seconds: float, ahead: Ahead, batch: int) -> None:
+    def timed(self, step: Step) -> None:
         """A change in a step's time is put down to drafting only when that starts or stops."""
-        planner, before = self._planner, self._last_step
+        planner, before, (batch, tokens, seconds, ahead, host, drafted) = (
+            self._planner,
+            self._last,
+            step,
+        )
+        if host is not None:
+            planner.host[drafted].add_clipped(host / (batch + FIXED_HOST), slack=2e-5, first=5e-5)
         beside = float(planner.working(batch, *np.array(ahead))) if ahead.depth else 0.0
         seconds -= planner.contention.mean * beside
-        self._last_step = step = _Step(self._rounds, batch, beside, seconds - self.cost(tokens))
-        alike = step.round - before.round <= 4 and abs(batch - before.batch) <= 0.1 * batch
-        if bool(before.beside) == bool(beside) or not alike:
+        alike = self._rounds - before.round <= 4 and abs(batch - before.batch) <= 0.1 * batch
+        if not (switched := alike and bool(before.beside) != bool(beside)):
             self.cost.add(tokens, seconds)
-            self._last_step = step._replace(excess=seconds - self.cost(tokens))
+        self._last = _Timed(self._rounds, batch, beside, seconds - self.cost(tokens))
+        if not switched:
             return
-        surprise = (step.excess - before.excess) / (beside - before.beside)
+        surprise = (self._last.excess - before.excess) / (beside - before.beside)
         planner.contention.add(min(max(planner.contention.mean + surprise, -0.1), 1.5))
         if planner.contention.samples > 3:
             self._shared = max(self._shared, min(planner.contention.mean - 0.1, 1))
 
     def repair_depth(self, outlook: Outlook) -> int:
         planner, missing = self._planner, np.array([outlook.rolled_back])
-        if self._probe_left or not planner.repairs.samples:
+        if self._probe_left or planner.repairs.samples < FIRST_REPAIRS:
             return min(PROBE_DEPTH, self.depth)
-        offers = outlook.offers
-        if 0 < len(offers) < LEARN_FROM // 2:
-            held = self._chances.histogram(self._chances.of(offers)).sum(axis=0)
-        else:  # so many are as good as the forecast
+        batch, offers = outlook.batch, outlook.offers
+        # Many offers are as good as the forecast, so a like round gets the same answer.
+        few, like = 0 < len(offers) < LEARN_FROM, (batch // 8, 4 * outlook.rolled_back // batch)
+        if few or batch < LEARN_FROM or like not in self._repairs:
             held = len(offers) * self._chances.drafted[self._ahead.depth]
-        depth = planner.best(outlook.batch, held[None], missing, self._overlap).repair
-        self._waited = float(planner.repair_seconds(depth, missing)[0])
-        return int(depth[0])
+            if few:
+                held = self._chances.histogram(self._chances.of(offers)).sum(axis=0)
+            depth = planner.best(batch, held[None], missing, self._overlap).repair
+            self._repairs[like] = int(depth[0]), float(planner.repair_seconds(depth, missing)[0])
+        best, self._waited = self._repairs[like]
+        return best
 
     def select(self, offers: Sequence[Branch]) -> list[int]:
         batch, (contention, latency) = len(offers), self._overlap
@@ -125,7 +136,9 @@ class Auto(Policy):
         order = drafted[np.argsort(-chances[drafted], kind="stable")]
         tokens = batch + np.append(0, chances[order].cumsum())
         step = self.cost.exact(self.cost.size(batch, np.arange(len(tokens))))
-        seconds = np.maximum(step + contention, latency) + waited
+        seconds = (
+            np.maximum(step + contention + self._planner.host_seconds(batch), latency) + waited
+        )
         kept = order[: (tokens / seconds).argmax()]
         counts: list[int] = np.bincount(kept // table.shape[1], minlength=batch).tolist()
         return counts
@@ -171,20 +184,21 @@ class Auto(Policy):
             planner.contention.mean *= 1 - AHEAD_FADE
         elif self._alone_in > 0:
             self._alone_in -= 1
-        elif not self._last_step.beside or self._rounds % 4 == 0:  # a prefill may spoil every try
+        elif not self._last.beside or self._rounds % 4 == 0:  # a prefill may spoil every try
             self._alone_in = self._alone_every = min(4 * self._alone_every, LAST_ALONE)
         self._rounds += 1
         moved = abs(batch - self._reviewed_batch) > 0.2 * batch
         due = self._rounds >= self._review_at or (moved and self._rounds % REVIEW_ROUNDS == 0)
-        if due and planner.repairs.samples > 1 and not self._probe_left:
+        if due and planner.repairs.samples >= FIRST_REPAIRS and not self._probe_left:
             self._review(batch, now)
 
     def _review(self, batch: int, now: float) -> None:
         """Chooses between waiting for every draft, drafting ahead, and resting."""
-        planner, plain = self._planner, self.cost(int(self.cost.size(batch, np.array(0))))
+        planner, plain = self._planner, self.cost(int(self.cost.size(batch, 0)))
+        plain += min(planner.host_seconds(batch, drafted=False), planner.host_seconds(batch))
         settled = self._rounds > 8 * REVIEW_ROUNDS
         self._review_at = self._rounds + (SETTLED_REVIEW_ROUNDS if settled else REVIEW_ROUNDS)
-        self._reviewed_batch = batch
+        self._reviewed_batch, self._repairs = batch, {}
         serial = planner.serial(batch)
         gains = {"wait": float(serial.tokens[0] / serial.seconds[0]) * plain / batch}
         plan, ahead, repair = "wait", NOT_AHEAD, serial.repair[0]

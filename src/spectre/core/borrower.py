@@ -18,7 +18,7 @@ from spectre.core.auto import Auto
 from spectre.core.breaker import State
 from spectre.core.drafters import Drafter, Purpose, longest_wait
 from spectre.core.estimates import CostCurve, Estimate
-from spectre.core.policies import FIXED, NOT_AHEAD, Ahead, Outlook, Policy, Verdict
+from spectre.core.policies import FIXED, NOT_AHEAD, Outlook, Policy, Step, Verdict
 from spectre.core.roster import Borrowed, Roster, Session, Wave
 from spectre.core.sessions import NO_DRAFTS, matching_branch
 from spectre.settings import Settings
@@ -48,7 +48,9 @@ class Borrower:
         # What `wait` last said, and for how many sessions: it holds until a reply comes.
         self._answer: tuple[float | None, int] | None = None
         self._unlearned: Verdict | None = None
-        self._timed: tuple[int, float, Ahead, int] | None = None
+        self._timed: Step | None = None
+        self._free_at: float | None = None  # the last verdict's time, moved on by each wait
+        self._waiting_since: float | None = None
         self._decoding = 0  # the tokens of the last launch, prefill aside
         self.record = journal.Round()  # of the round that was launched last
         self.rounds: Counter[str] = Counter()
@@ -160,7 +162,10 @@ class Borrower:
             deadline, sessions = self._answer
             if sessions == len(self.roster.sessions) and now < (deadline or math.inf):
                 return deadline
+        if self._waiting_since is not None and self._free_at is not None:
+            self._free_at += now - self._waiting_since
         deadline = self._sort(now)
+        self._waiting_since = None if deadline is None else now
         self._answer = deadline, len(self.roster.sessions)
         return deadline
 
@@ -261,7 +266,7 @@ class Borrower:
 
     def _learn(self, now: float) -> None:
         if self._timed:
-            self.policy.timed(*self._timed)
+            self.policy.timed(self._timed)
         if verdict := self._unlearned:
             answered = len(self._live or ()) if self._ahead.depth else 0
             foreseen = answered - self.record.rolled_back
@@ -309,7 +314,10 @@ class Borrower:
             self.record.judged = journal.sample(keys, offers, committed)
         if tokens == self._decoding:  # a step with prefill says little about T_T
             self._verify.add_clipped(seconds)
-            self._timed = tokens, seconds, self._ahead, max(len(keys), 1)
+            host = None if self._free_at is None else max(now - self._free_at - seconds, 0.0)
+            drafted = self.record.mode != "plain"
+            self._timed = Step(max(len(keys), 1), tokens, seconds, self._ahead, host, drafted)
+        self._free_at, self._waiting_since = now if keys else None, None
         self._unlearned = Verdict(offers, verified, committed, self._ahead)
         self._rounds_since_repair += 1
         self.roster.start_waiting(self._verify.mean, now)

@@ -13,7 +13,7 @@ BINS = 24  # of chance
 BIN_CHANCES = (np.arange(BINS, 0, -1) - 0.5) / BINS  # likeliest first
 # How many observations each level remembers, and how many requests' drafts the forecast does.
 LEVEL_MEMORY = 200
-FORECAST_MEMORY = 48
+FORECAST_MEMORY = 64
 
 
 class Chances:

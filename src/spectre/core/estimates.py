@@ -25,9 +25,9 @@ class Estimate:
         self.deviation += weight * (abs(error) - self.deviation)
         self.mean += weight * (value - self.mean)
 
-    def add_clipped(self, seconds: float, slack: float = 0.004) -> None:
+    def add_clipped(self, seconds: float, slack: float = 0.004, first: float = math.inf) -> None:
         """For a time: one stall says little about the next wait."""
-        self.add(min(seconds, 4 * self.mean + slack) if self.samples else seconds)
+        self.add(min(seconds, 4 * self.mean + slack) if self.samples else min(seconds, first))
 
 
 class CostCurve:
@@ -87,12 +87,10 @@ class CostCurve:
         expected, index = self(tokens), self._sizes.searchsorted(tokens)
         if self._samples == 1 and not self.measured:
             self._seconds *= max(seconds, 1e-6) / expected
-        elif self._samples == 1:
-            self._offset += seconds - expected
         else:
             error = min(seconds - expected, expected / 2)  # one stall is not a lasting change
             self._offset += max(0.15, 1 / self._samples) * error
-            self._seconds[index] += (0.05 if self.measured else 0.25) * error
+            self._seconds[index] += (0.05 if self.measured else 0.25) * error * (self._samples > 4)
         self._refresh()
 
 

@@ -11,6 +11,7 @@ from spectre.core.estimates import CostCurve, DraftCost, Estimate
 
 # The share of misses in which the right token is none of the drafter's candidates either.
 UNFORESEEN = 0.33
+FIXED_HOST = 48  # the host's fixed work for a round, in requests
 Counts = NDArray[Any]
 _WORTH = np.append(0, BIN_CHANCES)
 
@@ -50,7 +51,12 @@ class Planner:
         self.contention = Estimate(0.3)  # seconds that a step loses for each second of drafting
         self.unrejected = Estimate(0.05)  # the share of requests whose drafts all pass
         self.verified = Estimate(0.1)  # drafts a request
+        self.host = {False: Estimate(), True: Estimate()}  # by whether the round had drafts
         self.luck = 0.0  # how much more often outcomes are foreseen than `foreseen` would say
+
+    def host_seconds(self, batch: int, *, drafted: bool = True) -> float:
+        """Between steps. A plain one can queue behind the last, and a verification cannot."""
+        return self.host[drafted].mean * (batch + FIXED_HOST)
 
     def repair_seconds(self, depth: Counts, sessions: Floats | float) -> Floats:
         working = self.repairs.seconds(depth, depth * sessions, depth * sessions)
@@ -87,6 +93,7 @@ class Planner:
         counts[..., 1:] = held[:, None] + missing[:, None, None] * self.chances.drafted[depths]
         tokens = batch + (counts * _WORTH).cumsum(axis=2)
         step = self.cost.smooth(self.cost.size(batch, counts.cumsum(axis=2)))
+        step += self.host_seconds(batch)
         seconds = np.maximum(
             step + overlap.contention[:, None, None], overlap.latency[:, None, None]
         )

@@ -28,6 +28,15 @@ class Job(NamedTuple):
     outcomes: int
 
 
+class Step(NamedTuple):
+    batch: int
+    tokens: int
+    seconds: float
+    ahead: Ahead
+    host: float | None  # the rest of its round, waits for drafts aside; None after a pause
+    drafted: bool
+
+
 class Outlook(NamedTuple):
     """What is known after a verdict. None stands for an estimate with no recent sample."""
 
@@ -89,9 +98,9 @@ class Policy:
         """Of the step that is starting."""
         return self.cost(tokens)
 
-    def timed(self, tokens: int, seconds: float, ahead: Ahead, batch: int) -> None:
+    def timed(self, step: Step) -> None:
         """Told of every step that had no prefill."""
-        self.cost.add(tokens, seconds)
+        self.cost.add(step.tokens, step.seconds)
 
     def learn(self, verdict: Verdict, now: float) -> None:
         """Told of every round."""

@@ -1,6 +1,7 @@
 """How a step reaches the device: one array, with its tokens' places and changes to the tables."""
 
 import struct
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from spectre.engine.sequence import Row, Sequence
 SETTINGS = 8
 TAIL = (MAX_BRANCHES + 1) * (MAX_DEPTH + 1)  # room past the window for drafts and branches
 GREEDY_BELOW = 1e-5
+LONG_ROW = 48
 
 
 class Tables:
@@ -59,7 +61,9 @@ class Tables:
                 put(base + self._tokens_at + have, sequence.tokens[have:])
                 sequence.uploaded_tokens = len(sequence.tokens)
             if drafts:
-                put(base + self._tokens_at + start + size - len(drafts), drafts)
+                end = base + self._tokens_at + start + size
+                places += range(end - len(drafts), end)
+                values += drafts
         return places, values
 
 
@@ -70,6 +74,23 @@ def _settings(sequence: Sequence) -> list[int]:
     top_p = max(sampling.top_p, 1e-30)  # less would round to 0, and keep no token at all
     numbers = temperature, top_p, sampling.min_p, sampling.top_k, sequence.answer_start
     return list(struct.unpack("<7i", struct.pack("<3f2iQ", *numbers, sampling.key)))
+
+
+class Rows(Enum):
+    """What a step's rows are like, which decides how attention should take them."""
+
+    SINGLE = auto()  # one token each
+    SHORT = auto()
+    LONG = auto()  # so that attention is bound by arithmetic, and not by reading KV
+
+    @classmethod
+    def of(cls, rows: list[Row], tokens: int) -> "Rows":
+        if tokens == len(rows):
+            return cls.SINGLE
+        if max(row.size for row in rows) <= LONG_ROW:
+            return cls.SHORT
+        excess = sum((row.size - LONG_ROW) * (row.start + row.size) for row in rows)
+        return cls.LONG if excess > 0 else cls.SHORT
 
 
 class Shape(NamedTuple):
@@ -110,44 +131,35 @@ def view(described: Tensor, shape: Shape, rows: list[Row], step: int = 0) -> Bat
 
 def describe(
     rows: list[Row], shape: Shape, padding_lane: int, workers: int
-) -> tuple[NDArray[np.int64], list[int]]:
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The fields of a `Batch` as one array, and which of its tokens need a sample.
 
     Attention would like at least `workers` parts to work on at once.
     """
-    lanes: list[int] = []
-    slots: list[int] = []
-    picks: list[int] = []
-    tile_first: list[int] = []
-    tile_size: list[int] = []
-    trees = []
-    longest = 0
-    for sequence, start, size, sampled, _, tree in rows:
-        first, end = len(slots), len(slots) + size
-        lanes += [sequence.lane] * size
-        slots += range(start, start + size)
-        picks += range(end - sampled, end)
-        for at in range(first, end, shape.tile):
-            tile_first.append(at)
-            tile_size.append(min(shape.tile, end - at))
-        longest = max(longest, start + size)
-        if tree:
-            trees.append((first, end, tree))
-
     described = np.zeros(described_size(shape), np.int64)
     fields = described[:-1].reshape(FIELDS, shape.tokens)
-    lane, slot, position, visible, stride, following, firsts, sizes = fields
+    lane, slot, position, visible, stride, following, tile_first, tile_size = fields
+    table = np.array([(row.sequence.lane, row.start, row.size, row.sampled) for row in rows], int)
+    lanes, starts, sizes, sampled = table.reshape(-1, 4).T
+    ends = sizes.cumsum()
+    owner = np.repeat(np.arange(len(rows)), sizes)
+    left = ends[owner] - np.arange(len(owner))  # tokens of the row, from this one on
     lane[:] = padding_lane
-    lane[: len(lanes)], slot[: len(slots)] = lanes, slots
+    lane[: len(owner)], slot[: len(owner)] = lanes[owner], (starts + sizes)[owner] - left
     position[:] = slot
     visible[:] = following[:] = slot + 1
-    for first, end, tree in trees:
-        visible[first:end], stride[first:end] = tree.visible, end - first
-        position[first:end] = visible[first:end] + tree.step
-        following[first:end] += end - first - 1
-    firsts[: len(tile_first)], sizes[: len(tile_size)] = tile_first, tile_size
-    described[-1] = max(1, min(workers // max(len(tile_first), 1), longest // (4 * PAGE)))
-    return described, picks
+    if trees := [(index, row.tree) for index, row in enumerate(rows) if row.tree]:
+        step = np.full(len(rows), -1)
+        step[[index for index, _ in trees]] = [tree.step for _, tree in trees]
+        at = np.flatnonzero(step[owner] >= 0)
+        visible[at] = [seen for _, tree in trees for seen in tree.visible]
+        stride[at], position[at] = sizes[owner[at]], visible[at] + step[owner[at]]
+        following[at] = slot[at] + stride[at]
+    firsts = np.flatnonzero((sizes[owner] - left) % shape.tile == 0)
+    tile_first[: len(firsts)] = firsts
+    tile_size[: len(firsts)] = np.minimum(left[firsts], shape.tile)
+    described[-1] = max(1, min(workers // max(len(firsts), 1), (slot.max() + 1) // (4 * PAGE)))
+    return described, np.flatnonzero(left <= sampled[owner])
 
 
 def advance(described: NDArray[np.int64], tokens: int) -> NDArray[np.int64]:

@@ -33,7 +33,6 @@ class Flight(NamedTuple):
     ticket: Launched
     mix: Mix
     record: journal.Round
-    launched_at: float
 
 
 class Engine:
@@ -72,7 +71,6 @@ class Engine:
         self._flights: deque[Flight] = deque()
         self._outputs: list[Output] = []
         self.rounds: deque[journal.Round] = deque(maxlen=UNREPORTED_ROUNDS)
-        self._collected_at = 0.0
 
     def obey(self, command: Command) -> None:
         if isinstance(command, Submit):
@@ -151,7 +149,7 @@ class Engine:
         ticket = self.runner.launch(rows, hooks, mix.steps)
         record = record or self._tell_drafters(mix.native, tokens, now)
         describe_step(rows, record).steps = mix.steps
-        self._flights.append(Flight(ticket, mix, record, now))
+        self._flights.append(Flight(ticket, mix, record))
 
     def _tell_drafters(self, native: list[Work], tokens: int, now: float) -> journal.Round:
         verifying, record = [item for item in native if item.row.sampled], journal.Round()
@@ -179,7 +177,7 @@ class Engine:
                 [output.id for output in going_on],
                 [output.tokens for output in going_on],
                 record.tokens,
-                now - max(flight.launched_at, self._collected_at),
+                seconds,
                 now,
             )
             if not self._flights:
@@ -191,7 +189,6 @@ class Engine:
         record.ended, record.seconds, record.batch = now, seconds, len(outputs)
         record.committed = sum(len(output.tokens) for output in outputs)
         self.rounds.append(record)
-        self._collected_at = now
 
     @property
     def has_outputs(self) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from spectre.engine import batch as batches
-from spectre.engine.batch import TAIL, Batch, Shape, Tables
+from spectre.engine.batch import TAIL, Batch, Rows, Shape, Tables
 from spectre.engine.device import Capacity, Hooks
 from spectre.engine.kernels import Memory
 from spectre.engine.model import Model
@@ -79,18 +79,18 @@ class Runner:
     def _on_stream(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
 
-    def _shape(self, tokens: int, *, single: bool) -> Shape:
+    def _shape(self, tokens: int, rows: Rows) -> Shape:
         if (index := bisect_left(self._buckets, tokens)) < len(self._buckets):
             tokens = self._buckets[index]
-        return Shape(tokens, self.model.ops.tile(tokens, single=single))
+        return Shape(tokens, self.model.ops.tile(tokens, rows))
 
     @torch.inference_mode()
     def capture(self) -> None:
         """Records a CUDA graph for each bucket. Largest first, so the rest reuse its memory."""
         buckets = BUCKETS[: bisect_left(BUCKETS, self.capacity.step_tokens) + 1]
         decodes = buckets[: bisect_left(buckets, self.capacity.lanes) + 1]
-        shapes = {self._shape(tokens, single=False) for tokens in buckets}
-        shapes |= {self._shape(tokens, single=True) for tokens in decodes}
+        shapes = {self._shape(size, rows) for size in buckets for rows in (Rows.SHORT, Rows.LONG)}
+        shapes |= {self._shape(size, Rows.SINGLE) for size in decodes}
         pool = torch.cuda.graph_pool_handle()
         with self._on_stream():
             for shape in sorted(shapes, reverse=True):
@@ -112,8 +112,8 @@ class Runner:
         while len(described) < steps:
             described.append(batches.advance(described[-1], len(picks)))
         places, values = tables.changes(rows)
-        rest = np.array(picks + places + values, np.int64)
-        packed = torch.from_numpy(np.concatenate([*described, rest]))
+        rest = np.fromiter(places + values, np.int64)
+        packed = torch.from_numpy(np.concatenate([*described, picks, rest]))
         if self._stream:
             packed = packed.pin_memory().to(self.model.device, non_blocking=True)
         *parts, at, new = packed.split_with_sizes(
@@ -127,7 +127,7 @@ class Runner:
     def launch(self, rows: list[Row], hooks: Hooks | None = None, steps: int = 1) -> Ticket:
         """Starts a step. With more `steps`, each takes the last one's samples as its tokens."""
         started, tokens = time.perf_counter(), sum(row.size for row in rows)
-        shape, results = self._shape(tokens, single=tokens == len(rows)), []
+        shape, results = self._shape(tokens, Rows.of(rows, tokens)), []
         graph = self._graphs.get(shape)
         with self._on_stream():
             *descriptions, picks = self._upload(rows, shape, steps)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from spectre.engine.batch import Batch, Tables
+from spectre.engine.batch import Batch, Rows, Tables
 from spectre.engine.weights import Dimensions, Layer, Linear
 
 Attend = Callable[[Tensor, Layer, Tensor], Tensor]
@@ -23,11 +23,8 @@ class Memory(NamedTuple):
 class Ops(Protocol):
     workers: int  # how many parts attention can work on at once
 
-    def tile(self, tokens: int, *, single: bool = False) -> int:
-        """How many queries of a row attention takes together, in a step of this size.
-
-        `single` says that every row has one token.
-        """
+    def tile(self, tokens: int, rows: Rows) -> int:
+        """How many queries of a row attention takes together, in a step of this size."""
 
     def prepare(self, linear: Linear) -> None:
         """Rearranges a weight, once, into the layout that multiplies fastest."""

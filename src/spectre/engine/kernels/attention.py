@@ -44,7 +44,9 @@ def paged_attention(
     RELAY: constexpr,
 ) -> None:
     GROUP: constexpr = HEADS // KV_HEADS
-    kv_head, part = tl.program_id(0), tl.program_id(1)
+    SCALE: constexpr = 1.4426950408889634 / HEAD**0.5
+    # A prompt's last tiles are its longest, so they start first.
+    kv_head, part = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
     splits = tl.load(split_count).to(tl.int32)
     tile = part // splits
     size = tl.load(sizes + tile, tile < max_tiles, other=0).to(tl.int32)
@@ -86,7 +88,7 @@ def paged_attention(
         stored = (n < end)[:, None] & (d < HEAD)
         k = tl.load(place, stored, other=0.0)
         v = tl.load(place + KV_HEADS * HEAD, stored, other=0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (1.4426950408889634 / HEAD**0.5)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if block + BLOCK_N > seen_by_all:
             back = slot[:, None] - n[None, :]
             # A multiple of the stride, with no division.
@@ -94,8 +96,8 @@ def paged_attention(
             scores = tl.where((n[None, :] < visible[:, None]) | marked, scores, -float("inf"))
         if WINDOW:
             scores = tl.where(n[None, :] >= oldest[:, None], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
+        weights, fade = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * fade + tl.sum(weights, axis=1)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
 

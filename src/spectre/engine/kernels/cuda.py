@@ -10,15 +10,14 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from spectre.core.outcomes import CANDIDATES
-from spectre.engine.batch import Batch, Tables
+from spectre.engine.batch import Batch, Rows, Tables
 from spectre.engine.kernels import Attend, Memory, fused, sampling
 from spectre.engine.kernels.attention import paged_attention
 from spectre.engine.kernels.product import product
 from spectre.engine.pages import PAGE
 from spectre.engine.weights import Dimensions, Layer, Linear
 
-# Steps up to this size are mostly decoding and verification, whose rows are short.
-SHORT_ROWS_UP_TO = 512
+LONG_STEP = 192  # a smaller one has too few long tiles to fill the GPU
 SHORT_TILE = 8
 CROWD = 96  # rows of one token: enough for many small programs on each multiprocessor
 MAX_BLOCK_M = 128
@@ -45,11 +44,11 @@ class TritonOps:
         self._partial_sums = torch.empty(rows, 2, device=device)
         self._arrivals = torch.zeros(parts, dtype=torch.int32, device=device)
 
-    def tile(self, tokens: int, *, single: bool = False) -> int:
+    def tile(self, tokens: int, rows: Rows) -> int:
         most = max((32 if self._wide else MAX_BLOCK_M) // self._group, 1)
-        if tokens > SHORT_ROWS_UP_TO:
+        if rows is Rows.LONG and tokens >= LONG_STEP:
             return most
-        return 1 if single and tokens >= CROWD else min(SHORT_TILE, most, tokens)
+        return 1 if rows is Rows.SINGLE and tokens >= CROWD else min(SHORT_TILE, most, tokens)
 
     def prepare(self, linear: Linear) -> None:
         """Weights are taken as they are stored."""
@@ -107,7 +106,7 @@ class TritonOps:
             return (128, 5, 8) if self._hopper else (64, 3, 8)
         if tile == 1 and tokens >= CROWD and block_m == 16:
             return 64, 3, 2
-        return 32 if tokens <= min(self.fused_tokens, 8) else 64, 5, 4
+        return 32 if tokens <= 8 and block_m == 16 else 64, 5, 4
 
     def attention(self, batch: Batch, memory: Memory) -> Attend:
         size, tables, (tokens, tile) = self._size, memory.tables, batch.shape

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from spectre.engine.batch import Batch
+from spectre.engine.batch import Batch, Rows
 from spectre.engine.kernels import Attend, Memory
 from spectre.engine.kernels.plain import TorchOps
 from spectre.engine.weights import Dimensions, Layer, Linear
@@ -75,7 +75,7 @@ class NativeOps(TorchOps):
         super().__init__(size)
         self._kernels = kernels
 
-    def tile(self, tokens: int, *, single: bool = False) -> int:
+    def tile(self, tokens: int, rows: Rows) -> int:
         return LANES * self._size.kv_heads // self._size.heads
 
     def prepare(self, linear: Linear) -> None:

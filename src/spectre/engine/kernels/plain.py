@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spectre.core.outcomes import CANDIDATES
-from spectre.engine.batch import Batch, Tables
+from spectre.engine.batch import Batch, Rows, Tables
 from spectre.engine.kernels import Attend, Memory
 from spectre.engine.kernels.draw import draw
 from spectre.engine.pages import PAGE, pages_for
@@ -27,7 +27,7 @@ class TorchOps:
     def __init__(self, size: Dimensions) -> None:
         self._size = size
 
-    def tile(self, tokens: int, *, single: bool = False) -> int:
+    def tile(self, tokens: int, rows: Rows) -> int:
         return tokens
 
     def prepare(self, linear: Linear) -> None:
