@@ -105,7 +105,7 @@ def test_streamed_whole_speculating_and_plain_answers_agree(pair, options):
         {"echo": True, "logprobs": 2},
         {"prompt": ["Once upon", "One, two,"], "n": 2, "temperature": 1, "seed": 2},
         {"prompt": [[6403, 1980], [504]]},
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_object"}, "n": 2, "temperature": 2, "seed": 3},
     ],
     ids=str,
 )

@@ -1,7 +1,7 @@
 """What a request asks beyond sampling. It holds at each position, given the drafts before it."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from spectre.engine.logprobs import Scorer
 from spectre.engine.penalties import Penalizer
 from spectre.engine.sequence import Row
 from spectre.engine.transfer import upload
+
+KEPT_GRAMMARS = 16
 
 
 def adjusts(submit: Submit) -> bool:
@@ -92,6 +94,8 @@ class Compiler:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._worker = ThreadPoolExecutor(1, "grammar")
+        # The choices of a request share a grammar, and so do an agent's turns.
+        self._compiled = lru_cache(KEPT_GRAMMARS)(self._build)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -100,4 +104,7 @@ class Compiler:
         return from_tokenizer(tokenizer, size, eos or None)
 
     def compile(self, grammar: str) -> Future[LLMatcher]:
-        return self._worker.submit(lambda: LLMatcher(self._tokenizer, grammar, log_level=0))
+        return self._worker.submit(lambda: self._compiled(grammar).deep_copy())
+
+    def _build(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._tokenizer, grammar, log_level=0)
