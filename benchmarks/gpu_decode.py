@@ -64,6 +64,14 @@ class Case(NamedTuple):
             return degraded(recorded, AGREEMENT[auto if self.keep == "auto" else float(self.keep)])
         return recorded if self.agreement is None else with_agreement(recorded, self.agreement)
 
+    def tokens(self, work: Workload) -> int:
+        """How many to measure. Fewer will do where the place in the trace does not matter."""
+        if self.policy in ("off", "dead"):
+            return max(work.tokens // 4, 100)
+        if self.agreement == 0 or (self.round_trip or 0) > 0.05:
+            return 288 if work.batch == 1 else work.tokens * 3 // 4
+        return work.tokens if self.agreement is None else work.tokens * 3 // 4
+
     def ablate(self, engine: Engine) -> None:
         if self.policy in ABLATIONS:
             kind = type("Ablated", (Auto,), {"outcomes": ABLATIONS[self.policy]})
@@ -123,7 +131,14 @@ class Bench:
                 if case.keep == "auto":  # the agreement to plant depends on what it will keep
                     traces[name] = case.trace(self.trace, cut=self._cuts(case, engine, work))
                 with self.drafter(case, traces[name]):
-                    rounds = run(engine, self.trace, work, repeat * 1000, drafting=drafting)
+                    rounds = run(
+                        engine,
+                        self.trace,
+                        work,
+                        repeat * 1000,
+                        drafting=drafting,
+                        tokens=case.tokens(work),
+                    )
                 lent = self.paced.rounds[:: len(self.paced.rounds) // 400 + 1]
                 choices = engine.borrower and engine.borrower.choices
                 result = {
@@ -146,7 +161,7 @@ class Bench:
             cuts, close = [], engine.borrower.roster.close
             engine.borrower.roster.close = lambda s: (cuts.append(s.cut.dropped > 0), close(s))
             with self.drafter(case, case.trace(self.trace)):
-                run(engine, self.trace, work, 0)
+                run(engine, self.trace, work, 0, tokens=1)
             engine.cuts = statistics.mean(cuts[-work.batch :]) > 0.5
         return engine.cuts
 

@@ -1,4 +1,4 @@
-"""Fits a profile to some runs of `gpu_decode`, as `spectre bench` would, and predicts the others."""
+"""Fits a profile to some runs of `gpu_decode`, as `spectre bench` would, and predicts others."""
 
 import argparse
 import json

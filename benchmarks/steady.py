@@ -33,7 +33,7 @@ class Workload(NamedTuple):
         """How many a run measures."""
         if self.context > 4096:
             return 128 * self.batch
-        return max(768, min(224 * self.batch, 6144 + 40 * self.batch))
+        return max(768, min(192 * self.batch, 3072 + 56 * self.batch))
 
 
 def _skip_prefill(engine: Engine, count: int) -> None:
@@ -72,8 +72,8 @@ def run(
     work: Workload,
     first: int,
     *,
+    tokens: int,
     drafting: bool = True,
-    tokens: int = 0,
 ) -> list[Round]:
     """The rounds of one measured stretch. `first` chooses the requests."""
 
@@ -102,8 +102,6 @@ def run(
     if work.batch == 1:  # every policy is to meet the same requests
         until(lambda: load.issued > first + 1)
     load.restart_count()
-    # Plain decoding does not depend on the trace, so a shorter run will do.
-    tokens = tokens or (work.tokens if drafting else max(work.tokens // 4, 100))
     until(lambda: load.committed >= tokens)
     rounds = list(load.rounds)
     load.stop()

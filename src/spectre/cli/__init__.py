@@ -6,9 +6,11 @@ from typing import Annotated
 import typer
 
 from spectre import __version__
+from spectre.cli.bench import bench
 from spectre.cli.bridge import bridge
 from spectre.cli.demo import demo
 from spectre.cli.keygen import keygen
+from spectre.cli.plan import plan
 from spectre.cli.serve import serve
 from spectre.errors import SetupError
 from spectre.logs import configure_logging
@@ -16,6 +18,8 @@ from spectre.logs import configure_logging
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(demo)
+app.command()(bench)
+app.command()(plan)
 app.command()(bridge)
 app.command()(keygen)
 

@@ -1,0 +1,115 @@
+"""Sends streamed chat requests to a server, and times them."""
+
+import asyncio
+import itertools
+import json
+import random
+import time
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import aiohttp
+
+from spectre.bench.prompts import Prompt
+from spectre.bench.server import Server
+
+
+class Arrivals(NamedTuple):
+    """One of: so many requests at a time, Poisson arrivals at a rate, or a trace at a speed."""
+
+    kind: str
+    amount: float
+
+    def __str__(self) -> str:
+        unit = {"concurrency": "at a time", "rate": "a second", "replay": "× the trace"}[self.kind]
+        return f"{self.amount:g} {unit}"
+
+
+@dataclass
+class Timing:
+    sent: float = field(default_factory=time.perf_counter)
+    first: float | None = None
+    last: float = 0.0
+    tokens: int = 0
+    error: str = ""
+
+
+class Sender:
+    def __init__(self, server: Server, options: dict[str, Any], done: Callable[[], None]) -> None:
+        self._server, self._options, self._done = server, options, done
+        self.timings: list[Timing] = []
+
+    async def send(self, index: int, prompt: Prompt) -> None:
+        body = {"model": self._server.model, "messages": prompt.chat(index), **self._options}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if prompt.max_tokens:
+            body["max_tokens"] = prompt.max_tokens
+        self.timings.append(timing := Timing())
+        try:
+            async with self._server.request("POST", "/v1/chat/completions", body) as response:
+                if response.status != 200:
+                    timing.error = (
+                        f"HTTP {response.status}: {(await response.text(errors='replace'))[:300]}"
+                    )
+                else:
+                    await _read(response, timing)
+        except TimeoutError:
+            timing.error = "The server went silent"
+        except (aiohttp.ClientError, ValueError, TypeError, AttributeError) as error:
+            timing.error = f"{type(error).__name__}: {error}"[:300]
+        self._done()
+
+    async def run(self, prompts: Iterable[Prompt], arrivals: Arrivals, seed: int) -> None:
+        numbered = enumerate(prompts)
+        async with asyncio.TaskGroup() as group:
+            if arrivals.kind == "concurrency":
+                for _ in range(int(arrivals.amount)):
+                    group.create_task(self._in_turn(numbered))
+                return
+            began, rng, due = time.perf_counter(), random.Random(seed), 0.0
+            for index, prompt in numbered:
+                if arrivals.kind == "replay":
+                    due = (prompt.at or 0) / arrivals.amount
+                elif index:
+                    due += rng.expovariate(arrivals.amount)
+                await asyncio.sleep(began + due - time.perf_counter())
+                group.create_task(self.send(index, prompt))
+
+    async def _in_turn(self, numbered: Iterator[tuple[int, Prompt]]) -> None:
+        for index, prompt in numbered:
+            await self.send(index, prompt)
+
+    async def beside(
+        self, work: Coroutine[Any, Any, None], prompts: list[Prompt], rate: float, seed: int
+    ) -> None:
+        """Keeps sending for as long as `work` lasts."""
+        sending = asyncio.create_task(
+            self.run(itertools.cycle(prompts), Arrivals("rate", rate), seed)
+        )
+        try:
+            await work
+        finally:
+            sending.cancel()
+            await asyncio.wait([sending])
+
+
+async def _read(response: aiohttp.ClientResponse, timing: Timing) -> None:
+    finished = False
+    async for line in response.content:
+        if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
+            continue
+        event, now = json.loads(data), time.perf_counter()
+        if error := event.get("error"):
+            timing.error = str(error)[:300]
+            return
+        for choice in event.get("choices") or ():
+            delta = choice.get("delta") or {}
+            finished |= bool(choice.get("finish_reason"))
+            if any(value for key, value in delta.items() if key != "role"):
+                timing.first, timing.last = timing.first or now, now
+                timing.tokens += 1  # a guess, until the usage comes
+        if usage := event.get("usage"):
+            timing.tokens = int(usage.get("completion_tokens"))
+    if not finished:
+        timing.error = "The stream ended before the answer did"

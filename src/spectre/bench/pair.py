@@ -1,0 +1,111 @@
+"""Starts a target and its drafter as `spectre serve` would, and switches the target's policy."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+import socket
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from typing import NamedTuple, get_args
+
+import aiohttp
+
+from spectre.bench.server import Server
+from spectre.errors import SetupError
+from spectre.settings import PolicyName
+
+CONNECT_SECONDS = 30
+
+
+class Pair(NamedTuple):
+    model: str
+    draft_model: str
+    private: bool = False
+    target_flags: str = ""
+    drafter_flags: str = ""
+
+
+def parse_policy(text: str) -> tuple[str, int | None]:
+    name, colon, depth = text.partition(":")
+    if name not in get_args(PolicyName) or (colon and depth not in map(str, range(1, 17))):
+        raise SetupError(
+            f"--policy takes one of {', '.join(get_args(PolicyName))}, then perhaps drafts from "
+            f"1 to 16 as in hybrid:4; not {text!a}"
+        )
+    return name, int(depth) if colon else None
+
+
+async def set_policy(target: Server, text: str) -> None:
+    policy, depth = parse_policy(text)
+    body = {"policy": policy, "num_speculative_tokens": depth}
+    async with target.request("PUT", "/policy", body) as response:
+        if response.status != 200:
+            raise SetupError(f"The target refused the policy {text}: {await response.text()}")
+
+
+def _split(flags: str) -> list[str]:
+    try:
+        return shlex.split(flags)
+    except ValueError as error:
+        raise SetupError(f"Cannot read the flags {flags!a}: {error}") from None
+
+
+@contextlib.asynccontextmanager
+async def _serving(
+    session: aiohttp.ClientSession, model: str, flags: list[str]
+) -> AsyncIterator[Server]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    # With no prefix cache, every repeat pays for its prefill.
+    command = [sys.executable, "-m", "spectre", "serve", "--no-enable-prefix-caching", *flags]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--", model]
+    # Settings meant for a real server would reach both of these.
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("SPECTRE_")
+    }
+    with tempfile.TemporaryFile() as log:
+        process = await asyncio.create_subprocess_exec(
+            *command, stdout=log, stderr=log, env=environment
+        )
+        try:
+            server = Server(session, f"127.0.0.1:{port}")
+            while not await server.metrics():
+                if process.returncode is not None:
+                    log.seek(0)
+                    said = log.read().decode(errors="replace").strip()[-1500:]
+                    raise SetupError(f"The server for {model} did not start:\n{said}")
+                await asyncio.sleep(0.2)
+            await server.find_model()
+            yield server
+        finally:
+            if process.returncode is None:
+                process.terminate()
+            await process.wait()
+
+
+@contextlib.asynccontextmanager
+async def started(
+    session: aiohttp.ClientSession, pair: Pair
+) -> AsyncIterator[tuple[Server, Server | None]]:
+    """The target, and the drafter unless it is private."""
+    async with contextlib.AsyncExitStack() as stack:
+        drafter, flags, own = None, ["--draft-model", pair.draft_model], _split(pair.target_flags)
+        if not pair.private:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="spectre-", dir="/tmp"))
+            lend = ["--lend", link := f"ipc://{folder}/link", "--gpu-memory-utilization", "0.15"]
+            serving = _serving(session, pair.draft_model, lend + _split(pair.drafter_flags))
+            drafter, flags = await stack.enter_async_context(serving), ["--drafter", link]
+            flags += ["--gpu-memory-utilization", "0.8"]
+        target = await stack.enter_async_context(_serving(session, pair.model, flags + own))
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                while not (await target.metrics())["drafter_up"]:
+                    await asyncio.sleep(0.1)
+        except TimeoutError:
+            raise SetupError(
+                f"{pair.model} cannot use {pair.draft_model}. Do they share a tokenizer?"
+            ) from None
+        yield target, drafter

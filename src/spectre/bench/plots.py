@@ -1,0 +1,131 @@
+"""The page's plots, as SVG."""
+
+import io
+import itertools
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from spectre.bench.results import MODES, Cell
+from spectre.core.journal import Round
+
+# Told apart with any colour vision.
+BLUE, ORANGE, GREEN, PINK, GREY = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#b8bec6"
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+WIDTH = 10
+
+
+def _svg(figure: Figure) -> str:
+    out = io.StringIO()
+    figure.savefig(out, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return out.getvalue()[out.getvalue().index("<svg") :]
+
+
+def _name(cell: Cell) -> str:
+    name = "".join(char for char in cell.runs[0].name if char.isprintable())
+    return name if len(name) <= 28 else f"…{name[-27:]}"
+
+
+def _throughput(axes: Axes, cells: Sequence[Cell]) -> None:
+    for at, cell in enumerate(cells):
+        rates = [run.target.throughput for run in cell.runs]
+        middle = statistics.median(rates)
+        axes.barh(at, middle, 0.6, color=BLUE, xerr=[[middle - min(rates)], [max(rates) - middle]])
+    axes.set_xlabel("tokens/s, lowest to highest")
+
+
+def _latency(axes: Axes, cells: Sequence[Cell], field: str, label: str) -> None:
+    for at, cell in enumerate(cells):
+        if found := [each for run in cell.runs if (each := getattr(run.target, field))]:
+            points = [
+                1000 * statistics.median(getattr(p, name) for p in found)
+                for name in ("p50", "p90", "p99")
+            ]
+            axes.plot(points, [at] * 3, color=GREY, zorder=1)
+            axes.scatter(points, [at] * 3, [60, 25, 10], color=BLUE)
+    axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
+    axes.set_xlabel(f"{label}, ms: p50, p90, p99")
+
+
+def _modes(axes: Axes, cells: Sequence[Cell]) -> None:
+    for at, cell in enumerate(cells):
+        left, known = 0.0, [run.modes for run in cell.runs if run.modes]
+        for mode, colour in zip(MODES, (GREY, ORANGE, GREEN), strict=True) if known else ():
+            share = 100 * statistics.fmean(modes[mode] for modes in known)
+            axes.barh(at, share, 0.6, left, color=colour)
+            left += share
+    marks = [
+        Patch(color=c, label=mode) for mode, c in zip(MODES, (GREY, ORANGE, GREEN), strict=True)
+    ]
+    axes.legend(handles=marks, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    axes.set_xlim(0, 100)
+    axes.set_xlabel("% of rounds")
+
+
+def overview(cells: Sequence[Cell]) -> str:
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((WIDTH, 1.5 + 0.7 * len(cells)), layout="constrained")
+        (speed, modes), (first, token) = figure.subplots(2, 2, sharey=True)
+        _throughput(speed, cells)
+        _modes(modes, cells)
+        _latency(first, cells, "first_token_seconds", "first token")
+        _latency(token, cells, "token_seconds", "each token")
+        speed.set_yticks(range(len(cells)), list(map(_name, cells)))
+        speed.set_ylim(len(cells) - 0.4, -0.6)
+        return _svg(figure)
+
+
+def _rounds(axes: Axes, rounds: Sequence[Round]) -> None:
+    def bar(lane: int, start: float, seconds: float, colour: str) -> None:
+        span = 1000 * (start - rounds[0].ended), 1000 * seconds
+        axes.broken_barh([span], (lane - 0.4, 0.8), color=colour, edgecolor="white", linewidth=0.6)
+
+    for before, each in itertools.pairwise(rounds):
+        began = max(each.ended - each.seconds, before.ended)
+        bar(0, before.ended, began - before.ended, GREY)
+        bar(0, began, each.ended - began, PINK if each.prefill else BLUE)
+        if each.ahead:
+            bar(1, before.ended - before.seconds, each.ahead, GREEN)
+        if each.repair:
+            bar(1, began - each.repair, each.repair, ORANGE)
+
+
+def timelines(cells: Sequence[Cell]) -> str | None:
+    """On one scale, so that a faster policy shows more tokens in the same width."""
+    if not (cells := [cell for cell in cells if len(cell.runs[-1].timeline) > 1]):
+        return None
+    stretches = [cell.runs[-1].timeline for cell in cells]
+    span = min(rounds[-1].ended - rounds[0].ended for rounds in stretches)
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((WIDTH, 0.9 + 0.95 * len(cells)), layout="constrained")
+        grid = figure.subplots(len(cells), sharex=True, squeeze=False)[:, 0]
+        for axes, cell, rounds in zip(grid, cells, stretches, strict=True):
+            _rounds(axes, rounds)
+            tokens = sum(
+                each.committed for each in rounds[1:] if each.ended <= rounds[0].ended + span
+            )
+            axes.set_title(f"{_name(cell)}: {tokens} tokens", loc="left", fontsize=10)
+            axes.set_yticks([0, 1], ["target", "drafter"])
+            axes.set(xlim=(0, 1000 * span), ylim=(1.5, -0.5))
+        grid[-1].set_xlabel("ms")
+        parts = {
+            "verify": BLUE,
+            "with prefill": PINK,
+            "wait": GREY,
+            "draft ahead": GREEN,
+            "draft a repair": ORANGE,
+        }
+        marks = [Patch(color=colour, label=label) for label, colour in parts.items()]
+        figure.legend(handles=marks, loc="outside upper right", ncols=len(parts), frameon=False)
+        return _svg(figure)

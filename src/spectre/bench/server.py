@@ -1,0 +1,106 @@
+"""An OpenAI-compatible server under test, and what it says about itself."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from spectre.core.journal import Round
+from spectre.errors import SetupError
+
+POLL_SECONDS = 1.0
+MAX_ROUNDS = 200_000
+
+
+class _Rounds(msgspec.Struct):
+    rounds: list[Round]
+
+
+def open_session(api_key: str | None, silence: float) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence),
+        read_bufsize=1 << 20,
+    )
+
+
+class Server:
+    def __init__(self, session: aiohttp.ClientSession, url: str, model: str | None = None) -> None:
+        url = url if "://" in url else f"http://{url}"
+        try:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError
+        except ValueError:
+            raise SetupError(f"{url!a} is not a URL like http://localhost:8000") from None
+        if parts.username is not None:
+            raise SetupError("A URL goes into the report, so give its secret as --api-key")
+        self.url = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+        self._session, self.model = session, model
+        self._seen = -1.0
+
+    def request(
+        self, method: str, route: str, body: object = None
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._session.request(method, self.url + route, json=body, allow_redirects=False)
+
+    async def _get(self, route: str) -> bytes | None:
+        """For what not every server has."""
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with self.request("GET", route) as response:
+                return await response.read() if response.status == 200 else None
+        return None
+
+    async def find_model(self) -> None:
+        if self.model:
+            return
+        try:
+            async with self.request("GET", "/v1/models") as response:
+                if response.status != 200:
+                    hint = "--api-key" if response.status in (401, 403) else "--served-model-name"
+                    raise SetupError(f"{self.url}/v1/models answers {response.status}. Give {hint}")
+                listed: Any = await response.json(content_type=None)
+            self.model = str(listed["data"][0]["id"])
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise SetupError(f"Cannot reach {self.url}: {error or 'it does not answer'}") from None
+        except (ValueError, LookupError, TypeError):
+            raise SetupError(f"{self.url} lists no model. Give --served-model-name") from None
+
+    async def metrics(self) -> Counter[str]:
+        """By name with no prefix, summed over labels. Rounds keep their mode."""
+        totals: Any = Counter()
+        with contextlib.suppress(ValueError):
+            for family in text_string_to_metric_families(
+                (await self._get("/metrics") or b"").decode()
+            ):
+                for sample in family.samples:
+                    name = sample.name.rpartition(":")[2]
+                    totals[
+                        f"{name}/{sample.labels['mode']}" if "mode" in sample.labels else name
+                    ] += sample.value
+        return Counter(totals)
+
+    async def new_rounds(self) -> list[Round]:
+        """Those since the last call. The first call has the warm-up's too, which carry no time."""
+        try:
+            rounds = msgspec.json.decode(await self._get("/rounds") or b"", type=_Rounds).rounds
+        except msgspec.DecodeError:
+            return []
+        new = [each for each in rounds if each.ended > self._seen]
+        self._seen = max([self._seen, 0.0, *(each.ended for each in new)])
+        return new
+
+    async def follow_rounds(self, into: list[Round]) -> None:
+        """A server keeps only its latest. Each reading costs it a little, so they are few."""
+        pause = POLL_SECONDS
+        while len(into) < MAX_ROUNDS:
+            await asyncio.sleep(pause)
+            into += (new := await self.new_rounds())
+            pause = min(pause * 2000 / max(len(new), 1), 30)

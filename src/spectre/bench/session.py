@@ -1,0 +1,151 @@
+"""Runs a benchmark: every server or policy in turn, under every load, several times over."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from spectre.bench import pair as pairs
+from spectre.bench.load import Arrivals, Sender
+from spectre.bench.prompts import Prompt
+from spectre.bench.results import Prices, Run, speculation, timeline, traffic
+from spectre.bench.server import Server, open_session
+from spectre.core.journal import Round
+from spectre.errors import SetupError
+
+WARM_TOKENS = 24
+SETTLE_SECONDS = 0.15  # for a server's counters to catch up with its last answer
+
+
+class Variant(NamedTuple):
+    name: str
+    server: Server
+    policy: str | None = None
+
+
+@dataclass
+class Benchmark:
+    prompts: list[Prompt]
+    loads: list[Arrivals]
+    requests: int | None
+    options: dict[str, Any]  # fields of every request
+    repeats: int
+    prices: Prices
+    urls: dict[str, str]
+    pair: pairs.Pair | None
+    policies: list[str]
+    native_rate: float = 0.0
+    native_url: str | None = None
+    model: str | None = None
+    api_key: str | None = None
+    silence: float = 300.0
+    # What it has found so far, which an interruption leaves in place.
+    runs: list[Run] = field(default_factory=list)
+    rounds: list[list[Round]] = field(default_factory=list)
+    lent: list[Round] = field(default_factory=list)
+
+    def chosen(self, load: Arrivals) -> list[Prompt]:
+        if load.kind != "replay":
+            usual = (
+                max(16, 4 * int(load.amount))
+                if load.kind == "concurrency"
+                else max(16, int(10 * load.amount))
+            )
+            return list(itertools.islice(itertools.cycle(self.prompts), self.requests or usual))
+        if any(prompt.at is None for prompt in self.prompts):
+            raise SetupError("--replay needs a timestamp for every request in --prompts")
+        trace = sorted(self.prompts, key=lambda prompt: prompt.at or 0)[: self.requests]
+        return [each._replace(at=(each.at or 0) - (trace[0].at or 0)) for each in trace]
+
+    @property
+    def total_requests(self) -> int:
+        each = sum(len(self.chosen(load)) for load in self.loads)
+        return each * self.repeats * len(self.urls or self.policies)
+
+    async def run(self, say: Callable[[str], None], done: Callable[[], None]) -> None:
+        async with (
+            open_session(self.api_key, self.silence) as session,
+            contextlib.AsyncExitStack() as stack,
+        ):
+            variants = [
+                Variant(name, Server(session, url, self.model)) for name, url in self.urls.items()
+            ]
+            drafter = Server(session, self.native_url) if self.native_url else None
+            if self.pair:
+                say("Starting the servers")
+                target, drafter = await stack.enter_async_context(pairs.started(session, self.pair))
+                variants = [Variant(policy, target, policy) for policy in self.policies]
+                self.rounds.append(await target.new_rounds())
+                self.lent += await drafter.new_rounds() if drafter else []
+            for server in {variant.server for variant in variants} | (
+                {drafter} if drafter else set()
+            ):
+                await server.find_model()
+            for repeat, load in itertools.product(range(self.repeats), self.loads):
+                for variant in variants:
+                    say(f"{variant.name}, {load}")
+                    await self._prepare(variant)
+                    self.runs.append(await self._measure(variant, drafter, load, repeat, done))
+
+    async def _prepare(self, variant: Variant) -> None:
+        if variant.policy:
+            await pairs.set_policy(variant.server, variant.policy)
+        # Not one of the measured prompts, which a prefix cache would then know.
+        sender = Sender(variant.server, self.options, lambda: None)
+        await sender.send(0, Prompt([{"role": "user", "content": "Count to twenty."}], WARM_TOKENS))
+        if (error := sender.timings[0].error) and not any(
+            run.name == variant.name for run in self.runs
+        ):
+            raise SetupError(f"{variant.server.url} failed its first request: {error!a}")
+        await asyncio.sleep(SETTLE_SECONDS)
+        await variant.server.new_rounds()
+
+    async def _measure(
+        self,
+        variant: Variant,
+        drafter: Server | None,
+        load: Arrivals,
+        repeat: int,
+        done: Callable[[], None],
+    ) -> Run:
+        server, rounds, native = variant.server, list[Round](), None
+        sender, before = Sender(server, self.options, done), await server.metrics()
+        work = sender.run(self.chosen(load), load, repeat)
+        if drafter and self.native_rate:
+            native = Sender(drafter, self.options, lambda: None)
+            work = native.beside(work, self.prompts, self.native_rate, repeat)
+        followed = [(server, rounds), *([(drafter, self.lent)] if self.pair and drafter else [])]
+        async with asyncio.TaskGroup() as group:
+            following = [group.create_task(each.follow_rounds(into)) for each, into in followed]
+            began = time.perf_counter()
+            await work
+            seconds = time.perf_counter() - began
+            for task in following:
+                task.cancel()
+        await asyncio.sleep(SETTLE_SECONDS)
+        for each, into in followed:
+            into += await each.new_rounds()
+        self.rounds.append(rounds)
+        counted = await server.metrics() - before
+        target, own = (
+            traffic(sender.timings, seconds),
+            traffic(native.timings, seconds) if native else None,
+        )
+        # Only our drafters have a GPU of their own: vLLM's runs beside its target.
+        borrowed = counted["rounds_total/ordinary"] + counted["rounds_total/parallel"] > 0
+        gpus = self.prices.target_gpus + self.prices.drafter_gpus * bool(borrowed or own)
+        benefit = self.prices.benefit(target.throughput, own.throughput if own else 0, gpus)
+        return Run(
+            variant.name,
+            str(load),
+            repeat,
+            seconds,
+            target,
+            own,
+            *speculation(counted),
+            benefit,
+            timeline(rounds),
+        )

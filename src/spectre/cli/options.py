@@ -1,0 +1,42 @@
+"""What `bench` and `plan` both take, and how both show a table."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def finite(value: float | list[float] | None) -> float | list[float] | None:
+    """A range lets NaN through."""
+    if any(
+        not math.isfinite(each) for each in (value if isinstance(value, list) else [value or 0])
+    ):
+        raise typer.BadParameter("it must be a finite number")
+    return value
+
+
+def number(text: str, low: float, high: float, panel: str | None = None) -> object:
+    return typer.Option(help=text, min=low, max=high, callback=finite, rich_help_panel=panel)
+
+
+TargetPrice = Annotated[
+    float, number("Dollars for a million of the target's output tokens.", 0, 1e6, "Benefit")
+]
+DrafterPrice = Annotated[float, number("The same for the drafter's own users.", 0, 1e6, "Benefit")]
+TargetGpus = Annotated[int, number("GPUs that a target takes.", 1, 1024, "Benefit")]
+
+
+def show_table(title: str, rows: Sequence[Sequence[str]]) -> None:
+    """The first row is the header. No cell is read as markup, and none is cut short."""
+    table = Table(title=Text(title), box=box.SIMPLE_HEAD, title_justify="left", pad_edge=False)
+    for at, name in enumerate(rows[0]):
+        table.add_column(Text(name), justify="right" if at else "left", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*map(Text, row))
+    console = Console()
+    (console if console.is_terminal else Console(width=250)).print(table)
