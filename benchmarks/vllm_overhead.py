@@ -1,33 +1,37 @@
-"""The plugin's own time in a round of the real vLLM, as CPU time of the engine's thread.
+"""The plugin's own time in a round of vLLM, as CPU time of the engine's thread.
 
     .engines/vllm/bin/python -m benchmarks.vllm_overhead
 
-The models are small and random, since the plugin's work does not depend on them. The drafter is a
-real process. Its time, the wait for it, and vLLM's own code are not counted; the core, the link,
-the copy of drafts on the worker, and the thread that publishes metrics are.
+vLLM's loop and scheduler, the link and the drafter's process are real. The target's forward pass is
+paced, because Triton's interpreter would take seconds for it: it sleeps, and commits a small random
+model's greedy answers. Counted: the adapter, the core, the link and the worker's copy of the
+drafts. Not counted: vLLM's own code, and the wait for the drafter.
 """
 
 import argparse
 import os
-import random
 import statistics
 import tempfile
-import threading
 import time
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from benchmarks.common import save, spread
-from benchmarks.servers import Server, free_port
+from benchmarks.servers import Server, free_port, wait_until
 from benchmarks.stock import ENVIRONMENTS
+from spectre.core.borrower import Borrower
+from spectre.core.sessions import first_difference
+from spectre.settings import Settings
 
-PROMPT, WARM_ROUNDS = 128, 8
+PROMPT, WARM_ROUNDS = 32, 20
 
 
 class Meter:
     def __init__(self) -> None:
-        self.seconds = 0.0
+        self.seconds: Counter[str] = Counter()
 
-    def count(self, owner: type, name: str, sign: int = 1) -> None:
+    def count(self, owner: type, name: str, sign: int = 1, part: str = "all") -> None:
         inner = getattr(owner, name)
 
         def timed(*args: object, **kwargs: object) -> object:
@@ -35,7 +39,7 @@ class Meter:
             try:
                 return inner(*args, **kwargs)
             finally:
-                self.seconds += sign * (time.thread_time() - began)
+                self.seconds[part] += sign * (time.thread_time() - began)
 
         setattr(owner, name, timed)
 
@@ -43,51 +47,76 @@ class Meter:
 def install_meter() -> Meter:
     """Adds the time in each of the plugin's methods, less that in the stock one that it calls."""
     from spectre.integrations.vllm.scheduler import Scheduler, StockScheduler
-    from spectre.integrations.vllm.worker import Speculator, Worker
+    from spectre.integrations.vllm.worker import Worker
 
     meter = Meter()
-    for name in ("schedule", "update_from_output"):
+    for name in ("schedule", "get_grammar_bitmask", "update_from_output"):
         meter.count(Scheduler, name)
         meter.count(StockScheduler, name, -1)
-    meter.count(StockScheduler, "update_draft_token_ids", -1)
     meter.count(Worker, "_place")
-    meter.count(Speculator, "propose")
+    for name in ("tick", "receive", "wait", "drafts", "launched", "commit"):
+        meter.count(Borrower, name, part="core")
     return meter
 
 
-def measure(args: argparse.Namespace, folder: str, link: str, policy: str, meter: Meter) -> dict:
+def pace(scheduler: Any, texts: list[list[int]], seconds: float) -> None:
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    from spectre.integrations.vllm.worker import StockWorker
+
+    def execute_model(worker: Any, step: Any) -> ModelRunnerOutput:
+        worker.model_runner.add_requests(step)
+        names, sampled = list(step.num_scheduled_tokens), []
+        for name in names:
+            request, drafts = (
+                scheduler.requests[name],
+                step.scheduled_spec_decode_tokens.get(name, []),
+            )
+            truth = texts[int(name.partition("-")[0])][request.num_tokens :]
+            sampled.append(truth[: first_difference(drafts, truth) + 1])
+        time.sleep(seconds)
+        return ModelRunnerOutput(names, sampled_token_ids=sampled)
+
+    StockWorker.execute_model = execute_model
+
+
+def measure(
+    args: argparse.Namespace, folder: str, link: str, texts: list[list[int]], meter: Meter
+) -> dict[str, Any]:
     from vllm import LLM, SamplingParams
 
     from spectre.integrations.vllm import METHOD, SCHEDULER
 
-    options = {"drafter": link, "policy": policy, "breaker_misses": 1000}
-    depth = 8 if policy == "auto" else 3
-    answer = (depth + 1) * (args.rounds + WARM_ROUNDS)
+    options = {"drafter": link, "policy": args.policy, "breaker_misses": 1000}
+    depth = Settings(folder, policy=args.policy).depth
     engine = LLM(
         folder, dtype="float32", enforce_eager=True, kv_cache_memory_bytes=1 << 27,
-        gpu_memory_utilization=0.05, max_num_seqs=args.batch, max_model_len=PROMPT + answer,
+        gpu_memory_utilization=0.05, max_num_seqs=args.batch, max_model_len=len(texts[0]),
         max_num_batched_tokens=args.batch * PROMPT, scheduler_cls=SCHEDULER,
         speculative_config={
             "method": METHOD, "num_speculative_tokens": depth, "speculator_options": options
         },
     ).llm_engine  # fmt: skip
-    speculation = engine.engine_core.engine_core.scheduler._speculation
-    tender = next(thread for thread in threading.enumerate() if thread.name == "spectre")
-    clock, rng = time.pthread_getcpuclockid(tender.ident), random.Random(0)
-    sampling = SamplingParams(temperature=0, max_tokens=answer, ignore_eos=True)
-    for index in range(args.batch):
-        prompt = [rng.randrange(256) for _ in range(PROMPT)]
-        engine.add_request(str(index), {"prompt_token_ids": prompt}, sampling)
+    scheduler = engine.engine_core.engine_core.scheduler
+    speculation = scheduler._speculation
+    pace(scheduler, texts, args.step_ms / 1000)
+    clock = time.pthread_getcpuclockid(speculation._thread.ident)
+    wait_until(lambda: any(speculation.stats.drafters.values()), "the drafter is in use")
+    sampling = SamplingParams(temperature=0, max_tokens=len(texts[0]) - PROMPT, ignore_eos=True)
+    for index, text in enumerate(texts):
+        engine.add_request(str(index), {"prompt_token_ids": text[:PROMPT]}, sampling)
     for _ in range(WARM_ROUNDS):
         engine.step()
-    stats, times = speculation.stats, []
+    stats, times, core = speculation.stats, [], []
     before = stats.draft_tokens, time.clock_gettime(clock), time.monotonic()
     for _ in range(args.rounds):
-        meter.seconds = 0.0
+        meter.seconds.clear()
         engine.step()
-        times.append(1000 * meter.seconds)
+        times.append(1000 * meter.seconds["all"])
+        core.append(1000 * meter.seconds["core"])
     result = {
         "ms": times,
+        "core_ms": core,
         "drafts_a_round": (stats.draft_tokens - before[0]) / args.rounds,
         "thread_share": (time.clock_gettime(clock) - before[1]) / (time.monotonic() - before[2]),
     }
@@ -98,32 +127,37 @@ def measure(args: argparse.Namespace, folder: str, link: str, policy: str, meter
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--policies", nargs="+", default=["ordinary", "parallel", "hybrid", "auto"])
+    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--step-ms", type=float, default=30)
+    parser.add_argument("--policy", default="auto")
     parser.add_argument("--output", type=Path)
     args = parser.parse_args()
     os.environ.update(ENVIRONMENTS["vllm"], VLLM_ENABLE_V1_MULTIPROCESSING="0", OMP_NUM_THREADS="1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
+    import torch
+
     from tests.support import models
 
     model = models.random_model(hidden_size=128, max_position_embeddings=4096)
-    link, results, meter = f"tcp://127.0.0.1:{free_port()}", {}, install_meter()
+    prompts = torch.randint(256, (args.batch, PROMPT))
+    longest = (Settings("", policy=args.policy).depth + 1) * (args.rounds + WARM_ROUNDS + 1)
+    texts = model.generate(
+        prompts, max_new_tokens=longest, do_sample=False, eos_token_id=-1, pad_token_id=256
+    ).tolist()
+    link = f"tcp://127.0.0.1:{free_port()}"
     with tempfile.TemporaryDirectory() as target, tempfile.TemporaryDirectory() as drafter:
         models.save(model, target)
         models.save(models.blurred(model, 0.01), drafter)
-        with Server(drafter, "--lend", link, "--kv-cache-memory-bytes", 1 << 28) as lender:
-            lender.ready()
-            for policy in args.policies:
-                result = results[policy] = measure(args, target, link, policy, meter)
-                print(
-                    f"{policy}: {spread(result['ms'], 3)} ms a round, "
-                    f"mean {statistics.mean(result['ms']):.3f}, "
-                    f"with {result['drafts_a_round']:.0f} drafts; "
-                    f"the metrics thread takes {result['thread_share']:.2%} of a core",
-                    flush=True,
-                )
-    save(args.output, results)
+        with Server(drafter, "--lend", link, "--kv-cache-memory-bytes", 1 << 28):
+            result = measure(args, target, link, texts, install_meter())
+    print(
+        f"{args.policy}: {spread(result['ms'], 3)} ms a round, "
+        f"{statistics.median(result['core_ms']):.3f} of it in the core, "
+        f"with {result['drafts_a_round']:.0f} drafts; "
+        f"the metrics thread takes {result['thread_share']:.2%} of a core"
+    )
+    save(args.output, result)
 
 
 if __name__ == "__main__":

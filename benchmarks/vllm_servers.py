@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=3, help="of vLLM's own draft_model")
     parser.add_argument("--window", type=int, default=2048)
     parser.add_argument("--kv-bytes", type=int, default=1 << 30)
+    parser.add_argument("--compiled", action="store_true", help="let vLLM use torch.compile")
     args, more = parser.parse_known_args()
 
     flags = ["--dtype", "bfloat16", "--no-enable-prefix-caching", "--max-num-seqs", "8"]
@@ -35,12 +36,18 @@ def main() -> None:
         os.execv(sys.executable, [*command, *flags, *more])
 
     own = ["--max-num-batched-tokens", "512", "--gpu-memory-utilization", "0.1"]
+    if not args.compiled:
+        own.append("--enforce-eager")
     if args.role == "remote":
         flags += ["--drafter", args.link]
     elif args.role == "draft_model":
         config = {"method": "draft_model", "model": args.draft_model}
         own += ["--speculative-config", json.dumps(config | {"num_speculative_tokens": args.depth})]
-    threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+    # With a worker process, the engine's would spin on one of the cores while it waits.
+    threads = {
+        "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))),
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
     command = [program("vllm", "spectre"), "serve", args.model, "--engine", "vllm"]
     environment = threads | ENVIRONMENTS["vllm"] | dict(os.environ)
     os.execve(command[0], [*command, *flags, *more, "--", *own], environment)

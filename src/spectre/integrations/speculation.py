@@ -5,6 +5,7 @@
 A request is any object of the engine's that hashes by identity.
 """
 
+import contextlib
 import itertools
 import logging
 import math
@@ -111,11 +112,11 @@ class Speculation(Generic[R]):
         self._link.send(now)
         return deadline
 
-    def launched(self, verifying: Mapping[R, list[int]], tokens: int) -> None:
+    def launched(self, verifying: Mapping[R, list[int]], tokens: int, began: float = 0) -> None:
         """A step of `tokens` tokens begins. `verifying` has each request that it samples for."""
         with self._lock:
             now = time.monotonic()
-            self._verifying, self._step = verifying, (tokens, now)
+            self._verifying, self._step = verifying, (tokens, began or now)
             self._borrower.tick(now)  # opens sessions for the requests just admitted
             keys, drafts = self._still_open(verifying)
             if keys:
@@ -135,6 +136,8 @@ class Speculation(Generic[R]):
 
     def _still_open(self, tokens: Mapping[R, list[int]]) -> tuple[list[int], list[list[int]]]:
         keys = self._keys
+        with contextlib.suppress(KeyError):  # nearly always, all are
+            return list(map(keys.__getitem__, tokens)), list(tokens.values())
         known = [request for request in tokens if request in keys]
         return [keys[request] for request in known], [tokens[request] for request in known]
 
@@ -146,14 +149,18 @@ class Speculation(Generic[R]):
         self._unstarted.difference_update(first)
         stats.request_rounds += len(committed) - len(first)
         stats.generated_tokens += sum(map(len, committed.values()))
+        rounds = verified = accepted = 0
         for request, drafts in self._verifying.items():
             if drafts and (new := committed.get(request)):
-                # The last new token is a draft only where a stop cut the answer short.
-                last = min(len(new), len(drafts)) - 1
-                accepted = last + (new[last] == drafts[last])
-                stats.drafts += 1
-                stats.draft_tokens += accepted if accepted == len(new) else len(drafts)
-                stats.accepted_tokens += accepted
+                rounds += 1
+                if new == drafts[: len(new)]:  # a stop came among the drafts
+                    verified, accepted = verified + len(new), accepted + len(new)
+                else:
+                    verified += len(drafts)
+                    accepted += min(len(new) - 1, len(drafts))  # padding can be accepted too
+        stats.drafts += rounds
+        stats.draft_tokens += verified
+        stats.accepted_tokens += accepted
 
     def _tend(self) -> None:
         metrics = SharedMetrics(self.stats)

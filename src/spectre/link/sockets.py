@@ -13,7 +13,8 @@ QUEUE_MESSAGES = 64
 # A peer that floods its socket gets this much attention between two steps, and no more.
 RECEIVE_MESSAGES = 256
 RECEIVE_BYTES = 1 << 20
-_POLLIN = int(zmq.POLLIN)
+# pyzmq's enums and its multipart calls cost more than a small message's own passage.
+_POLLIN, _NOBLOCK, _MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 class Link(Protocol):
@@ -49,7 +50,9 @@ def drain(socket: Socket) -> Iterator[list[zmq.Frame]]:
     for _ in range(RECEIVE_MESSAGES):
         if size > RECEIVE_BYTES or not readable(socket):
             return
-        frames = socket.recv_multipart(zmq.NOBLOCK, copy=False)
+        frames = [socket.recv(_NOBLOCK, copy=False)]
+        while frames[-1].more:
+            frames.append(socket.recv(_NOBLOCK, copy=False))
         size += sum(map(len, frames))
         yield frames
 
@@ -57,4 +60,6 @@ def drain(socket: Socket) -> Iterator[list[zmq.Frame]]:
 def offer(socket: Socket, *frames: bytes) -> None:
     """Sends, or drops the message if the peer is not taking any. The protocol survives loss."""
     with contextlib.suppress(zmq.Again):
-        socket.send_multipart(frames, zmq.NOBLOCK)
+        for frame in frames[:-1]:
+            socket.send(frame, _MORE)
+        socket.send(frames[-1], _NOBLOCK)

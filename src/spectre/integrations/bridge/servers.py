@@ -12,7 +12,7 @@ from spectre.errors import SetupError
 WINDOW_MARGIN = 8
 DEFAULT_SESSIONS = 32
 # What reading an answer of an unexpected shape raises.
-_ODD = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+_ODD = (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 class UnavailableError(Exception):

@@ -9,6 +9,7 @@ import sys
 METHOD = "spectre"
 SCHEDULER = f"{__name__}.scheduler.Scheduler"
 FLAGS = ("--scheduler-cls", SCHEDULER, "--no-async-scheduling")
+NO_DRAFT = -1  # what vLLM pads with
 
 
 def register() -> None:

@@ -1,13 +1,14 @@
 """vLLM's scheduler, with drafts from the link. There is one however many ranks there are."""
 
+import time
 from typing import Any
 
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.scheduler import Scheduler as StockScheduler
-from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request
 
 from spectre.integrations.speculation import Speculation
+from spectre.integrations.vllm import NO_DRAFT
 from spectre.integrations.vllm.config import settings_of
 
 
@@ -21,24 +22,33 @@ class Scheduler(StockScheduler):
             model.get_vocab_size(),
             Request.is_finished,
         )
-        self._committed: dict[Request, list[int]] = {}
+        self._verifying: dict[Request, list[int]] = {}
+        self._scheduled_at = 0.0
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         decoding = [request for request in self.running if not request.is_prefill_chunk]
-        drafts = self._speculation.drafts(decoding)
-        names = [request.request_id for request in drafts]
-        super().update_draft_token_ids(DraftTokenIds(names, list(drafts.values())))
+        offered = self._speculation.drafts(decoding)
+        for request in decoding:
+            if (drafts := offered.get(request, [])) and request.use_structured_output:
+                drafts = self.structured_output_manager.trim_spec_tokens(request, drafts)
+            request.spec_token_ids = drafts
         output = super().schedule(*args, **kwargs)
-        # A grammar or the step's budget may have cut the drafts.
-        taken, verifying = output.scheduled_spec_decode_tokens, {}
+        self._scheduled_at = time.monotonic()
+        return output
+
+    def get_grammar_bitmask(self, output: Any) -> Any:
+        """vLLM calls this once it has dispatched each step, so the work here overlaps that."""
+        # The step's budget may have cut the drafts.
+        taken, self._verifying = output.scheduled_spec_decode_tokens, {}
         for name in output.num_scheduled_tokens:
             request = self.requests[name]
-            if request in drafts:
-                verifying[request] = taken.get(name, [])
+            if (drafts := taken.get(name)) and drafts[0] != NO_DRAFT:
+                self._verifying[request] = drafts
             elif self._follow(request) and not request.is_prefill_chunk:
-                verifying[request] = []
-        self._speculation.launched(verifying, output.total_num_scheduled_tokens)
-        return output
+                self._verifying[request] = []
+        tokens = output.total_num_scheduled_tokens
+        self._speculation.launched(self._verifying, tokens, self._scheduled_at)
+        return super().get_grammar_bitmask(output)
 
     def _follow(self, request: Request) -> bool:
         """Opens it if it is new. False for one whose input is not simply a list of tokens."""
@@ -54,19 +64,21 @@ class Scheduler(StockScheduler):
             self._speculation.open(request, request.all_token_ids, prompt, limit)
         return True
 
-    def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
+    def update_draft_token_ids(self, draft_token_ids: object) -> None:
         """Ignores the speculator's placeholders."""
 
-    def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
-        self._committed = {}
-        outputs = super().update_from_output(*args, **kwargs)
-        self._speculation.commit(self._committed)
+    def update_from_output(self, scheduler_output: Any, result: Any) -> Any:
+        outputs = super().update_from_output(scheduler_output, result)
+        # That has cut each list at its request's stop.
+        sampled = dict(zip(result.req_ids, result.sampled_token_ids, strict=False))
+        self._speculation.commit(
+            {
+                request: new
+                for request in self._verifying
+                if (new := sampled.get(request.request_id))
+            }
+        )
         return outputs
-
-    def _update_request_with_output(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        result = super()._update_request_with_output(request, *args, **kwargs)
-        self._committed[request] = result[0]
-        return result
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         self._speculation.close(request)

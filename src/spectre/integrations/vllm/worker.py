@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from spectre.errors import SetupError
-from spectre.integrations.vllm import FLAGS, SCHEDULER
+from spectre.integrations.vllm import FLAGS, NO_DRAFT, SCHEDULER
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as StockWorker
@@ -16,8 +16,6 @@ elif current_platform.is_cuda_alike():
     from vllm.v1.worker.gpu_worker import Worker as StockWorker
 else:
     raise SetupError(f"Spectre's plugin has no worker for {current_platform.device_name}")
-
-NO_DRAFT = -1
 
 
 class Speculator(BaseSpeculator):
