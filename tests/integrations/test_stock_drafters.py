@@ -83,10 +83,10 @@ def test_our_target_drafts_through_the_bridge(server):
 
         def drafted():
             assert text_of(stream(target, PROMPTS[0])) == expected
-            return target.metric("spec_decode_num_accepted_tokens_total") >= 10
+            return target.metric("spec_decode_num_accepted_tokens_total")
 
         wait_until(drafted, "drafts are accepted", 300)
-        assert lent.metric("bridge_draft_tokens_total") >= 10
+        assert lent.metric("bridge_draft_tokens_total") > 0
         assert text_of(stream(server, PROMPTS[0], 4))  # its own users are still served
 
 

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.scheduler import Scheduler as StockScheduler
 from vllm.v1.request import Request
@@ -24,6 +25,9 @@ class Scheduler(StockScheduler):
         )
         self._verifying: dict[Request, list[int]] = {}
         self._scheduled_at = 0.0
+        # With no worker process and no GPU, dispatching a step returns only when it is over.
+        executor = self.parallel_config.distributed_executor_backend
+        self._overlaps = executor != "uni" or not current_platform.is_cpu()
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         decoding = [request for request in self.running if not request.is_prefill_chunk]
@@ -34,10 +38,17 @@ class Scheduler(StockScheduler):
             request.spec_token_ids = drafts
         output = super().schedule(*args, **kwargs)
         self._scheduled_at = time.monotonic()
+        if not self._overlaps:
+            self._tell_drafters(output)
         return output
 
     def get_grammar_bitmask(self, output: Any) -> Any:
         """vLLM calls this once it has dispatched each step, so the work here overlaps that."""
+        if self._overlaps:
+            self._tell_drafters(output)
+        return super().get_grammar_bitmask(output)
+
+    def _tell_drafters(self, output: Any) -> None:
         # The step's budget may have cut the drafts.
         taken, self._verifying = output.scheduled_spec_decode_tokens, {}
         for name in output.num_scheduled_tokens:
@@ -48,7 +59,6 @@ class Scheduler(StockScheduler):
                 self._verifying[request] = []
         tokens = output.total_num_scheduled_tokens
         self._speculation.launched(self._verifying, tokens, self._scheduled_at)
-        return super().get_grammar_bitmask(output)
 
     def _follow(self, request: Request) -> bool:
         """Opens it if it is new. False for one whose input is not simply a list of tokens."""
