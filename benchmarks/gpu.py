@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import gc
 import time
 
 import torch
@@ -75,7 +74,7 @@ def measure_drafter(runner: Runner, curve: dict[int, float]) -> tuple[StepTimes,
     times = fit_steps([Round(WARM_UP, seconds=s, tokens=t) for t, s in curve.items()] + rounds)
     # The paced engine spends its own host time, but not the runner's.
     times.host = sorted(delays)[len(delays) // 2]
-    cost = times.cost_curve()
+    cost = times.cost_curve().without_hope()
     errors = [abs(times.seconds(cost(r.tokens), r) * r.steps / r.seconds - 1) for r in rounds]
     return times, sum(errors) / len(errors)
 
@@ -97,7 +96,6 @@ class Planted:
         self._synchronize()
         self.cost = warm_up(self.runner, graphs=True)
         self.draft_cost = warm_up(self.draft_runner, graphs=True) if self.draft_runner else None
-        gc.freeze()
 
     def _synchronize(self) -> None:
         if self.runner.overlaps:

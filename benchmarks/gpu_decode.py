@@ -35,6 +35,7 @@ from spectre.core.auto import Auto
 from spectre.core.compression import AUTO_KEEP
 from spectre.core.journal import WARM_UP
 from spectre.engine.engine import Engine
+from spectre.engine.process import quiet_collector
 
 ABLATIONS = {"budget": (), "wait-or-go": (1,)}
 # By the share of the prompt that is kept: rag and summarization together, from `compression`.
@@ -120,9 +121,12 @@ class Bench:
 
     def experiment(self, work: Workload, names: list[str], repeats: int) -> dict[str, list[dict]]:
         cases = {name: Case.parse(name) for name in ["off", *names]}
+        if names and all(name.endswith("!") for name in names):
+            repeats = 1
         engines = {name: self.engine(case) for name, case in cases.items()}
         traces = {name: case.trace(self.trace) for name, case in cases.items()}
         runs: dict[str, list[dict]] = {name: [] for name in cases}
+        quiet_collector()
         for repeat in range(repeats):
             for name, case in cases.items():
                 if case.once and repeat:
@@ -138,6 +142,7 @@ class Bench:
                         repeat * 1000,
                         drafting=drafting,
                         tokens=case.tokens(work),
+                        reopen=case.keep == "auto" and work.prompt > 1024,
                     )
                 lent = self.paced.rounds[:: len(self.paced.rounds) // 400 + 1]
                 choices = engine.borrower and engine.borrower.choices
@@ -161,7 +166,7 @@ class Bench:
             cuts, close = [], engine.borrower.roster.close
             engine.borrower.roster.close = lambda s: (cuts.append(s.cut.dropped > 0), close(s))
             with self.drafter(case, case.trace(self.trace)):
-                run(engine, self.trace, work, 0, tokens=1)
+                run(engine, self.trace, work, 0, tokens=1, reopen=True)
             engine.cuts = statistics.mean(cuts[-work.batch :]) > 0.5
         return engine.cuts
 

@@ -1,7 +1,6 @@
 """Paced servers: the real engine and link on the wall clock, with a device that follows a trace."""
 
 import contextlib
-import gc
 import itertools
 import multiprocessing
 import tempfile
@@ -18,6 +17,7 @@ from spectre.bench.trace import Trace
 from spectre.core.journal import Round
 from spectre.core.lender import Lender
 from spectre.engine.engine import Engine
+from spectre.engine.process import quiet_collector
 from spectre.link.address import parse
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.resolver import Resolver
@@ -38,6 +38,7 @@ def paced_target(settings: Settings, times: StepTimes, trace: Trace) -> Engine:
     engine, _ = paced_engine(settings, times, trace, time.monotonic, spin_until)
     for address in settings.drafter if engine.borrower else ():
         connect(engine, address)
+    quiet_collector()
     return engine
 
 
@@ -63,12 +64,12 @@ class _FarLender:
 def _lend(address: str, orders: Connection) -> None:
     listener = Listener(parse(address), None)
     settings = Settings("paced drafter", lend=address, enable_prefix_caching=False)
-    gc.freeze()
     while order := orders.recv():
         times, trace, round_trip = order
         engine, _ = paced_engine(settings, times, trace, time.monotonic, spin_until)
         far = _FarLender(engine.lender, round_trip)
         engine.links.append(DrafterLink(far if round_trip else engine.lender, listener))
+        quiet_collector()
         orders.send("lending")
         rounds: list[Round] = []
         for turn in itertools.count():

@@ -74,6 +74,7 @@ def run(
     *,
     tokens: int,
     drafting: bool = True,
+    reopen: bool = False,
 ) -> list[Round]:
     """The rounds of one measured stretch. `first` chooses the requests."""
 
@@ -94,7 +95,7 @@ def run(
     load = SteadyLoad(engine, trace, work.batch, work.prompt, work.answer, first)
     until(lambda: load.started)
     warm()
-    if drafting and work.context > 4096:
+    if drafting and reopen:
         # The first sessions were opened before anything was known about the drafter's speed.
         for drafter in engine.borrower.roster.drafters.values():
             engine.borrower.roster.vacate(drafter)

@@ -98,7 +98,7 @@ class Settings:
     num_speculative_tokens: int | None = option(
         None,
         "Borrowing",
-        "Drafts verified for each request in a round. Default: 3; auto takes up to 8.",
+        "Drafts verified for each request in a round. Default: 3; auto takes up to 16.",
         (1, 16),
     )
     draft_context_keep: str = option(
@@ -167,7 +167,7 @@ class Settings:
 
     @property
     def depth(self) -> int:
-        return self.num_speculative_tokens or (8 if self.policy == "auto" else 3)
+        return self.num_speculative_tokens or (16 if self.policy == "auto" else 3)
 
     @property
     def borrows(self) -> bool:

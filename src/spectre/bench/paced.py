@@ -27,8 +27,6 @@ class _Ticket(NamedTuple):
 
 
 class PacedDevice:
-    model: Any = None
-
     def __init__(
         self,
         settings: Settings,
@@ -44,7 +42,7 @@ class PacedDevice:
             settings.max_model_len or 1 << 16, KV_TOKENS // PAGE, lanes, tokens
         )
         self.vocab_size, self.overlaps = trace.vocab_size, times.queued
-        self._times, self._cost, self._trace = times, times.cost_curve(), trace
+        self._times, self._cost, self._trace = times, times.cost_curve().without_hope(), trace
         self._clock, self._wait_until = clock, wait_until
         ids, shares = trace.candidates()
         if not settings.lend:

@@ -35,14 +35,15 @@ PROBE_DEPTH = 2
 FIRST_REPAIRS = 3  # waited for whatever they cost, to learn what that is
 PROBE_SHARE = 0.01
 MIN_REST_SECONDS = 2.0
-# While nothing is drafted ahead, its cost is slowly forgotten, so that it gets another try.
-AHEAD_FADE = 0.001
+# A cost that is avoided is not measured, so it is slowly forgotten and gets another try.
+FADE = 0.001
 TIMED_PREFILL = 64  # tokens; a shorter one shows only the fixed cost of a step
 
 
 class _Timed(NamedTuple):
     round: int
     batch: int
+    tokens: int
     beside: float  # seconds of drafting that ran with it
     excess: float  # its time, over what was expected
 
@@ -61,23 +62,24 @@ class Auto(Policy):
         self._waited = 0.0  # for the repair of the round that is being prepared
         self._repairs: dict[tuple[int, int], tuple[int, float]] = {}  # since the last review
         self._prefill, self._answer = Estimate(), Estimate(0.1)
-        self._shared = 0.0  # how much of the drafter's time is the target's too
+        self._takes_turns = False  # with the drafter, on one thread
         self._saving = math.inf  # seconds that drafts save on one token
         self._rounds = self._review_at = self._reviewed_batch = self._probe_left = 0
         self._probe_at = math.inf
         self._alone_in = self._alone_every = FIRST_ALONE
-        self._last = _Timed(0, 0, 0.0, 0.0)
+        self._last = _Timed(0, 0, 1, 0.0, 0.0)
         self.choices = Choices("wait", "measuring")
 
     def shares_device(self, *, overlaps: bool) -> None:
-        self._shared = 1.0
+        self._planner.noise = 0
         if not overlaps:
-            self._options = self._options[:, :0]
+            self._options, self._takes_turns = self._options[:, :0], True
 
     def worth_a_session(self, tokens: int, generated: int, room: int) -> bool:
         """Whether the drafts to come would save more than the drafter's prefill takes."""
         ahead = min(room, max(self._answer.mean, generated) if self._answer.samples else room)
-        return tokens * self._prefill.mean * self._shared <= ahead * self._saving
+        shared = self._takes_turns or min(self._planner.shared, 1)
+        return tokens * self._prefill.mean * shared <= ahead * self._saving
 
     def finished(self, generated: int) -> None:
         self._answer.add(generated)
@@ -100,15 +102,16 @@ class Auto(Policy):
         beside = float(planner.working(batch, *np.array(ahead))) if ahead.depth else 0.0
         seconds -= planner.contention.mean * beside
         alike = self._rounds - before.round <= 4 and abs(batch - before.batch) <= 0.1 * batch
+        alike &= abs(self.cost(tokens) - self.cost(before.tokens)) < 0.2 * max(
+            beside, before.beside
+        )
         if not (switched := alike and bool(before.beside) != bool(beside)):
             self.cost.add(tokens, seconds)
-        self._last = _Timed(self._rounds, batch, beside, seconds - self.cost(tokens))
+        self._last = _Timed(self._rounds, batch, tokens, beside, seconds - self.cost(tokens))
         if not switched:
             return
         surprise = (self._last.excess - before.excess) / (beside - before.beside)
         planner.contention.add(min(max(planner.contention.mean + surprise, -0.1), 1.5))
-        if planner.contention.samples > 3:
-            self._shared = max(self._shared, min(planner.contention.mean - 0.1, 1))
 
     def repair_depth(self, outlook: Outlook) -> int:
         planner, missing = self._planner, np.array([outlook.rolled_back])
@@ -132,14 +135,12 @@ class Auto(Policy):
         # A draft is never likelier than the one before it, so the likeliest form prefixes.
         table = self._chances.of(offers)
         chances = table.ravel()
-        drafted = np.flatnonzero(chances)
-        order = drafted[np.argsort(-chances[drafted], kind="stable")]
-        tokens = batch + np.append(0, chances[order].cumsum())
-        step = self.cost.exact(self.cost.size(batch, np.arange(len(tokens))))
-        seconds = (
-            np.maximum(step + contention + self._planner.host_seconds(batch), latency) + waited
-        )
-        kept = order[: (tokens / seconds).argmax()]
+        order = (-chances).argsort(kind="stable")[: np.count_nonzero(chances)]
+        tokens = np.empty(len(order) + 1)
+        tokens[0], tokens[1:] = batch, chances[order]
+        seconds = self.cost.by_drafts(batch, len(order))
+        seconds = seconds + (contention[0] + self._planner.host_seconds(batch))
+        kept = order[: (tokens.cumsum() / (np.maximum(seconds, latency[0]) + waited)).argmax()]
         counts: list[int] = np.bincount(kept // table.shape[1], minlength=batch).tolist()
         return counts
 
@@ -175,17 +176,18 @@ class Auto(Policy):
         passed = sum(len(verdict.committed[at]) > verdict.verified[at] for at in sample)
         planner.unrejected.add(passed / len(sample))
         planner.verified.add(sum(verdict.verified) / batch)
-        if verdict.answered and (outcomes := verdict.ahead.outcomes) > 1:
+        if verdict.answered and (outcomes := verdict.ahead.outcomes):
             expected = verdict.answered * float(planner.foreseen(np.array(outcomes)))
             planner.luck += (verdict.foreseen - expected) / (verdict.answered + 100)
             planner.luck = min(max(planner.luck, -1), 0.3)
         if not self._ahead.depth:
-            planner.ahead.lean_to(planner.repairs, AHEAD_FADE)
-            planner.contention.mean *= 1 - AHEAD_FADE
+            planner.ahead.lean_to(planner.repairs, FADE)
+            planner.contention.mean *= 1 - FADE
         elif self._alone_in > 0:
             self._alone_in -= 1
         elif not self._last.beside or self._rounds % 4 == 0:  # a prefill may spoil every try
             self._alone_in = self._alone_every = min(4 * self._alone_every, LAST_ALONE)
+        self._prefill.mean *= 1 - FADE
         self._rounds += 1
         moved = abs(batch - self._reviewed_batch) > 0.2 * batch
         due = self._rounds >= self._review_at or (moved and self._rounds % REVIEW_ROUNDS == 0)
@@ -256,7 +258,7 @@ class Auto(Policy):
             "agreement": self._chances.agreement,
             "drafts_verified": planner.verified.mean,
             "foreseen": float(foreseen),
-            "contention": max(planner.contention.mean, 0.0),
+            "contention": planner.shared,
             "plain_step_seconds": plain,
             "draft_step_seconds": float(planner.repairs.seconds(1, batch, batch)),
             "draft_prefill_token_seconds": self._prefill.mean,

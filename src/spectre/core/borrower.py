@@ -249,7 +249,10 @@ class Borrower:
         self._record(sum(map(len, drafts)))
         self.roster.judge_round(now)
         self._decoding = int(self.cost.size(len(keys), self.record.drafts))
-        self._learn(now)  # left until now, when the device is busy and the host is not
+        if self._unlearned and self._ahead.depth:
+            answered = len(self._live or ())
+            foreseen = answered - self.record.rolled_back
+            self._unlearned = self._unlearned._replace(answered=answered, foreseen=foreseen)
         ahead, sessions = self.policy.ahead(), []
         for key, verifying in zip(keys, drafts, strict=True):
             request = self._requests[key]
@@ -264,13 +267,12 @@ class Borrower:
         self._batch, self._live, self._repaired, self._answer = [], None, set(), None
         self._ahead = ahead if sessions else NOT_AHEAD
 
-    def _learn(self, now: float) -> None:
+    def reflect(self, now: float) -> None:
+        """Learns from the last round. It is best called once the asks of `launched` have left."""
         if self._timed:
             self.policy.timed(self._timed)
-        if verdict := self._unlearned:
-            answered = len(self._live or ()) if self._ahead.depth else 0
-            foreseen = answered - self.record.rolled_back
-            self.policy.learn(verdict._replace(answered=answered, foreseen=foreseen), now)
+        if self._unlearned:
+            self.policy.learn(self._unlearned, now)
         self._timed = self._unlearned = None
 
     def _record(self, drafts: int) -> None:
@@ -296,6 +298,7 @@ class Borrower:
         now: float,
     ) -> None:
         """The verdict of a step of `tokens` tokens that took `seconds`."""
+        self.reflect(now)
         self._batch, self._live, self._answer = [self._requests[key] for key in keys], None, None
         offers = [request.offer for request in self._batch]
         verified = [len(request.verifying) for request in self._batch]

@@ -25,10 +25,11 @@ class Chances:
         self.agreement = 0.8  # of one draft, given those before it
         # [depth, bin]: how a fresh request's drafts are expected to spread over the bins.
         self._forecast = self.histogram(np.cumprod(np.full((1, depth), self.agreement), axis=1))
-        self._sum_forecast()
-        self._padding = [[-1.0] * count for count in range(depth + 1)]
+        self._refresh()
+        self._padding = [[-1.5 / LEVELS] * count for count in range(depth + 1)]
 
-    def _sum_forecast(self) -> None:
+    def _refresh(self) -> None:
+        self._rates = np.append(self._accepted / self._tried, 0)
         self.drafted = np.zeros((self._depth + 1, BINS))  # the same, for all up to each depth
         np.cumsum(self._forecast, axis=0, out=self.drafted[1:])
 
@@ -37,15 +38,15 @@ class Chances:
         flat: list[float] = []
         for offer in offers:
             given, count = offer.confidences, len(offer.drafts)
-            flat += given if len(given) == count else (given + [2.0] * count)[:count]
+            flat += given if len(given) == count else (given + [1 + 0.5 / LEVELS] * count)[:count]
             flat += self._padding[depth - count]
-        scaled = np.fromiter(flat, float, len(flat)).reshape(-1, depth) * (LEVELS - 1e-6)
-        return np.asarray(scaled.clip(-1, LEVELS), np.int64)
+        scaled = np.fromiter(flat, float, len(flat)) * (LEVELS - 1e-6)
+        return np.asarray(scaled, np.int64).reshape(-1, depth)
 
     def of(self, offers: Sequence[Branch]) -> Floats:
         """[request, depth]: the chance that this draft and all before it are accepted."""
-        levels = self._levels(offers, max([1, *(len(offer.drafts) for offer in offers)]))
-        return np.cumprod(np.append(self._accepted / self._tried, 0)[levels], axis=1)
+        levels = self._levels(offers, max([len(offer.drafts) for offer in offers] + [1]))
+        return self._rates[levels].cumprod(axis=1)
 
     def histogram(self, chances: Floats) -> Floats:
         """[depth, bin]: how many of these drafts there are."""
@@ -68,8 +69,12 @@ class Chances:
 
         rates = self._accepted / self._tried
         weight = min(len(offers) / FORECAST_MEMORY, 0.5)
-        self.agreement += weight * (float(rates[levels[levels >= 0]].mean()) - self.agreement)
+        drafted = levels >= 0
+        own = np.append(rates, 0)[levels]
+        self.agreement += weight * (float(own.sum() / drafted.sum()) - self.agreement)
         # Depths that were not drafted are filled in, or a shallow habit would never be left.
-        chances = np.cumprod(np.append(rates, self.agreement)[levels], axis=1)
+        # Agreement comes in runs, so a request goes on much as it began.
+        onward = (own.sum(axis=1) + self.agreement) / (drafted.sum(axis=1) + 1)
+        chances = np.where(drafted, own, onward[:, None]).cumprod(axis=1)
         self._forecast += weight * (self.histogram(chances) / len(offers) - self._forecast)
-        self._sum_forecast()
+        self._refresh()

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+# A padded size that no real step has had is taken to cost this much less, so that it gets a try.
+HOPE = 0.08
+
 
 class Estimate:
     """A moving mean and deviation. `mean` is 0 until the first sample."""
@@ -52,13 +55,17 @@ class CostCurve:
         self._sizes = np.array([*sizes, sizes[-1] << 16], float)
         self._seconds = np.array([*(measured[size] for size in sizes), measured[sizes[-1]] * 65536])
         self._padded_to = min(padded_to, sizes[-1])
+        self._padded = self._sizes.searchsorted(np.arange(self._padded_to + 1))
+        self._hope = HOPE * (self._sizes <= self._padded_to)
+        self._visits = np.zeros(len(self._sizes))
         self._offset = 0.0
         self._samples = 0
         self._refresh()
 
     def _refresh(self) -> None:
         # A size that was measured badly must not look dearer than a larger one.
-        rising = np.minimum.accumulate(self._seconds[::-1])[::-1]
+        hoped = self._seconds * (1 - self._hope * 0.3**self._visits)
+        rising = np.minimum.accumulate(hoped[::-1])[::-1]
         if not self.measured:  # there, the larger sizes are the guesses
             rising = np.maximum.accumulate(self._seconds)
         self._curve = np.maximum(rising + self._offset, 1e-6)
@@ -67,6 +74,12 @@ class CostCurve:
         """The tokens of a step that verifies so many drafts."""
         drafts = np.asarray(drafts)
         return np.asarray(batch * self.width + 0 * drafts if self.width else batch + drafts)
+
+    def without_hope(self) -> "CostCurve":
+        """For a use that only reads it."""
+        self._hope *= 0
+        self._refresh()
+        return self
 
     def smooth(self, tokens: ArrayLike) -> NDArray[np.float64]:
         """For a number of tokens that is only an average."""
@@ -77,6 +90,12 @@ class CostCurve:
         padded = self._sizes[self._sizes.searchsorted(np.minimum(tokens, self._padded_to))]
         return self.smooth(np.where(tokens <= self._padded_to, padded, tokens))
 
+    def by_drafts(self, batch: int, most: int) -> NDArray[np.float64]:
+        """With no drafts, with one, and so on. A round is waiting for this, so it is looked up."""
+        if self.width or batch + most > self._padded_to:
+            return self.exact(self.size(batch, np.arange(most + 1)))
+        return self._curve[self._padded[batch : batch + most + 1]]
+
     def __call__(self, tokens: int) -> float:
         return float(self.exact(tokens))
 
@@ -84,13 +103,20 @@ class CostCurve:
         if tokens > self._sizes[-2]:
             return
         self._samples += 1
-        expected, index = self(tokens), self._sizes.searchsorted(tokens)
+        index = self._sizes.searchsorted(tokens)
+        self._visits[index] = visits = min(self._visits[index] + 1, 100)
+        if visits < 8:
+            self._refresh()
+        expected = self(tokens)
+        error = min(seconds - expected, expected / 2)  # one stall is not a lasting change
         if self._samples == 1 and not self.measured:
             self._seconds *= max(seconds, 1e-6) / expected
+        elif self._samples <= 3:
+            self._offset += error / self._samples
         else:
-            error = min(seconds - expected, expected / 2)  # one stall is not a lasting change
-            self._offset += max(0.15, 1 / self._samples) * error
-            self._seconds[index] += (0.05 if self.measured else 0.25) * error * (self._samples > 4)
+            own = max(0.5 / visits if self._hope[index] else 0, 0.05 if self.measured else 0.25)
+            self._offset += 0.15 * error
+            self._seconds[index] += own * error
         self._refresh()
 
 

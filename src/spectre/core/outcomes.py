@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 CANDIDATES = 4  # tokens that a sampler reports for each position
 UNLISTED = 0.02  # the chance of a draft that is not among them
-NEGLIGIBLE = 0.002
+NEGLIGIBLE = 0.004
 
 
 class Outcome(NamedTuple):

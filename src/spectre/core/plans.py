@@ -11,6 +11,7 @@ from spectre.core.estimates import CostCurve, DraftCost, Estimate
 
 # The share of misses in which the right token is none of the drafter's candidates either.
 UNFORESEEN = 0.33
+MARGIN = 1.12  # drafting takes longer in some rounds, and the last draft adds little
 FIXED_HOST = 48  # the host's fixed work for a round, in requests
 Counts = NDArray[Any]
 _WORTH = np.append(0, BIN_CHANCES)
@@ -36,7 +37,7 @@ NO_OVERLAP = Overlap(np.zeros(1), np.zeros(1))
 
 def some_depths(most: int) -> list[int]:
     """Those that are weighed when there are many options: close together only where it matters."""
-    return [depth for depth in (0, 1, 2, 3, 4, 6, 8, 12) if depth < most] + [most]
+    return [depth for depth in (0, 1, 2, 3, 4, 6, 8, 10, 12) if depth < most] + [most]
 
 
 @dataclass
@@ -49,10 +50,16 @@ class Planner:
         self.round_trip = Estimate()
         self.repairs, self.ahead = DraftCost(), DraftCost()
         self.contention = Estimate(0.3)  # seconds that a step loses for each second of drafting
+        self.noise = 0.12  # a step's own jitter can pass for this much
         self.unrejected = Estimate(0.05)  # the share of requests whose drafts all pass
         self.verified = Estimate(0.1)  # drafts a request
         self.host = {False: Estimate(), True: Estimate()}  # by whether the round had drafts
         self.luck = 0.0  # how much more often outcomes are foreseen than `foreseen` would say
+
+    @property
+    def shared(self) -> float:
+        """The contention to reckon with."""
+        return self.contention.mean if self.contention.mean > self.noise else 0.0
 
     def host_seconds(self, batch: int, *, drafted: bool = True) -> float:
         """Between steps. A plain one can queue behind the last, and a verification cannot."""
@@ -73,7 +80,7 @@ class Planner:
 
     def overlap(self, batch: int, depth: Counts, outcomes: Counts) -> Overlap:
         working = self.working(batch, depth, outcomes)
-        return Overlap(max(self.contention.mean, 0) * working, self.round_trip.mean + working)
+        return Overlap(self.shared * working, self.round_trip.mean + MARGIN * working)
 
     def foreseen(self, outcomes: Counts) -> Floats:
         """The chance that one of so many branches meets the verdict."""
@@ -81,7 +88,7 @@ class Planner:
         first = passed * agreement
         most = 1 - UNFORESEEN * (1 - first)
         curve = most - (most - first) * np.exp((1 - outcomes) / (1 + 0.5 * self.verified.mean))
-        return np.asarray((curve + self.luck * (outcomes > 1)).clip(0, 0.9999))
+        return np.asarray((curve + self.luck).clip(0, 0.9999))
 
     def best(self, batch: int, held: Floats, missing: Floats, overlap: Overlap) -> Plans:
         """For each option, the repair and the token budget that give the most tokens a second.

@@ -33,7 +33,6 @@ class Launched(Protocol):
 
 class Device(Protocol):
     capacity: Capacity
-    model: Any
     vocab_size: int
     overlaps: bool  # whether `launch` leaves the host free, so that a second step can be queued
 

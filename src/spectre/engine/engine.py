@@ -160,6 +160,8 @@ class Engine:
             self.borrower.launched(keys, [item.row.drafts or [] for item in verifying], tokens, now)
             record = self.borrower.record
         self._send()
+        if self.borrower:
+            self.borrower.reflect(now)
         return record
 
     def _collect(self, flight: Flight) -> None:

@@ -58,14 +58,20 @@ def _run(settings: Settings, checkpoint: Checkpoint, draft: Checkpoint | None, p
         except SetupError as error:
             socket.send(msgspec.msgpack.encode(Failed(str(error))))
             return
-        ready = Ready(engine.runner.capacity.window, engine.runner.model.size.vocab)
+        ready = Ready(engine.runner.capacity.window, engine.runner.vocab_size)
         socket.send(msgspec.msgpack.encode(ready))
-        gc.collect()
-        gc.freeze()  # a full collection over torch's and transformers' objects takes 100 ms
+        quiet_collector()
         try:
             _serve(engine, socket)
         finally:
             engine.close()
+
+
+def quiet_collector() -> None:
+    """A full collection over torch's objects takes 100 ms, and a round makes few cycles."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _serve(engine: Engine, socket: Socket) -> None:
