@@ -127,8 +127,8 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=60)
-    parser.add_argument("--step-ms", type=float, default=30)
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--step-ms", type=float, default=200)
     parser.add_argument("--policy", default="auto")
     parser.add_argument("--output", type=Path)
     args = parser.parse_args()
@@ -151,6 +151,8 @@ def main() -> None:
         models.save(models.blurred(model, 0.01), drafter)
         with Server(drafter, "--lend", link, "--kv-cache-memory-bytes", 1 << 28):
             result = measure(args, target, link, texts, install_meter())
+    if not result["drafts_a_round"]:
+        raise SystemExit("No drafts were verified, so the time says nothing: raise --step-ms")
     print(
         f"{args.policy}: {spread(result['ms'], 3)} ms a round, "
         f"{statistics.median(result['core_ms']):.3f} of it in the core, "

@@ -100,7 +100,7 @@ def test_a_request_that_ends_while_the_engine_idles_is_freed(speculation, lender
     wait_until(lambda: lender.metric("draft_sessions") == 1, "it has a session")
     request.ended = True
     wait_until(lambda: lender.metric("draft_sessions") == 0, "it is freed before it expires", 10)
-    assert request not in speculation
+    assert request not in speculation.requests
 
 
 def test_metrics_reach_a_page_that_another_process_serves(tmp_path):

@@ -58,6 +58,7 @@ class Speculation(Generic[R]):
         self._ended = ended
         self._serials = itertools.count()
         self._keys: dict[R, int] = {}
+        self.requests = self._keys.keys()  # those that are open
         self._unstarted: set[R] = set()  # those that have no token of their answer yet
         self._verifying: Mapping[R, list[int]] = {}
         self._step = 0, 0.0  # its tokens, and when it began
@@ -68,9 +69,6 @@ class Speculation(Generic[R]):
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._tend, name="spectre", daemon=True)
         self._thread.start()
-
-    def __contains__(self, request: R) -> bool:
-        return request in self._keys
 
     def open(self, request: R, tokens: Sequence[int], prompt: int, limit: int) -> None:
         """A request starts or resumes. It ends at `limit` tokens, its prompt included."""

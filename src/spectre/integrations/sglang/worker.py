@@ -43,7 +43,7 @@ class Worker(NGRAMWorker):
         # SGLang reports neither a retraction nor an end at prefill.
         speculation.close_where(_ended)
         for request in batch.reqs:
-            if request not in speculation and request.input_embeds is None:
+            if request not in speculation.requests and request.input_embeds is None:
                 prompt = request.origin_input_ids_unpadded
                 limit = min(len(prompt) + request.sampling_params.max_new_tokens, self._window)
                 speculation.open(request, [*prompt, *request.output_ids], len(prompt), limit)

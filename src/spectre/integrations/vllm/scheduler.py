@@ -50,28 +50,24 @@ class Scheduler(StockScheduler):
 
     def _tell_drafters(self, output: Any) -> None:
         # The step's budget may have cut the drafts.
-        taken, self._verifying = output.scheduled_spec_decode_tokens, {}
+        taken, verifying = output.scheduled_spec_decode_tokens, {}
+        known = self._speculation.requests
         for name in output.num_scheduled_tokens:
             request = self.requests[name]
             if (drafts := taken.get(name)) and drafts[0] != NO_DRAFT:
-                self._verifying[request] = drafts
-            elif self._follow(request) and not request.is_prefill_chunk:
-                self._verifying[request] = []
-        tokens = output.total_num_scheduled_tokens
-        self._speculation.launched(self._verifying, tokens, self._scheduled_at)
+                verifying[request] = drafts
+            elif (request in known or self._open(request)) and not request.is_prefill_chunk:
+                verifying[request] = []
+        self._verifying = verifying
+        self._speculation.launched(verifying, output.total_num_scheduled_tokens, self._scheduled_at)
 
-    def _follow(self, request: Request) -> bool:
-        """Opens it if it is new. False for one whose input is not simply a list of tokens."""
-        if request not in self._speculation:
-            if (
-                request.resumable
-                or request.prompt_embeds is not None
-                or not request.sampling_params
-            ):
-                return False
-            prompt = request.num_prompt_tokens
-            limit = min(prompt + request.max_tokens, self.max_model_len)
-            self._speculation.open(request, request.all_token_ids, prompt, limit)
+    def _open(self, request: Request) -> bool:
+        """False for a request whose input is not simply a list of tokens."""
+        if request.resumable or request.prompt_embeds is not None or not request.sampling_params:
+            return False
+        prompt = request.num_prompt_tokens
+        limit = min(prompt + request.max_tokens, self.max_model_len)
+        self._speculation.open(request, request.all_token_ids, prompt, limit)
         return True
 
     def update_draft_token_ids(self, draft_token_ids: object) -> None:
