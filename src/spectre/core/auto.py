@@ -28,7 +28,8 @@ LEARN_FROM = 16  # requests of a round
 FIRST_ALONE, LAST_ALONE = 6, 400
 # Speculating has small costs that are not modelled, so a narrow win is no reason to go on.
 REST_BELOW, WAKE_ABOVE = 1.02, 1.06
-AHEAD_MARGIN = 1.02
+# Until drafting ahead has been tried a few times, its costs are guesses.
+AHEAD_MARGIN, UNTRIED_MARGIN, TRIED = 1.02, 0.85, 6
 # Estimates go stale during a rest, so one request drafts for a few rounds now and then.
 PROBE_ROUNDS = 6
 PROBE_DEPTH = 2
@@ -63,6 +64,8 @@ class Auto(Policy):
         self._repairs: dict[tuple[int, int], tuple[int, float]] = {}  # since the last review
         self._prefill, self._answer = Estimate(), Estimate(0.1)
         self._takes_turns = False  # with the drafter, on one thread
+        self._rate = 0.0  # tokens a second, while some rounds draft ahead and others wait
+        self._least = 0.0
         self._saving = math.inf  # seconds that drafts save on one token
         self._rounds = self._review_at = self._reviewed_batch = self._probe_left = 0
         self._probe_at = math.inf
@@ -75,11 +78,15 @@ class Auto(Policy):
         if not overlaps:
             self._options, self._takes_turns = self._options[:, :0], True
 
+    @property
+    def _shared(self) -> float:
+        """How much of the drafter's time is the target's too."""
+        return 1.0 if self._takes_turns else min(self._planner.shared, 1)
+
     def worth_a_session(self, tokens: int, generated: int, room: int) -> bool:
         """Whether the drafts to come would save more than the drafter's prefill takes."""
         ahead = min(room, max(self._answer.mean, generated) if self._answer.samples else room)
-        shared = self._takes_turns or min(self._planner.shared, 1)
-        return tokens * self._prefill.mean * shared <= ahead * self._saving
+        return tokens * self._prefill.mean * self._shared <= ahead * self._saving
 
     def finished(self, generated: int) -> None:
         self._answer.add(generated)
@@ -92,13 +99,15 @@ class Auto(Policy):
 
     def timed(self, step: Step) -> None:
         """A change in a step's time is put down to drafting only when that starts or stops."""
-        planner, before, (batch, tokens, seconds, ahead, host, drafted) = (
-            self._planner,
-            self._last,
-            step,
-        )
+        planner, before = self._planner, self._last
+        batch, tokens, prefill, seconds, ahead, host, drafted = step
         if host is not None:
             planner.host[drafted].add_clipped(host / (batch + FIXED_HOST), slack=2e-5, first=5e-5)
+        planner.prefill.add(prefill)
+        planner.prefilling.add(bool(prefill))
+        # A step with a prefill is a poor sample, but under a heavy load there may be no other.
+        if prefill and (self._rounds - before.round < 4 or prefill > 4 * (tokens - prefill)):
+            return
         beside = float(planner.working(batch, *np.array(ahead))) if ahead.depth else 0.0
         seconds -= planner.contention.mean * beside
         alike = self._rounds - before.round <= 4 and abs(batch - before.batch) <= 0.1 * batch
@@ -124,12 +133,15 @@ class Auto(Policy):
             held = len(offers) * self._chances.drafted[self._ahead.depth]
             if few:
                 held = self._chances.histogram(self._chances.of(offers)).sum(axis=0)
-            depth = planner.best(batch, held[None], missing, self._overlap).repair
+            depth = planner.best(batch, held[None], missing, self._overlap, self._rate).repair
             self._repairs[like] = int(depth[0]), float(planner.repair_seconds(depth, missing)[0])
         best, self._waited = self._repairs[like]
         return best
 
-    def select(self, offers: Sequence[Branch]) -> list[int]:
+    def least_confidence(self) -> float:
+        return 0.0 if self._probe_left else self._least
+
+    def select(self, offers: Sequence[Branch], *, prefill: bool) -> list[int]:
         batch, (contention, latency) = len(offers), self._overlap
         waited, self._waited = self._waited, 0.0
         # A draft is never likelier than the one before it, so the likeliest form prefixes.
@@ -140,7 +152,10 @@ class Auto(Policy):
         tokens[0], tokens[1:] = batch, chances[order]
         seconds = self.cost.by_drafts(batch, len(order))
         seconds = seconds + (contention[0] + self._planner.host_seconds(batch))
-        kept = order[: (tokens.cumsum() / (np.maximum(seconds, latency[0]) + waited)).argmax()]
+        rates = tokens.cumsum() / (np.maximum(seconds, latency[0]) + waited)
+        kept = order[: rates.argmax()]
+        if prefill and not self.cost.width:  # a prompt leaves no arithmetic to spare
+            kept = kept[chances[kept] > rates.max() * self.cost.per_token]
         counts: list[int] = np.bincount(kept // table.shape[1], minlength=batch).tolist()
         return counts
 
@@ -175,6 +190,9 @@ class Auto(Policy):
             self._probe_left -= 1
         passed = sum(len(verdict.committed[at]) > verdict.verified[at] for at in sample)
         planner.unrejected.add(passed / len(sample))
+        planner.committed.add(
+            batch * sum(len(verdict.committed[at]) for at in sample) / len(sample)
+        )
         planner.verified.add(sum(verdict.verified) / batch)
         if verdict.answered and (outcomes := verdict.ahead.outcomes):
             expected = verdict.answered * float(planner.foreseen(np.array(outcomes)))
@@ -203,17 +221,29 @@ class Auto(Policy):
         self._reviewed_batch, self._repairs = batch, {}
         serial = planner.serial(batch)
         gains = {"wait": float(serial.tokens[0] / serial.seconds[0]) * plain / batch}
-        plan, ahead, repair = "wait", NOT_AHEAD, serial.repair[0]
+        plan, ahead, (tokens, seconds, repair, drafts) = "wait", NOT_AHEAD, np.array(serial)[:, 0]
         if self._options.size:
             plans = planner.overlapped(batch, *self._options)
             # Among near equals, the one that asks least of the drafter.
             rates = plans.tokens / plans.seconds * (1 - 2e-4 * self._options.prod(axis=0))
             gains["ahead"] = float(rates[best := rates.argmax()]) * plain / batch
-            if gains["ahead"] > gains["wait"] * (1 if self._ahead.depth else AHEAD_MARGIN):
+            margin = (
+                UNTRIED_MARGIN
+                if planner.ahead.samples < TRIED
+                else 1
+                if self._ahead.depth
+                else AHEAD_MARGIN
+            )
+            if gains["ahead"] > gains["wait"] * margin:
                 plan, ahead = "ahead", Ahead(*self._options[:, best].tolist())
-                repair = plans.repair[best]
+                tokens, seconds, repair, drafts = np.array(plans)[:, best]
+        self._rate = tokens / seconds * bool(ahead.depth)
+        step = float(planner.repairs.seconds(1, 1, 1))
+        chance = tokens / seconds * step / max(self._chances.agreement, 0.01)
+        self._least = max(self._chances.as_confidence(min(chance, 1)), 1e-6)
+        gains["overall"] = gain = self._with_prompts(batch, plain, tokens, seconds, drafts)
         resting = self.max_sessions != math.inf
-        if gains[plan] > (WAKE_ABOVE if resting else REST_BELOW):
+        if gain > (WAKE_ABOVE if resting else REST_BELOW):
             if resting:
                 log.info("Drafting resumed: it pays again, at batch %d", batch)
             self.max_sessions, self._probe_at = math.inf, math.inf
@@ -227,6 +257,17 @@ class Auto(Policy):
         chosen = {"ahead_depth": ahead.depth, "outcomes": ahead.outcomes, "repair_depth": repair}
         chosen = {name: int(value) for name, value in chosen.items()}
         self.choices = Choices(plan, reason, chosen, gains, self._estimates(plain))
+
+    def _with_prompts(
+        self, batch: int, plain: float, tokens: float, seconds: float, drafts: float
+    ) -> float:
+        """The speed-up of a plan, once both models' prefills are counted."""
+        planner = self._planner
+        prompt = planner.prefill.mean * tokens / max(planner.committed.mean, 1e-9)
+        seconds += planner.prefill_seconds(float(self.cost.size(batch, drafts)), tokens)
+        seconds += prompt * self._prefill.mean * self._shared
+        plain += planner.prefill_seconds(float(self.cost.size(batch, 0)), batch)
+        return float(tokens / seconds * plain / batch)
 
     def _rest(self, batch: int, now: float, reason: str, *, resting: bool) -> None:
         self._saving = math.inf

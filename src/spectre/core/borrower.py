@@ -127,7 +127,7 @@ class Borrower:
 
     def _take_replies(self, drafter: Drafter, message: wire.Drafts, now: float) -> None:
         sessions, self._answer = self.roster.sessions, None
-        timed: set[Wave] = set()
+        timed: dict[Wave, int] = {}  # with the depth that was drafted
         for reply in message.replies:
             session = sessions.get(reply.session)
             wave = session.asked if session and session.drafter is drafter else None
@@ -135,23 +135,23 @@ class Borrower:
                 continue
             if wave.purpose is Purpose.SYNC:
                 drafter.breaker.probe_answered()
-                timed.add(wave)
+                timed[wave] = 0
             elif not session.overdue or self.policy.uses_late_replies:
                 session.branches, session.offer = reply.branches, None
                 session.late = session.overdue
                 drafter.on_time |= not session.overdue
-            if reply.branches:
-                timed.add(wave)
+            if reply.branches and wave.job.depth:
+                timed[wave] = max(timed.get(wave, 1), len(reply.branches[0].drafts))
             session.asked, session.overdue = None, False
-        for wave in timed:
+        for wave, depth in timed.items():
             seconds = min(max(now - wave.began, 0.0), 2 * longest_wait(self._verify.mean))
             if wave.purpose is Purpose.AHEAD:
                 self._next.ahead = message.seconds
             elif wave.purpose is Purpose.REPAIR:
-                self._next.repair = message.seconds
+                self._next.repair, self._next.repair_depth = message.seconds, depth
             if wave.purpose is not Purpose.SYNC:
-                drafter.measured(wave.purpose, wave.job.depth, seconds, now)
-            self.policy.replied(wave.job, seconds, message.seconds)
+                drafter.measured(wave.purpose, depth, seconds, now)
+            self.policy.replied(wave.job._replace(depth=depth), seconds, message.seconds)
         for ended in message.ended:
             if (session := sessions.get(ended.session)) and session.drafter is drafter:
                 self.roster.ended(session, ended.cause, now)
@@ -194,9 +194,13 @@ class Borrower:
                 self._verify.mean, self._repair_time(repairs), self._length.mean or None,
             )  # fmt: skip
             if depth := self.policy.repair_depth(outlook):
-                self.roster.ask(repairs, Purpose.REPAIR, depth, self._verify.mean, now)
+                welcome, least = repairs[0].drafter.welcome, 0.0
+                if len(repairs) == 1 and welcome and welcome.stops:
+                    least = self.policy.least_confidence()
+                    depth = min(self.policy.depth, repairs[0].request.room) if least else depth
+                self.roster.ask(repairs, Purpose.REPAIR, depth, self._verify.mean, now, 0, least)
                 self._repaired.update(repairs)
-                self._rounds_since_repair, self._next.repair_depth = 0, depth
+                self._rounds_since_repair = 0
                 deadlines += [session.asked.deadline for session in repairs if session.asked]
         return min(deadlines, default=None)
 
@@ -232,14 +236,14 @@ class Borrower:
             )
         return session.offer
 
-    def drafts(self, keys: Sequence[int]) -> list[list[int]]:
-        """What each request should verify now."""
+    def drafts(self, keys: Sequence[int], *, prefill: bool = False) -> list[list[int]]:
+        """What each request should verify now, in a step that may have a `prefill` too."""
         offers = []
         for key in keys:
             request = self._requests[key]
             request.offer = self._offer(request.session)
             offers.append(request.offer)
-        counts = self.policy.select(offers)
+        counts = self.policy.select(offers, prefill=prefill)
         return [offer.drafts[:count] for offer, count in zip(offers, counts, strict=True)]
 
     def launched(
@@ -317,9 +321,9 @@ class Borrower:
             self.record.judged = journal.sample(keys, offers, committed)
         if tokens == self._decoding:  # a step with prefill says little about T_T
             self._verify.add_clipped(seconds)
-            host = None if self._free_at is None else max(now - self._free_at - seconds, 0.0)
-            drafted = self.record.mode != "plain"
-            self._timed = Step(max(len(keys), 1), tokens, seconds, self._ahead, host, drafted)
+        host = None if self._free_at is None else max(now - self._free_at - seconds, 0.0)
+        drafted, prefill = self.record.mode != "plain", max(tokens - self._decoding, 0)
+        self._timed = Step(max(len(keys), 1), tokens, prefill, seconds, self._ahead, host, drafted)
         self._free_at, self._waiting_since = now if keys else None, None
         self._unlearned = Verdict(offers, verified, committed, self._ahead)
         self._rounds_since_repair += 1

@@ -10,10 +10,12 @@ from spectre.core.messages import Branch
 Floats = NDArray[np.float64]
 LEVELS = 12  # of confidence; one more stands for a drafter that gives none
 BINS = 24  # of chance
-BIN_CHANCES = (np.arange(BINS, 0, -1) - 0.5) / BINS  # likeliest first
+BIN_CHANCES = np.append((np.arange(BINS, 1, -1) - 0.5) / BINS, 0)  # likeliest first
 # How many observations each level remembers, and how many requests' drafts the forecast does.
 LEVEL_MEMORY = 200
-FORECAST_MEMORY = 64
+FORECAST_MEMORY = 24
+TRUST_MEMORY = 12  # rounds
+_CLAIMED = np.append((np.arange(LEVELS) + 0.5) / LEVELS, 0.7)
 
 
 class Chances:
@@ -21,7 +23,8 @@ class Chances:
         self._depth = depth
         # Until it has been checked, a drafter is taken at its word.
         self._tried = np.full(LEVELS + 1, 2.0)
-        self._accepted = self._tried * np.append((np.arange(LEVELS) + 0.5) / LEVELS, 0.7)
+        self._accepted = self._tried * _CLAIMED
+        self._met = self._promised = 2.0  # first drafts lately accepted, and as many as expected
         self.agreement = 0.8  # of one draft, given those before it
         # [depth, bin]: how a fresh request's drafts are expected to spread over the bins.
         self._forecast = self.histogram(np.cumprod(np.full((1, depth), self.agreement), axis=1))
@@ -29,7 +32,9 @@ class Chances:
         self._padding = [[-1.5 / LEVELS] * count for count in range(depth + 1)]
 
     def _refresh(self) -> None:
-        self._rates = np.append(self._accepted / self._tried, 0)
+        # Each level learns slowly, so a drafter that has lost its way is caught by all together.
+        trust = min(1.25 * self._met / self._promised, 1)
+        self._rates = np.append(trust * self._accepted / self._tried, 0)
         self.drafted = np.zeros((self._depth + 1, BINS))  # the same, for all up to each depth
         np.cumsum(self._forecast, axis=0, out=self.drafted[1:])
 
@@ -48,6 +53,11 @@ class Chances:
         levels = self._levels(offers, max([len(offer.drafts) for offer in offers] + [1]))
         return self._rates[levels].cumprod(axis=1)
 
+    def as_confidence(self, chance: float) -> float:
+        """About the product of confidences that a run of drafts with this chance has."""
+        logs = np.log([_CLAIMED[:-1], self._rates[:LEVELS].clip(1e-3, 0.999)]) @ self._tried[:-1]
+        return float(chance ** min(logs[0] / logs[1], 4))
+
     def histogram(self, chances: Floats) -> Floats:
         """[depth, bin]: how many of these drafts there are."""
         bins = ((1 - chances) * BINS).astype(np.int64).clip(0, BINS - 1)
@@ -64,17 +74,23 @@ class Chances:
         ]
         tried = np.bincount(levels[places < np.array(judged)[:, None]], minlength=LEVELS + 1)
         accepted = np.bincount(levels[places < np.array(right)[:, None]], minlength=LEVELS + 1)
+        keep = 1 - 1 / TRUST_MEMORY
+        self._met = keep * self._met + np.count_nonzero(right)
+        self._promised = keep * self._promised + (self._accepted / self._tried)[levels[:, 0]].sum()
         fade = np.exp(-tried / LEVEL_MEMORY)
         self._tried, self._accepted = self._tried * fade + tried, self._accepted * fade + accepted
 
-        rates = self._accepted / self._tried
-        weight = min(len(offers) / FORECAST_MEMORY, 0.5)
-        drafted = levels >= 0
-        own = np.append(rates, 0)[levels]
+        weight, drafted, own = (
+            min(len(offers) / FORECAST_MEMORY, 0.5),
+            levels >= 0,
+            self._rates[levels],
+        )
+        if self._met < 0.6 * self._promised:
+            weight = max(weight, 0.25)
         self.agreement += weight * (float(own.sum() / drafted.sum()) - self.agreement)
         # Depths that were not drafted are filled in, or a shallow habit would never be left.
         # Agreement comes in runs, so a request goes on much as it began.
-        onward = (own.sum(axis=1) + self.agreement) / (drafted.sum(axis=1) + 1)
+        onward = (own.sum(axis=1) + 4 * self.agreement) / (drafted.sum(axis=1) + 4)
         chances = np.where(drafted, own, onward[:, None]).cumprod(axis=1)
         self._forecast += weight * (self.histogram(chances) / len(offers) - self._forecast)
         self._refresh()

@@ -90,6 +90,11 @@ class CostCurve:
         padded = self._sizes[self._sizes.searchsorted(np.minimum(tokens, self._padded_to))]
         return self.smooth(np.where(tokens <= self._padded_to, padded, tokens))
 
+    @property
+    def per_token(self) -> float:
+        """In a step so large that arithmetic bounds it."""
+        return float((self._curve[-2] - self._curve[0]) / self._sizes[-2])
+
     def by_drafts(self, batch: int, most: int) -> NDArray[np.float64]:
         """With no drafts, with one, and so on. A round is waiting for this, so it is looked up."""
         if self.width or batch + most > self._padded_to:

@@ -48,6 +48,7 @@ class Welcome(Wire, tag="welcome"):
     window: Count = 0
     lending: bool = True
     load: Share = 0.0
+    stops: bool = False  # whether it heeds `Ask.least`
 
 
 class Refuse(Wire, tag="refuse"):
@@ -74,6 +75,7 @@ class Ask(Wire):
     pending: Annotated[list[Count], Meta(max_length=MAX_DEPTH)] = []
     outcomes: Annotated[int, Meta(ge=0, le=MAX_BRANCHES)] = 0
     open: Open | None = None
+    least: Share = 0.0  # drafting may stop once the product of the confidences is below this
 
 
 class Round(Wire, tag="round"):

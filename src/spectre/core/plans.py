@@ -23,6 +23,7 @@ class Plans(NamedTuple):
     tokens: Floats
     seconds: Floats
     repair: Floats  # its depth
+    drafts: Floats  # that are verified
 
 
 class Overlap(NamedTuple):
@@ -54,6 +55,9 @@ class Planner:
         self.unrejected = Estimate(0.05)  # the share of requests whose drafts all pass
         self.verified = Estimate(0.1)  # drafts a request
         self.host = {False: Estimate(), True: Estimate()}  # by whether the round had drafts
+        self.prefill = Estimate(0.02)  # tokens in a step
+        self.prefilling = Estimate(0.02)  # the share of steps that have any
+        self.committed = Estimate(0.02)  # tokens in a step
         self.luck = 0.0  # how much more often outcomes are foreseen than `foreseen` would say
 
     @property
@@ -90,24 +94,44 @@ class Planner:
         curve = most - (most - first) * np.exp((1 - outcomes) / (1 + 0.5 * self.verified.mean))
         return np.asarray((curve + self.luck).clip(0, 0.9999))
 
-    def best(self, batch: int, held: Floats, missing: Floats, overlap: Overlap) -> Plans:
+    def best(
+        self, batch: int, held: Floats, missing: Floats, overlap: Overlap, rate: float = 0
+    ) -> Plans:
         """For each option, the repair and the token budget that give the most tokens a second.
 
-        `held` is a histogram of the drafts in hand, and `missing` requests have none.
+        `held` is a histogram of the drafts in hand, and `missing` requests have none. A round that
+        is unlike the rest should be judged by the `rate` at which they commit, and not by its own.
         """
         depths = np.array(some_depths(self.depth) if len(held) > 1 else range(self.depth + 1))
         counts = np.zeros((len(held), len(depths), BINS + 1))  # [option, repair, bins verified]
         counts[..., 1:] = held[:, None] + missing[:, None, None] * self.chances.drafted[depths]
         tokens = batch + (counts * _WORTH).cumsum(axis=2)
-        step = self.cost.smooth(self.cost.size(batch, counts.cumsum(axis=2)))
+        drafts = counts.cumsum(axis=2)
+        step = self.cost.smooth(self.cost.size(batch, drafts))
         step += self.host_seconds(batch)
         seconds = np.maximum(
             step + overlap.contention[:, None, None], overlap.latency[:, None, None]
         )
         seconds = seconds + self.repair_seconds(depths, missing[:, None])[..., None]
         tokens, seconds = tokens.reshape(len(held), -1), seconds.reshape(len(held), -1)
-        best = np.arange(len(held)), (tokens / seconds).argmax(axis=1)
-        return Plans(tokens[best], seconds[best], depths[best[1] // (BINS + 1)])
+        best = (
+            np.arange(len(held)),
+            (tokens - rate * seconds if rate else tokens / seconds).argmax(axis=1),
+        )
+        repair = depths[best[1] // (BINS + 1)]
+        return Plans(tokens[best], seconds[best], repair, drafts.reshape(len(held), -1)[best])
+
+    def prefill_seconds(self, tokens: float, committed: float) -> float:
+        """What prompts add to a step of `tokens` that commits so many, on average.
+
+        A prompt fills a plain step's spare arithmetic, which drafts can then no longer have.
+        """
+        if not self.prefill.mean:
+            return 0.0
+        pace = committed / max(self.committed.mean, 1e-9)
+        share = 1 - (1 - min(self.prefilling.mean, 0.999)) ** pace
+        alone, mixed = self.cost.smooth([tokens, tokens + self.prefill.mean * pace / share])
+        return float(share * (mixed - alone))
 
     def serial(self, batch: int) -> Plans:
         return self.best(batch, np.zeros((1, BINS)), np.array([batch]), NO_OVERLAP)
@@ -125,4 +149,5 @@ class Planner:
             whole * full.tokens + (1 - whole) * part.tokens,
             whole * full.seconds + (1 - whole) * part.seconds,
             part.repair,
+            part.drafts,
         )

@@ -31,6 +31,7 @@ class Job(NamedTuple):
 class Step(NamedTuple):
     batch: int
     tokens: int
+    prefill: int  # of those
     seconds: float
     ahead: Ahead
     host: float | None  # the rest of its round, waits for drafts aside; None after a pause
@@ -87,7 +88,11 @@ class Policy:
         """How many drafts to wait for, for each request that has none. 0 goes on at once."""
         raise NotImplementedError
 
-    def select(self, offers: Sequence[Branch]) -> list[int]:
+    def least_confidence(self) -> float:
+        """Below which a lone request's repair is not worth another step. 0 keeps its depth."""
+        return 0.0
+
+    def select(self, offers: Sequence[Branch], *, prefill: bool) -> list[int]:
         """How many of each request's drafts to verify."""
         return [len(offer.drafts) for offer in offers]
 
@@ -99,8 +104,8 @@ class Policy:
         return self.cost(tokens)
 
     def timed(self, step: Step) -> None:
-        """Told of every step that had no prefill."""
-        self.cost.add(step.tokens, step.seconds)
+        if not step.prefill:
+            self.cost.add(step.tokens, step.seconds)
 
     def learn(self, verdict: Verdict, now: float) -> None:
         """Told of every round."""

@@ -177,13 +177,14 @@ class Roster:
         verify: float,
         now: float,
         outcomes: int = 0,
+        least: float = 0.0,
     ) -> None:
         """Tells each session its new tokens, in one message for each drafter."""
         groups: dict[Drafter, list[Session]] = {}
         for session in sessions:
             groups.setdefault(session.drafter, []).append(session)
         for drafter, group in groups.items():
-            asks = [_catch_up(session, depth, outcomes) for session in group]
+            asks = [_catch_up(session, depth, outcomes, least) for session in group]
             job = Job(len(asks), sum(len(ask.tokens) for ask in asks), depth, outcomes)
             wave = Wave(next(self._round_ids), purpose, job)
             for session in group:
@@ -223,7 +224,7 @@ class Roster:
         return messages
 
 
-def _catch_up(session: Session, depth: int, outcomes: int) -> wire.Ask:
+def _catch_up(session: Session, depth: int, outcomes: int, least: float) -> wire.Ask:
     request, (head, dropped) = session.request, session.cut
     tokens, sent = request.tokens, session.sent
     session.sent = len(tokens)
@@ -231,7 +232,9 @@ def _catch_up(session: Session, depth: int, outcomes: int) -> wire.Ask:
         opening = wire.Open(request.prompt - dropped, request.sampling)
         return wire.Ask(session.id, 0, tokens[:head] + tokens[head + dropped :], open=opening)
     pending = request.verifying if outcomes else []
-    return wire.Ask(session.id, sent - dropped, tokens[sent:], depth, pending, outcomes)
+    return wire.Ask(
+        session.id, sent - dropped, tokens[sent:], depth, pending, outcomes, least=least
+    )
 
 
 def _split(asks: list[wire.Ask]) -> Iterable[list[wire.Ask]]:

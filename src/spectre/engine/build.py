@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 def welcome_of(checkpoint: Checkpoint, window: int = 0) -> wire.Welcome:
     hello = checkpoint.hello
-    return wire.Welcome(hello.version, hello.model, hello.fingerprint, window)
+    return wire.Welcome(hello.version, hello.model, hello.fingerprint, window, stops=True)
 
 
 def make_lender(settings: Settings, checkpoint: Checkpoint, runner: Device) -> Lender:

@@ -11,6 +11,7 @@ from spectre.engine.pages import PagePool
 from spectre.engine.sequence import Row, Samples, Sequence
 
 SESSION_SALT = b"session:"
+STEPS_BETWEEN_LOOKS = 2  # at a repair that may stop early: enough to keep a GPU busy
 
 
 class DraftWork(NamedTuple):
@@ -109,6 +110,7 @@ class Drafting:
                 break
             steady = row.size == row.sampled and not draft.surveying
             steps = min(steps, draft.steps_left if steady else 1)
+            steps = min(steps, STEPS_BETWEEN_LOOKS) if draft.least else steps
             work.append(DraftWork(draft, row, draft.sequence.epoch))
             budget -= row.size
         for draft, row, _ in work:
@@ -161,7 +163,9 @@ class Drafting:
                     draft.confidences += samples.confidences[start : start + row.sampled]
                 sequence.uploaded_tokens = len(sequence.tokens)
                 sequence.unseen -= steps * row.sampled
-            if session.job and row.start + steps * row.size + row.sampled == draft.goal:
+            done = row.start + steps * row.size + row.sampled == draft.goal
+            if session.job and (done or draft.stop_if_unlikely()):
+                self._drafting.pop(session, None)
                 self.lender.answer(session, draft.branches(session.job.depth))
         if surveyed:
             self._fork(surveyed, samples)

@@ -5,6 +5,7 @@ in their places. It then **forks**: each step stores one token for each branch, 
 the pending drafts, and a mask lets each see only its own past.
 """
 
+import math
 from dataclasses import dataclass, field
 
 from spectre.core import messages as wire
@@ -28,6 +29,17 @@ class Draft:
     def steps_left(self) -> int:
         sequence = self.sequence
         return (self.goal - len(sequence.tokens) - sequence.unseen) // (len(self.forks) or 1)
+
+    @property
+    def least(self) -> float:
+        job = self.session.job
+        return job.least if job and not job.outcomes else 0.0
+
+    def stop_if_unlikely(self) -> bool:
+        """Drops the rest of a repair, and any steps of it that are under way."""
+        if stopped := math.prod(self.confidences) < self.least:
+            self.sequence.rewind(len(self.sequence.tokens) - 1)
+        return stopped
 
     def next_row(self, budget: int) -> Row | None:
         """None if the part that cannot be split does not fit."""
@@ -53,6 +65,7 @@ class Draft:
         if not depth:
             return []
         if not width:
+            depth = min(depth, len(self.confidences))
             drafts, confidences = tokens[-depth:], self.confidences[-depth:]
             return [wire.Branch(start, tokens[start:-depth], drafts, confidences)]
         return [

@@ -111,7 +111,9 @@ class Scheduler:
 
     def _drafts(self, ready: list[Request]) -> list[list[int]]:
         if self._borrower and self._borrower.speculating:
-            return self._borrower.drafts([request.submit.id for request in ready])
+            keys = [request.submit.id for request in ready]
+            admitting = bool(self.waiting) and len(self.running) < self._max_running
+            return self._borrower.drafts(keys, prefill=admitting or len(ready) < len(self.running))
         return [[]] * len(ready)
 
     def _make_room(self, request: Request) -> bool:
