@@ -68,7 +68,7 @@ class Case(NamedTuple):
     def tokens(self, work: Workload) -> int:
         """How many to measure. Fewer will do where the place in the trace does not matter."""
         if self.policy in ("off", "dead"):
-            return max(work.tokens // 4, 100)
+            return max(work.tokens // (4 if work.batch < 256 else 2), 100)
         if self.agreement == 0 or (self.round_trip or 0) > 0.05:
             return 288 if work.batch == 1 else work.tokens * 3 // 4
         return work.tokens if self.agreement is None else work.tokens * 3 // 4

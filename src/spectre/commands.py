@@ -8,6 +8,7 @@ from spectre.core.borrower import Borrower
 from spectre.core.journal import Choices, Round
 from spectre.core.lender import Terms
 from spectre.core.messages import Sampling
+from spectre.settings import PolicyName
 
 Finish = Literal["stop", "length", "error"]
 MAX_LOGPROBS = 20
@@ -43,7 +44,12 @@ class SetTerms(msgspec.Struct, tag=True):
     terms: Terms
 
 
-Command = Submit | Abort | SetTerms
+class SetPolicy(msgspec.Struct, tag=True):
+    policy: PolicyName
+    depth: int | None
+
+
+Command = Submit | Abort | SetTerms | SetPolicy
 
 
 class Score(msgspec.Struct, array_like=True, gc=False):

@@ -26,11 +26,12 @@ from spectre.api.schemas import (
     CompletionRequest,
     DetokenizeRequest,
     LendingChange,
+    PolicyChange,
     TokenizeRequest,
 )
 from spectre.checkpoint import Checkpoint
 from spectre.client import STOPPED, EngineClient, EngineDiedError
-from spectre.commands import SetTerms
+from spectre.commands import SetPolicy, SetTerms
 from spectre.core.lender import Terms
 from spectre.settings import Settings
 
@@ -61,6 +62,8 @@ def make_app(settings: Settings, checkpoint: Checkpoint, engine: EngineClient) -
     _add_status(app, settings, engine, metrics)
     if settings.lend:
         _add_lending(app, settings, engine)
+    if settings.borrows:
+        _add_policy(app, settings, engine)
     return app
 
 
@@ -191,6 +194,25 @@ def _add_lending(app: FastAPI, settings: Settings, engine: EngineClient) -> None
         terms = msgspec.structs.replace(terms, **wanted.model_dump(exclude_none=True))
         engine.send(SetTerms(terms))
         return await show()
+
+
+def _add_policy(app: FastAPI, settings: Settings, engine: EngineClient) -> None:
+    current = PolicyChange(
+        policy=settings.policy, num_speculative_tokens=settings.num_speculative_tokens
+    )
+
+    @app.get("/policy")
+    async def show_policy() -> dict[str, Any]:
+        return current.model_dump()
+
+    @app.put("/policy")
+    async def change_policy(request: Request) -> dict[str, Any]:
+        nonlocal current
+        if not _is_local(request):
+            raise ApiError("The policy can be changed only from the server's own host", status=403)
+        current = bodies.parse(await bodies.read(request), PolicyChange)
+        engine.send(SetPolicy(current.policy, current.num_speculative_tokens))
+        return current.model_dump()
 
 
 def _is_local(request: Request) -> bool:

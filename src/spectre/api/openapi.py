@@ -17,6 +17,7 @@ _BODIES: dict[tuple[str, str], type[BaseModel]] = {
     ("/tokenize", "post"): schemas.TokenizeRequest,
     ("/detokenize", "post"): schemas.DetokenizeRequest,
     ("/lending", "put"): schemas.LendingChange,
+    ("/policy", "put"): schemas.PolicyChange,
 }
 
 

@@ -14,6 +14,8 @@ from pydantic import (
 
 from spectre.api import limits
 from spectre.commands import MAX_LOGPROBS
+from spectre.core.messages import MAX_DEPTH
+from spectre.settings import PolicyName
 
 Integer = Annotated[int, Field(strict=True)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
@@ -254,3 +256,8 @@ class LendingChange(Body):
     enabled: StrictBool | None = None
     time_share: Annotated[Number, Field(ge=0.01, le=1)] | None = None
     kv_share: Annotated[Number, Field(ge=0.01, le=1)] | None = None
+
+
+class PolicyChange(Body):
+    policy: PolicyName
+    num_speculative_tokens: Annotated[Integer, Field(ge=1, le=MAX_DEPTH)] | None = None

@@ -75,17 +75,19 @@ class Server:
 
     async def metrics(self) -> Counter[str]:
         """By name with no prefix, summed over labels. Rounds keep their mode."""
-        totals: Any = Counter()
+        named: dict[str, dict[str, float]] = {}
         with contextlib.suppress(ValueError):
-            for family in text_string_to_metric_families(
-                (await self._get("/metrics") or b"").decode()
+            text = (await self._get("/metrics") or b"").decode()
+            for sample in (
+                s for each in text_string_to_metric_families(text) for s in each.samples
             ):
-                for sample in family.samples:
-                    name = sample.name.rpartition(":")[2]
-                    totals[
-                        f"{name}/{sample.labels['mode']}" if "mode" in sample.labels else name
-                    ] += sample.value
-        return Counter(totals)
+                prefix, _, name = sample.name.rpartition(":")
+                name += f"/{sample.labels['mode']}" if "mode" in sample.labels else ""
+                totals = named.setdefault(name, {})
+                totals[prefix] = totals.get(prefix, 0) + sample.value
+        # vLLM with our plugin counts some things under both prefixes.
+        ours: Any = {name: each.get("spectre", max(each.values())) for name, each in named.items()}
+        return Counter(ours)
 
     async def new_rounds(self) -> list[Round]:
         """Those since the last call. The first call has the warm-up's too, which carry no time."""

@@ -64,6 +64,7 @@ def with_settings(run: Callable[[Settings, list[str]], None]) -> Callable[..., N
     ]
     command.__name__, command.__doc__ = run.__name__, run.__doc__
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {}  # they would override the signature's
     return command
 
 

@@ -28,6 +28,8 @@ LEARN_FROM = 16  # requests of a round
 FIRST_ALONE, LAST_ALONE = 6, 400
 # Speculating has small costs that are not modelled, so a narrow win is no reason to go on.
 REST_BELOW, WAKE_ABOVE = 1.02, 1.06
+# Where prompts take all that drafts gain, a rest would win nothing, and waking costs prefills.
+PROMPT_SLACK = 0.05
 # Until drafting ahead has been tried a few times, its costs are guesses.
 AHEAD_MARGIN, UNTRIED_MARGIN, TRIED = 1.02, 0.85, 6
 # Estimates go stale during a rest, so one request drafts for a few rounds now and then.
@@ -65,7 +67,9 @@ class Auto(Policy):
         self._prefill, self._answer = Estimate(), Estimate(0.1)
         self._takes_turns = False  # with the drafter, on one thread
         self._rate = 0.0  # tokens a second, while some rounds draft ahead and others wait
-        self._least = 0.0
+        self._least = self._batch = 0.0
+        self._prefilled = 0
+        self._overall = Estimate(0.4)  # the share of a speed-up that is left after prompts
         self._saving = math.inf  # seconds that drafts save on one token
         self._rounds = self._review_at = self._reviewed_batch = self._probe_left = 0
         self._probe_at = math.inf
@@ -101,10 +105,9 @@ class Auto(Policy):
         """A change in a step's time is put down to drafting only when that starts or stops."""
         planner, before = self._planner, self._last
         batch, tokens, prefill, seconds, ahead, host, drafted = step
-        if host is not None:
+        if host is not None and drafted == (self.max_sessions == math.inf):  # a probe is neither
             planner.host[drafted].add_clipped(host / (batch + FIXED_HOST), slack=2e-5, first=5e-5)
-        planner.prefill.add(prefill)
-        planner.prefilling.add(bool(prefill))
+        self._prefilled = prefill
         # A step with a prefill is a poor sample, but under a heavy load there may be no other.
         if prefill and (self._rounds - before.round < 4 or prefill > 4 * (tokens - prefill)):
             return
@@ -190,9 +193,10 @@ class Auto(Policy):
             self._probe_left -= 1
         passed = sum(len(verdict.committed[at]) > verdict.verified[at] for at in sample)
         planner.unrejected.add(passed / len(sample))
-        planner.committed.add(
-            batch * sum(len(verdict.committed[at]) for at in sample) / len(sample)
-        )
+        self._batch += 0.2 * (batch - self._batch)
+        if batch < 1.1 * self._batch + 1:  # prompts that only fill the batch do not recur
+            committed = batch * sum(len(verdict.committed[at]) for at in sample) / len(sample)
+            planner.traffic.add(self._prefilled, committed)
         planner.verified.add(sum(verdict.verified) / batch)
         if verdict.answered and (outcomes := verdict.ahead.outcomes):
             expected = verdict.answered * float(planner.foreseen(np.array(outcomes)))
@@ -241,9 +245,10 @@ class Auto(Policy):
         step = float(planner.repairs.seconds(1, 1, 1))
         chance = tokens / seconds * step / max(self._chances.agreement, 0.01)
         self._least = max(self._chances.as_confidence(min(chance, 1)), 1e-6)
-        gains["overall"] = gain = self._with_prompts(batch, plain, tokens, seconds, drafts)
+        self._overall.add(self._with_prompts(batch, plain, tokens, seconds, drafts) / gains[plan])
+        gains["with_prompts"] = overall = gains[plan] * self._overall.mean
         resting = self.max_sessions != math.inf
-        if gain > (WAKE_ABOVE if resting else REST_BELOW):
+        if min(gains[plan], overall + PROMPT_SLACK) > (WAKE_ABOVE if resting else REST_BELOW):
             if resting:
                 log.info("Drafting resumed: it pays again, at batch %d", batch)
             self.max_sessions, self._probe_at = math.inf, math.inf
@@ -263,7 +268,7 @@ class Auto(Policy):
     ) -> float:
         """The speed-up of a plan, once both models' prefills are counted."""
         planner = self._planner
-        prompt = planner.prefill.mean * tokens / max(planner.committed.mean, 1e-9)
+        prompt = planner.traffic.prompt_tokens(tokens)
         seconds += planner.prefill_seconds(float(self.cost.size(batch, drafts)), tokens)
         seconds += prompt * self._prefill.mean * self._shared
         plain += planner.prefill_seconds(float(self.cost.size(batch, 0)), batch)

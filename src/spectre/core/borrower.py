@@ -21,7 +21,7 @@ from spectre.core.estimates import CostCurve, Estimate
 from spectre.core.policies import FIXED, NOT_AHEAD, Outlook, Policy, Step, Verdict
 from spectre.core.roster import Borrowed, Roster, Session, Wave
 from spectre.core.sessions import NO_DRAFTS, matching_branch
-from spectre.settings import Settings
+from spectre.settings import PolicyName, Settings
 
 # After this many rounds with no repair, its measured time is no longer trusted.
 REPAIR_STALE_ROUNDS = 64
@@ -44,6 +44,7 @@ class Borrower:
         self._live: list[Session] | None = None
         self._repaired: set[Session] = set()
         self._ahead = NOT_AHEAD
+        self._asked_ahead: set[Session] = set()
         self._next = journal.Round()
         # What `wait` last said, and for how many sessions: it holds until a reply comes.
         self._answer: tuple[float | None, int] | None = None
@@ -56,14 +57,17 @@ class Borrower:
         self.rounds: Counter[str] = Counter()
         self.rollbacks = 0
         self._overlaps: bool | None = None  # None unless the only drafter is on this device
-        self.set_policy(settings)
+        self.set_policy(settings.policy, settings.num_speculative_tokens)
 
-    def set_policy(self, settings: Settings) -> None:
-        name, depth = settings.policy, settings.depth
+    def set_policy(self, name: PolicyName, depth: int | None) -> None:
+        """Sessions start afresh, as their drafts may be deeper than this policy's."""
+        depth = Settings("", policy=name, num_speculative_tokens=depth).depth
         self.policy: Policy = (Auto if name == "auto" else FIXED[name])(depth, self.cost)
         self.roster.depth = depth
         for session in list(self.roster.sessions.values()):
             self.roster.close(session)
+        for request in self._requests.values():
+            request.offer = NO_DRAFTS
         self._timed = self._unlearned = None
         if self._overlaps is not None:
             self.share_device(overlaps=self._overlaps)
@@ -253,10 +257,10 @@ class Borrower:
         self._record(sum(map(len, drafts)))
         self.roster.judge_round(now)
         self._decoding = int(self.cost.size(len(keys), self.record.drafts))
-        if self._unlearned and self._ahead.depth:
-            answered = len(self._live or ())
-            foreseen = answered - self.record.rolled_back
-            self._unlearned = self._unlearned._replace(answered=answered, foreseen=foreseen)
+        if self._unlearned and self._asked_ahead:
+            asked = [s for s in self._live or () if s in self._asked_ahead]
+            foreseen = sum(bool(s.request.offer.drafts) and s not in self._repaired for s in asked)
+            self._unlearned = self._unlearned._replace(answered=len(asked), foreseen=foreseen)
         ahead, sessions = self.policy.ahead(), []
         for key, verifying in zip(keys, drafts, strict=True):
             request = self._requests[key]
@@ -269,7 +273,7 @@ class Borrower:
         if self.speculating:
             self.roster.announce_verdict(self.policy.expected_seconds(tokens))
         self._batch, self._live, self._repaired, self._answer = [], None, set(), None
-        self._ahead = ahead if sessions else NOT_AHEAD
+        self._ahead, self._asked_ahead = ahead if sessions else NOT_AHEAD, set(sessions)
 
     def reflect(self, now: float) -> None:
         """Learns from the last round. It is best called once the asks of `launched` have left."""

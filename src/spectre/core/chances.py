@@ -81,7 +81,7 @@ class Chances:
         self._tried, self._accepted = self._tried * fade + tried, self._accepted * fade + accepted
 
         weight, drafted, own = (
-            min(len(offers) / FORECAST_MEMORY, 0.5),
+            min(len(offers) / FORECAST_MEMORY, 0.15),
             levels >= 0,
             self._rates[levels],
         )

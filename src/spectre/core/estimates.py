@@ -48,8 +48,8 @@ class CostCurve:
         With a `width`, every request takes that many tokens, however few drafts it has.
         """
         self.width, self.measured = width, dict(measured or {})
-        # With nothing measured, a roofline stands in, and the first step gives it a scale.
-        measured = measured or {1 << power: 1e-6 * max(1, 2**power / 128) for power in range(13)}
+        # With nothing measured, a hopeful roofline stands in. The first step gives it a scale.
+        measured = measured or {1 << power: 1e-6 * max(1, 2**power / 512) for power in range(13)}
         sizes = sorted(measured)
         # Past the last size, time is taken to grow in proportion.
         self._sizes = np.array([*sizes, sizes[-1] << 16], float)
@@ -119,10 +119,43 @@ class CostCurve:
         elif self._samples <= 3:
             self._offset += error / self._samples
         else:
-            own = max(0.5 / visits if self._hope[index] else 0, 0.05 if self.measured else 0.25)
-            self._offset += 0.15 * error
+            own = max(0.5 / visits if self._hope[index] else 0, 0.05 if self.measured else 0.6)
+            self._offset += (0.15 if self.measured else 0.05) * error
             self._seconds[index] += own * error
         self._refresh()
+
+
+class Traffic:
+    """How much prefill comes with the tokens that steps commit."""
+
+    WEIGHT = 0.02
+
+    def __init__(self) -> None:
+        self._steps = self._prefilling = self._prefill = self._committed = 0.0
+
+    def add(self, prefill: int, committed: float) -> None:
+        keep = 1 - self.WEIGHT
+        self._steps, self._prefilling = (
+            keep * self._steps + 1,
+            keep * self._prefilling + (prefill > 0),
+        )
+        self._prefill, self._committed = (
+            keep * self._prefill + prefill,
+            keep * self._committed + committed,
+        )
+
+    def prompt_tokens(self, committed: float) -> float:
+        """0 until there is enough to go on."""
+        return (
+            self._prefill * committed / self._committed
+            if self._steps > 12 and self._prefill > 1
+            else 0.0
+        )
+
+    def prefilling_share(self, committed: float) -> float:
+        """Of steps that each commit so many."""
+        free = max(1 - self._prefilling / self._steps, 0.001)
+        return max(1 - math.pow(free, committed * self._steps / self._committed), 1e-6)
 
 
 class DraftCost:

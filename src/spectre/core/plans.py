@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spectre.core.chances import BIN_CHANCES, BINS, Chances, Floats
-from spectre.core.estimates import CostCurve, DraftCost, Estimate
+from spectre.core.estimates import CostCurve, DraftCost, Estimate, Traffic
 
 # The share of misses in which the right token is none of the drafter's candidates either.
 UNFORESEEN = 0.33
@@ -55,9 +55,7 @@ class Planner:
         self.unrejected = Estimate(0.05)  # the share of requests whose drafts all pass
         self.verified = Estimate(0.1)  # drafts a request
         self.host = {False: Estimate(), True: Estimate()}  # by whether the round had drafts
-        self.prefill = Estimate(0.02)  # tokens in a step
-        self.prefilling = Estimate(0.02)  # the share of steps that have any
-        self.committed = Estimate(0.02)  # tokens in a step
+        self.traffic = Traffic()
         self.luck = 0.0  # how much more often outcomes are foreseen than `foreseen` would say
 
     @property
@@ -126,11 +124,10 @@ class Planner:
 
         A prompt fills a plain step's spare arithmetic, which drafts can then no longer have.
         """
-        if not self.prefill.mean:
+        if not (prompts := self.traffic.prompt_tokens(committed)):
             return 0.0
-        pace = committed / max(self.committed.mean, 1e-9)
-        share = 1 - (1 - min(self.prefilling.mean, 0.999)) ** pace
-        alone, mixed = self.cost.smooth([tokens, tokens + self.prefill.mean * pace / share])
+        share = self.traffic.prefilling_share(committed)
+        alone, mixed = self.cost.smooth([tokens, tokens + prompts / share])
         return float(share * (mixed - alone))
 
     def serial(self, batch: int) -> Plans:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from spectre.checkpoint import Checkpoint
-from spectre.commands import Abort, Command, Output, Report, Stats, Submit
+from spectre.commands import Abort, Command, Output, Report, SetPolicy, Stats, Submit
 from spectre.core import journal
 from spectre.core.borrower import Borrower
 from spectre.core.lender import Lender
@@ -77,6 +77,9 @@ class Engine:
             self._intake.submit(command)
         elif isinstance(command, Abort):
             self._intake.abort(command.id)
+        elif isinstance(command, SetPolicy):
+            if self.borrower:
+                self.borrower.set_policy(command.policy, command.depth)
         elif self.lender:
             self.lender.set_terms(command.terms)
 
