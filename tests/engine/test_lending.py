@@ -1,5 +1,6 @@
 """How a drafter's engine divides its steps and its memory."""
 
+import math
 import random
 
 import pytest
@@ -96,6 +97,28 @@ def test_each_branch_is_what_the_drafter_would_say_after_its_outcome(
             assert len(branch.confidences) == depth
         new = branches[-1].assumed
     lent.rig.assert_nothing_leaked()
+
+
+@pytest.mark.parametrize("lagging", [False, True])
+def test_a_repair_stops_once_its_drafts_are_unlikely(model, target, lagging):
+    lent, answer = Lent(target, lagging), greedy_answer(model, LONG[:10], 20)
+    lent.ask(1, LONG[:10], depth=16, least=0.01)
+    lent.run(80)
+    [branch] = lent.heard("replies")[0].branches
+    assert 1 < len(branch.drafts) < 16
+    assert (branch.assumed, branch.drafts) == ([], answer[: len(branch.drafts)])
+    assert math.prod(branch.confidences) < 0.01 <= math.prod(branch.confidences[: -1 - lagging])
+    lent.ask(1, answer[:3], depth=16, start=10)
+    lent.run(80)
+    assert lent.heard("replies")[0].branches[0].drafts == answer[3:19]
+
+
+def test_branches_keep_within_the_kv_share(target):
+    lent = Lent(target, pages=40, lend_kv_share=0.25)
+    lent.ask(1, LONG[:70], depth=16, pending=LONG[70:76], outcomes=16)
+    lent.run(40)
+    assert 1 < len(lent.heard("replies")[0].branches) < 16
+    assert lent.engine.report().stats.kv_usage <= 0.25
 
 
 def test_branches_shrink_to_one_while_native_requests_wait(target):

@@ -158,7 +158,7 @@ def _run(benchmark: "Benchmark", setup: dict[str, str], out: Path) -> None:
         TimeElapsedColumn(),
     )
     # As for Ctrl-C, so that the servers are stopped on the way out.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with Progress(
         *columns, console=Console(stderr=True), transient=True, refresh_per_second=2
     ) as bar:
@@ -172,6 +172,7 @@ def _run(benchmark: "Benchmark", setup: dict[str, str], out: Path) -> None:
         except KeyboardInterrupt:
             stopped = True
         finally:
+            signal.signal(signal.SIGTERM, before)
             bar.stop()
             if benchmark.runs:
                 _report(benchmark, setup, out)

@@ -57,12 +57,17 @@ class Borrower:
         self.rounds: Counter[str] = Counter()
         self.rollbacks = 0
         self._overlaps: bool | None = None  # None unless the only drafter is on this device
+        self._policies: dict[tuple[str, int], Policy] = {}
         self.set_policy(settings.policy, settings.num_speculative_tokens)
 
     def set_policy(self, name: PolicyName, depth: int | None) -> None:
-        """Sessions start afresh, as their drafts may be deeper than this policy's."""
+        """Sessions start afresh. A policy that was in force before keeps what it had learned."""
         depth = Settings("", policy=name, num_speculative_tokens=depth).depth
-        self.policy: Policy = (Auto if name == "auto" else FIXED[name])(depth, self.cost)
+        if (name, depth) not in self._policies:
+            self._policies[name, depth] = (Auto if name == "auto" else FIXED[name])(
+                depth, self.cost
+            )
+        self.policy = self._policies[name, depth]
         self.roster.depth = depth
         for session in list(self.roster.sessions.values()):
             self.roster.close(session)

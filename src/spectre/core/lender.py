@@ -81,6 +81,11 @@ class Lender:
     def _window(self) -> int:
         return max(min(self._welcome.window, self._capacity - SESSION_MARGIN), 0)
 
+    @property
+    def headroom(self) -> int:
+        """Positions past its committed tokens that each session could use within the KV share."""
+        return SESSION_MARGIN + max(self._capacity - self._tokens, 0) // max(self.session_count, 1)
+
     def set_terms(self, terms: Terms) -> None:
         if terms.enabled != self.terms.enabled:
             log.info("Lending %s", "resumed" if terms.enabled else "stopped by the owner")

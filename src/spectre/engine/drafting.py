@@ -178,7 +178,8 @@ class Drafting:
         for draft, own in surveyed:
             if (job := draft.session.job) is None:
                 continue
-            most = min(job.outcomes, room, self.chunk)
+            fitting = (self.lender.headroom - len(job.pending)) // job.depth
+            most = min(job.outcomes, room, fitting, self.chunk)
             outcomes = likeliest(job.pending, candidates[own], shares[own], most)
             if not self._pool.reserve(draft.sequence, draft.trunk + len(outcomes) * job.depth):
                 del outcomes[1:]  # the job reserved enough for one

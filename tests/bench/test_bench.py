@@ -1,0 +1,119 @@
+"""`spectre bench`, as a process, against real servers with small random models."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks.servers import Server, free_port
+from spectre.bench.profile import load_profile
+from spectre.cli import app
+from spectre.errors import SetupError
+from tests.support.models import blurred, random_model, save
+
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+HOSTILE = "<img src=x onerror=alert(1)>[bold]$x$"
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    model = random_model(max_position_embeddings=2048)
+    return [save(each, tmp_path_factory.mktemp("model")) for each in (model, blurred(model, 0.01))]
+
+
+def bench(out, *arguments):
+    command = [sys.executable, "-m", "spectre", "bench", "--out", out, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | ONE_THREAD)
+    assert "Traceback" not in done.stderr, done.stderr
+    saved = out / "results.json"
+    return done, json.loads(saved.read_text()) if saved.exists() else None
+
+
+def test_a_pair_is_started_compared_in_turns_and_stopped(folders, tmp_path):
+    flags = "--policy off --policy hybrid:2 --policy auto --repeats 2 --requests 4 --concurrency 2"
+    flags += " --max-tokens 60 --ignore-eos --native-rate 2 --target-price 3 --drafter-price 0.5"
+    done, results = bench(
+        tmp_path, "--model", folders[0], "--draft-model", folders[1], *flags.split()
+    )
+    assert done.returncode == 0, done.stderr
+    assert not [
+        each
+        for each in psutil.process_iter(["cmdline"])
+        if folders[1] in (each.info["cmdline"] or ())
+    ]
+    runs = results["runs"]
+    assert (results["version"], [run["name"] for run in runs]) == (
+        1,
+        ["off", "hybrid:2", "auto"] * 2,
+    )
+    for run in runs:
+        assert (run["target"]["output_tokens"], run["target"]["failed"]) == (240, 0)
+        revenue = 3 * run["target"]["throughput"] + 0.5 * run["native"]["throughput"]
+        assert run["benefit"] == pytest.approx(revenue / 1000 / 2)
+        assert sum(run["modes"].values()) == pytest.approx(1)
+    assert (runs[3]["accepted_length"], runs[3]["modes"]["plain"]) == (1, 1)
+    assert 1 < runs[4]["accepted_length"] <= 3
+    assert "over off" in done.stdout
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("<svg") == 2
+    assert not re.search(r'(src|href)="(?!#)', page)
+    assert load_profile(str(tmp_path)).rank.count(0) / len(load_profile(str(tmp_path)).rank) > 0.5
+
+
+def test_any_url_takes_each_kind_of_load_and_failures_are_counted(folders, tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("Timestamp,Request tokens,Response tokens\n100,30,7\n103,9000,5\n101,40,9\n")
+    with Server(
+        folders[0], "--draft-model", folders[1], env=ONE_THREAD | {"SPECTRE_API_KEY": "k"}
+    ) as server:
+        url = server.connected().url
+        done, results = bench(tmp_path, url)
+        assert (done.returncode, results) == (1, None)
+        assert "--api-key" in done.stderr
+        flags = f"--api-key k --prompts {trace} --replay 10 --rate 50 --repeats 1"
+        flags += " --requests 3 --ignore-eos"
+        done, results = bench(tmp_path, f"{HOSTILE.replace('=', ':')}={url}/v1/", *flags.split())
+
+        assert server.metric("policy_plan") == 1
+        assert server.metric("policy_estimate", of="plain_step_seconds") > 0
+        assert server.http.put("/policy", json={"policy": "fast"}).status_code == 400
+        far = {"x-forwarded-for": "10.1.2.3"}
+        assert server.http.put("/policy", json={"policy": "off"}, headers=far).status_code == 403
+        assert server.http.get("/policy").json() == {
+            "policy": "auto",
+            "num_speculative_tokens": None,
+        }
+    assert done.returncode == 1
+    assert "HTTP 400" in done.stderr
+    assert HOSTILE.replace("=", ":") in done.stdout
+    assert [run["load"] for run in results["runs"]] == ["50 a second", "10 × the trace"]
+    assert all(
+        (r["target"]["failed"], r["target"]["output_tokens"]) == (1, 16) for r in results["runs"]
+    )
+    assert results["runs"][1]["seconds"] >= 0.3  # the last request is not sent before its time
+    assert "<img" not in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "Give either"),
+        ("localhost:1 --model a --draft-model b", "Give either"),
+        ("localhost:1 --policy auto", "need --model"),
+        ("localhost:1 --native-rate 1", "needs a drafter's server"),
+        ("localhost:1 --replay 1", "needs a timestamp"),
+        ("ftp://localhost", "not a URL"),
+        ("--model a --draft-model b --policy hybrid:0", "from 1 to 16"),
+        (f"127.0.0.1:{free_port()}", "Cannot reach"),
+    ],
+    ids=lambda value: re.sub(r"\d{4,}", "PORT", value),
+)
+def test_a_mistake_is_named(arguments, cause, tmp_path):
+    result = CliRunner().invoke(app, ["bench", "--out", str(tmp_path), *arguments.split()])
+    assert isinstance(result.exception, SetupError)
+    assert cause in str(result.exception)
