@@ -134,7 +134,9 @@ def test_usage_counts_cached_accepted_and_rejected_tokens(server):
     wait_until(lambda: speculates(server), "drafting is under way")
     prompt, names = list(range(1000, 1040)), ["accepted_tokens", "draft_tokens"]
     before = [server.metric(f"spec_decode_num_{name}_total") for name in names]
-    usages = [complete(server, prompt=prompt, n=n, frequency_penalty=2).usage for n in (1, 2)]
+    # The drafter knows nothing of the bias, so it is wrong until it has seen the pattern.
+    biased = {"prompt": prompt, "logit_bias": {"500": 100}}
+    usages = [complete(server, n=n, **biased).usage for n in (1, 2)]
     assert [(u.prompt_tokens, u.completion_tokens) for u in usages] == [(40, 16), (40, 32)]
     assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 32]
     accepted = sum(u.completion_tokens_details.accepted_prediction_tokens for u in usages)

@@ -1,7 +1,9 @@
 """`spectre plan`."""
 
+import contextlib
 import logging
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -59,13 +61,12 @@ def plan(
     from spectre.bench.fleet import Load
     from spectre.bench.plan import advice, arrangements
 
-    logging.getLogger("spectre").setLevel(logging.CRITICAL)  # the simulated servers' own lines
     load = Load(
         concurrency, prompt_tokens, output_tokens, native_rate, 0, cast(PolicyName, name), depth
     )
     prices = Prices(target_price, drafter_price, target_gpus)
     trips, found = [ms / 1000 for ms in dict.fromkeys(round_trip_ms or [0.2])], []
-    with Console(stderr=True).status("Simulating") as status:
+    with Console(stderr=True).status("Simulating") as status, _without_logs():
         for each in arrangements(measured, load, trips, prices, gpus):
             found.append(each)
             status.update(f"Simulating: {len(found)} arrangements done")
@@ -83,6 +84,16 @@ def plan(
             out.write_bytes(msgspec.json.format(msgspec.json.encode(saved)))
         except OSError as error:
             raise SetupError(f"Cannot write {out}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _without_logs() -> Iterator[None]:
+    """The simulated servers would write their own lines."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _row(each: "Arrangement") -> list[str]:

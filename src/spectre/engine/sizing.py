@@ -7,9 +7,11 @@ import torch
 
 from spectre.checkpoint import Checkpoint
 from spectre.engine.device import Capacity
+from spectre.engine.kernels.native import native_ops
 from spectre.engine.kernels.plain import cpu_has_bfloat16
 from spectre.engine.model import Model
 from spectre.engine.pages import PAGE, pages_for
+from spectre.engine.weights import Dimensions
 from spectre.errors import SetupError
 from spectre.settings import Settings
 
@@ -39,7 +41,10 @@ def choose_dtype(name: str, checkpoint: Checkpoint, device: torch.device) -> tor
         return chosen
     stored = checkpoint.config.dtype
     if device.type == "cpu":
-        return torch.bfloat16 if stored is torch.bfloat16 and cpu_has_bfloat16() else torch.float32
+        fits = stored is torch.bfloat16 and (
+            cpu_has_bfloat16() or native_ops(Dimensions.of(checkpoint.config))
+        )
+        return torch.bfloat16 if fits else torch.float32
     fast = torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if fast and stored is not torch.float16 else torch.float16
 

@@ -10,6 +10,7 @@ from ctypes import c_float, c_int, c_long, c_void_p
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,35 +21,41 @@ from spectre.engine.weights import Dimensions, Layer, Linear
 
 log = logging.getLogger(__name__)
 
-COLUMNS, LANES, MAX_HEAD = 32, 16, 256
+MAX_HEAD = 256
 _SOURCES = sorted(Path(__file__).with_name("c").iterdir())
-_FLAGS = ["-O2", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing", "-mavx512bf16"]
+_FLAGS = ["-O2", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing"]
 
 
-def _build(library: Path) -> None:
+def instruction_sets() -> list[tuple[str, ...]]:
+    """The compiler's flags for each build that this CPU can run, fastest first."""
+    if not torch.cpu._is_avx2_supported():
+        return []
+    return [("-mavx512bf16",)] * torch.cpu._is_avx512_bf16_supported() + [("-mavx2", "-mfma")]
+
+
+def _build(library: Path, flags: list[str]) -> None:
     library.parent.mkdir(parents=True, exist_ok=True)
     # Moved into place whole, because a target and its drafter may both be building it.
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         built = Path(folder, library.name)
         sources = [str(source) for source in _SOURCES if source.suffix == ".c"]
-        command = [os.environ.get("CC", "cc"), *_FLAGS, *sources, "-o", str(built), "-lm"]
+        command = [os.environ.get("CC", "cc"), *flags, *sources, "-o", str(built), "-lm"]
         subprocess.run(command, check=True, capture_output=True, timeout=120)
         built.replace(library)
 
 
 @cache
-def load_kernels() -> ctypes.CDLL | None:
-    if not torch.cpu._is_avx512_bf16_supported():
-        return None
+def load_kernels(instructions: tuple[str, ...]) -> ctypes.CDLL | None:
+    flags = [*_FLAGS, *instructions]
     try:
-        source = b"".join(map(Path.read_bytes, _SOURCES)) + str(_FLAGS).encode()
+        source = b"".join(map(Path.read_bytes, _SOURCES)) + str(flags).encode()
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         library = home / "spectre" / f"native-{hashlib.sha256(source).hexdigest()[:16]}.so"
         if not library.exists():
-            _build(library)
+            _build(library, flags)
         kernels = ctypes.CDLL(str(library))
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:
-        log.info("Using torch's slower CPU kernels, as Spectre's could not be built: %s", error)
+        log.info("The CPU will be slower, as Spectre's kernels could not be built: %s", error)
         return None
     kernels.linear.argtypes = [c_void_p] * 5 + [c_long] * 3 + [c_float] + [c_int] * 3
     kernels.attention.argtypes = [ctypes.POINTER(_Step), *[c_void_p] * 4, c_long, c_int]
@@ -64,24 +71,33 @@ def _address(tensor: Tensor | None) -> int | None:
 
 
 def native_ops(size: Dimensions) -> "NativeOps | None":
-    whole = not any(width % COLUMNS for width in (size.hidden, size.inner, size.vocab, size.head))
-    fits = whole and size.head <= MAX_HEAD and size.heads <= LANES * size.kv_heads
-    kernels = load_kernels() if fits else None
-    return NativeOps(size, kernels) if kernels else None
+    for kernels in filter(None, map(load_kernels, instruction_sets())):
+        if (ops := NativeOps(size, kernels)).fits:
+            return ops
+    return None
 
 
 class NativeOps(TorchOps):
     def __init__(self, size: Dimensions, kernels: ctypes.CDLL) -> None:
         super().__init__(size)
-        self._kernels = kernels
+        self._kernels, self._lanes = kernels, c_int.in_dll(kernels, "lanes").value
+
+    @property
+    def fits(self) -> bool:
+        size, lanes = self._size, self._lanes
+        widths = size.hidden, size.inner, size.vocab, size.head
+        whole = not any(width % (2 * lanes) for width in widths)
+        return whole and size.head <= MAX_HEAD and size.heads <= lanes * size.kv_heads
 
     def tile(self, tokens: int, rows: Rows) -> int:
-        return LANES * self._size.kv_heads // self._size.heads
+        return self._lanes * self._size.kv_heads // self._size.heads
 
     def prepare(self, linear: Linear) -> None:
-        rows, columns = linear.weight.shape
-        pairs = linear.weight.view(torch.int32).view(rows // COLUMNS, COLUMNS, columns // 2)
-        linear.weight = pairs.transpose(1, 2).contiguous().view(torch.bfloat16).view(rows, columns)
+        (rows, columns), panel = linear.weight.shape, 2 * self._lanes
+        pairs = linear.weight.view(torch.int32).view(rows // panel, panel, -1).transpose(1, 2)
+        # numpy asks for huge pages, which stream a tenth faster.
+        packed = torch.from_numpy(np.empty(pairs.shape, np.int32)).copy_(pairs)
+        linear.weight = packed.view(torch.bfloat16).view(rows, columns)
 
     def _run(
         self, out: Tensor, x: Tensor, linear: Linear, norm: Tensor | None, *, gated: bool = False

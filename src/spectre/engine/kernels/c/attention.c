@@ -5,7 +5,7 @@
 #include "threads.h"
 #include "vectors.h"
 
-enum { PAGE = 16, MAX_HEAD = 256 };
+enum { PAGE = 16, MAX_HEAD = 256, SPAN = 8 };
 
 // The arrays are those of `Batch`.
 typedef struct {
@@ -28,10 +28,12 @@ static void rotate_and_store(const Step *step, bf16 *qkv, bf16 *cache, const bf1
     const float *angles = step->rotary + step->position[token] * size;
     for (long head = 0; head < step->heads + step->kv_heads; head++) {
         bf16 *x = row + head * size;
-        if (norm) rms_norm(x, x, norm + head * size, size, step->epsilon);
-        for (long at = 0; at < half; at += 16) {
-            __m512 cos = _mm512_loadu_ps(angles + at), sin = _mm512_loadu_ps(angles + half + at);
-            __m512 low = load(x + at), high = load(x + half + at);
+        float scale = norm ? norm_scale(x, size, step->epsilon) : 1;
+        for (long at = 0; norm && at < size; at += LANES)
+            store(x + at, load(x + at) * scale * load(norm + head * size + at));
+        for (long at = 0; at < half; at += LANES) {
+            floats cos = load_floats(angles + at), sin = load_floats(angles + half + at);
+            floats low = load(x + at), high = load(x + half + at);
             store(x + at, low * cos - high * sin);
             store(x + half + at, high * cos + low * sin);
         }
@@ -41,7 +43,7 @@ static void rotate_and_store(const Step *step, bf16 *qkv, bf16 *cache, const bf1
 }
 
 // Which lanes see `slot`, when some may not.
-static __mmask16 seers(const Step *step, long first, long count, long slot, long window) {
+static unsigned seers(const Step *step, long first, long count, long slot, long window) {
     long group = step->heads / step->kv_heads, lanes = 0;
     for (long token = first; token < first + count; token++) {
         long back = step->slot[token] - slot, stride = step->stride[token];
@@ -69,8 +71,8 @@ static void attend(const void *job, long item) {
     long size = step->head, group = step->heads / step->kv_heads;
     long first = step->tile_first[tile], count = step->tile_size[tile];
     long length = step->slot[first + count - 1] + 1, seen_by_all = window ? 0 : length;
-    __m512i queries[MAX_HEAD / 2];
-    __m512 mixed[MAX_HEAD], peak = _mm512_set1_ps(-1e30f), total = _mm512_setzero_ps();
+    pairs queries[MAX_HEAD / 2];
+    floats mixed[MAX_HEAD], peak = splat(-1e30f), total = splat(0);
     memset(queries, 0, size / 2 * sizeof *queries), memset(mixed, 0, size * sizeof *mixed);
     for (long lane = 0; lane < count * group; lane++) {
         long token = first + lane / group, head = kv_head * group + lane % group;
@@ -82,47 +84,58 @@ static void attend(const void *job, long item) {
 
     for (long start = 0; start < length; start += PAGE) {
         // Copied, because a page's rows are so far apart that they would share a cache set.
-        bf16 keys[PAGE][MAX_HEAD];
-        float values[PAGE][MAX_HEAD];
+        operand keys[PAGE][MAX_HEAD];
+        floats values[PAGE][MAX_HEAD / LANES];
         for (long row = 0; row < PAGE; row++) {
             long slot = start + row < length ? start + row : length - 1;
             const bf16 *key = stored(step, cache, first, slot) + kv_head * size;
-            for (long at = 0; at < size; at += 16) {
-                memcpy(keys[row] + at, key + at, 16 * sizeof(bf16));
-                _mm512_storeu_ps(values[row] + at, load(key + step->kv_heads * size + at));
+            for (long at = 0; at < size; at += LANES) {
+                store_operands(keys[row] + at, load(key + at));
+                values[row][at / LANES] = load(key + step->kv_heads * size + at);
             }
         }
-        __m512 scores[PAGE] = {0}, new_peak = peak;
-        for (long at = 0; at < size / 2; at++)
+        floats scores[PAGE], new_peak = peak;
+        for (int top = 0; top < PAGE; top += LANES) {  // as many rows as the registers hold
+            floats sums[LANES] = {0};
+            for (long at = 0; at < size / 2; at++)
+#pragma GCC unroll 32
+                for (int each = 0; each < PARTS * LANES; each++) {
+                    int row = each % LANES, part = each / LANES;
+                    sums[row] = multiply_add(sums[row], queries[at], keys[top + row] + 2 * at, part);
+                }
 #pragma GCC unroll 16
-            for (int row = 0; row < PAGE; row++)
-                scores[row] =
-                    _mm512_dpbf16_ps(scores[row], (__m512bh)queries[at], pair(keys[row] + 2 * at));
+            for (int row = 0; row < LANES; row++) scores[top + row] = sums[row];
+        }
 #pragma GCC unroll 16
         for (int row = 0; row < PAGE; row++) {
             long slot = start + row;
-            __mmask16 lanes = slot < seen_by_all ? 0xFFFF : seers(step, first, count, slot, window);
-            __m512 scaled = scores[row] * ((float)M_LOG2E / sqrtf(size));
-            scores[row] = _mm512_mask_mov_ps(_mm512_set1_ps(-INFINITY), lanes, scaled);
-            new_peak = _mm512_max_ps(new_peak, scores[row]);
+            unsigned lanes = slot < seen_by_all ? 0xFFFF : seers(step, first, count, slot, window);
+            floats scaled = scores[row] * ((float)M_LOG2E / sqrtf(size));
+            scores[row] = choose(lanes, scaled, splat(-INFINITY));
+            new_peak = larger(new_peak, scores[row]);
         }
-        __m512 fade = power_of_two(peak - new_peak);
+        floats fade = power_of_two(peak - new_peak);
         peak = new_peak, total *= fade;
 #pragma GCC unroll 16
         for (int row = 0; row < PAGE; row++) total += scores[row] = power_of_two(scores[row] - peak);
-        for (long at = 0; at < size; at++) {
-            __m512 sum = mixed[at] * fade;
-#pragma GCC unroll 16
-            for (int row = 0; row < PAGE; row++) sum += scores[row] * values[row][at];
-            mixed[at] = sum;
+        for (long at = 0; at < size; at += SPAN) {
+            floats sums[SPAN];
+#pragma GCC unroll 8
+            for (int each = 0; each < SPAN; each++) sums[each] = mixed[at + each] * fade;
+            for (int row = 0; row < PAGE; row++)
+#pragma GCC unroll 8
+                for (int each = 0; each < SPAN; each++)
+                    sums[each] += scores[row] * ((const float *)values[row])[at + each];
+#pragma GCC unroll 8
+            for (int each = 0; each < SPAN; each++) mixed[at + each] = sums[each];
         }
     }
 
     for (long lane = 0; lane < count * group; lane++) {
         long token = first + lane / group, head = kv_head * group + lane % group;
-        for (long at = 0; at < size; at += 16) {
-            __m512 part = _mm512_setzero_ps();
-            for (int each = 0; each < 16; each++) part[each] = mixed[at + each][lane];
+        for (long at = 0; at < size; at += LANES) {
+            floats part = splat(0);
+            for (int each = 0; each < LANES; each++) part[each] = mixed[at + each][lane];
             store(out + (token * step->heads + head) * size + at, part / total[lane]);
         }
     }

@@ -5,73 +5,104 @@
 #include "threads.h"
 #include "vectors.h"
 
-enum { COLUMNS = 32, ROWS = 12, PREFETCH = 2048 };
+enum { COLUMNS = 2 * LANES, BLOCK = 48 / ROWS * ROWS };  // of a panel, and rows of a block
+enum { STRETCH = 256, PREFETCH = 2048, PADDING = 32, LINE = 32 };  // in values
+
+const int lanes = LANES;
+
+typedef struct {
+    bf16 *out;
+    const operand *x;
+    const bf16 *weight, *bias;
+    long m, n, k;
+    int gated, added;
+} Product;
 
 // `rows` is a constant at each call, which keeps all the sums in registers.
 static inline __attribute__((always_inline)) void
-multiply(__m512 (*out)[2], const bf16 *x, const bf16 *panel, long k, const int rows) {
-    __m512 sums[ROWS][2] = {0};
-    for (long at = 0; at < k; at += 2, panel += 2 * COLUMNS) {
-        _mm_prefetch((const char *)(panel + PREFETCH), _MM_HINT_T0);
-        _mm_prefetch((const char *)(panel + PREFETCH + COLUMNS), _MM_HINT_T0);
-        __m512bh left = (__m512bh)_mm512_loadu_si512(panel);
-        __m512bh right = (__m512bh)_mm512_loadu_si512(panel + COLUMNS);
+multiply(floats (*out)[2], const operand *x, long stride, const bf16 *panel, long length,
+         const char *ahead, long pace, const int rows) {
+    floats sums[ROWS][2];
 #pragma GCC unroll 12
-        for (int row = 0; row < rows; row++) {
-            sums[row][0] = _mm512_dpbf16_ps(sums[row][0], left, pair(x + row * k + at));
-            sums[row][1] = _mm512_dpbf16_ps(sums[row][1], right, pair(x + row * k + at));
+    for (int row = 0; row < rows; row++) sums[row][0] = out[row][0], sums[row][1] = out[row][1];
+    for (long at = 0; at < length; at += 2, panel += 2 * COLUMNS, ahead += pace) {
+        for (int line = 0; line < 2 * COLUMNS / LINE; line++) __builtin_prefetch(ahead + 64 * line);
+#pragma GCC unroll 2
+        for (int part = 0; part < PARTS; part++) {
+            __asm__("" : "+r"(panel));  // or both parts would be kept, and a sum spilled
+            pairs left = load_pairs(panel), right = load_pairs(panel + COLUMNS);
+#pragma GCC unroll 12
+            for (int row = 0; row < rows; row++) {
+                sums[row][0] = multiply_add(sums[row][0], left, x + row * stride + at, part);
+                sums[row][1] = multiply_add(sums[row][1], right, x + row * stride + at, part);
+            }
         }
     }
 #pragma GCC unroll 12
     for (int row = 0; row < rows; row++) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
 }
 
-typedef struct {
-    bf16 *out;
-    const bf16 *x, *weight, *bias;
-    long m, n, k;
-    int gated, added;
-} Product;
+#define CASE(n) \
+    case n: if (n <= ROWS) multiply(sums + row, x, stride, panel, length, ahead, pace, n); break;
 
-static void tile(__m512 (*out)[2], const Product *p, long first, int rows, long column) {
-#define CASE(n) case n: multiply(out, p->x + first * p->k, p->weight + column * p->k, p->k, n); break;
-    switch (rows) {
-        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
-        CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
-    }
-    for (int at = 0; p->bias && at < 2 * rows; at++)
-        out[at / 2][at % 2] += load(p->bias + column + at % 2 * 16);
-}
-
-static void fill_columns(const void *job, long panel) {
-    const Product *p = job;
-    long column = panel * COLUMNS;
-    for (long first = 0; first < p->m; first += ROWS) {
-        int rows = p->m - first < ROWS ? p->m - first : ROWS;
-        __m512 sums[ROWS][2], values[ROWS][2];
-        tile(sums, p, first, rows, column);
-        if (p->gated) tile(values, p, first, rows, p->n + column);
-        for (int at = 0; at < 2 * rows; at++) {
-            bf16 *to = p->out + (first + at / 2) * p->n + column + at % 2 * 16;
-            __m512 sum = sums[at / 2][at % 2];
-            if (p->gated) sum *= values[at / 2][at % 2] / (1 + power_of_two(sum * -(float)M_LOG2E));
-            if (p->added) sum += load(to);
-            store(to, sum);
+// The rows go in equal tiles over one stretch of the panel at a time. Each tile fetches its share
+// of a later stretch, so that memory is read evenly while they all compute.
+static void sum_up(floats (*sums)[2], const Product *p, long first, int rows, long column) {
+    long stride = p->k + PADDING, tiles = (rows + ROWS - 1) / ROWS;
+    long pace = 2 * COLUMNS * sizeof(bf16) / tiles;
+    for (int at = 0; at < 2 * rows; at++)
+        sums[at / 2][at % 2] = p->bias ? load(p->bias + column + at % 2 * LANES) : splat(0);
+    for (long at = 0; at < p->k; at += STRETCH) {
+        long length = p->k - at < STRETCH ? p->k - at : STRETCH;
+        const bf16 *panel = p->weight + column * p->k + at * COLUMNS;
+        const char *ahead = (const char *)(panel + (tiles > 1 ? STRETCH * COLUMNS : 0) + PREFETCH);
+        for (long tile = 0, row = 0, size; tile < tiles; tile++, row += size) {
+            const operand *x = p->x + (first + row) * stride + at;
+            switch (size = (rows - row) / (tiles - tile)) {
+                CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+                CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+            }
+            ahead += pace * length / 2;
         }
     }
 }
 
-// out[m, n] = x[m, k] times the weight, which is laid out as [n / 32, k / 2, 32, 2].
+// An item is one panel of columns, for one block of rows. A block of x stays in a core's cache.
+static void fill(const void *job, long item) {
+    const Product *p = job;
+    long panels = p->n / COLUMNS, blocks = (p->m + BLOCK - 1) / BLOCK, block = item / panels;
+    long column = item % panels * COLUMNS, first = block * p->m / blocks;
+    int rows = (block + 1) * p->m / blocks - first;
+    floats sums[BLOCK][2], values[BLOCK][2];
+    sum_up(sums, p, first, rows, column);
+    if (p->gated) sum_up(values, p, first, rows, p->n + column);
+    for (int at = 0; at < 2 * rows; at++) {
+        bf16 *to = p->out + (first + at / 2) * p->n + column + at % 2 * LANES;
+        floats sum = sums[at / 2][at % 2];
+        if (p->gated) sum *= values[at / 2][at % 2] / (1 + power_of_two(sum * -(float)M_LOG2E));
+        if (p->added) sum += load(to);
+        store(to, sum);
+    }
+}
+
+// out[m, n] = x[m, k] times the weight, which is laid out as [n / COLUMNS, k / 2, COLUMNS, 2].
 // With `gain`, x is normed first. With `gated`, the weight has 2n rows: gates, then values.
 // With `added`, the product is added to out.
 int linear(bf16 *out, const bf16 *x, const bf16 *weight, const bf16 *bias, const bf16 *gain,
            long m, long n, long k, float epsilon, int gated, int added, int threads) {
-    bf16 *normed = gain ? malloc(m * k * sizeof(bf16)) : NULL;
-    if (gain && !normed) return -1;
-    for (long row = 0; gain && row < m; row++)
-        rms_norm(normed + row * k, x + row * k, gain, k, epsilon);
-    Product product = {out, gain ? normed : x, weight, bias, m, n, k, gated, added};
-    in_parallel(fill_columns, &product, n / COLUMNS, threads);
-    free(normed);
+    // Padded, or rows that are a power of two apart would share a cache set.
+    operand *operands = malloc(m * (k + PADDING) * sizeof(operand));
+    if (!operands) return -1;
+    for (long row = 0; row < m; row++, x += k) {
+        float scale = gain ? norm_scale(x, k, epsilon) : 1;
+        for (long at = 0; at < k; at += LANES) {
+            floats value = load(x + at);
+            if (gain) value = value * scale * load(gain + at);
+            store_operands(operands + row * (k + PADDING) + at, value);
+        }
+    }
+    Product product = {out, operands, weight, bias, m, n, k, gated, added};
+    in_parallel(fill, &product, (m + BLOCK - 1) / BLOCK * (n / COLUMNS), threads);
+    free(operands);
     return 0;
 }
