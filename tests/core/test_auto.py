@@ -119,7 +119,9 @@ def test_a_long_prompt_with_a_short_answer_gets_no_session_on_a_shared_device():
     world.load(target, 1, count=200)
     world.run(4)
     policy = target.borrower.policy
-    policy.replied(Job(1, 1000, 0, 0), 0.5, 0.5)
+    for stall in (60, 0):
+        assert policy.worth_a_session(1000, 0, 8)  # one sample is not yet believed
+        policy.replied(Job(1, 1000, 0, 0), 0.25 + stall, 0.25 + stall)
     assert policy.worth_a_session(1000, 0, 200)
     assert not policy.worth_a_session(1000, 0, 8)
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from spectre.core.chances import BIN_CHANCES, BINS, Chances, Floats
 from spectre.core.estimates import CostCurve, DraftCost, Estimate, Traffic
+from spectre.core.policies import Ahead
 
 # The share of misses in which the right token is none of the drafter's candidates either.
 UNFORESEEN = 0.33
@@ -17,13 +18,31 @@ Counts = NDArray[Any]
 _WORTH = np.append(0, BIN_CHANCES)
 
 
+class Plan(NamedTuple):
+    """What a round would be like, on average."""
+
+    ahead: Ahead
+    tokens: float
+    seconds: float
+    repair: int  # its depth
+    drafts: float  # that are verified
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
+
+
 class Plans(NamedTuple):
     """An entry for each option that was weighed."""
 
     tokens: Floats
     seconds: Floats
-    repair: Floats  # its depth
-    drafts: Floats  # that are verified
+    repair: Floats
+    drafts: Floats
+
+    def option(self, index: int, ahead: Ahead) -> Plan:
+        tokens, seconds, repair, drafts = (float(column[index]) for column in self)
+        return Plan(ahead, tokens, seconds, int(repair), drafts)
 
 
 class Overlap(NamedTuple):
@@ -50,6 +69,8 @@ class Planner:
     def __post_init__(self) -> None:
         self.round_trip = Estimate()
         self.repairs, self.ahead = DraftCost(), DraftCost()
+        self.prefill = Estimate()  # the drafter's seconds for a token
+        self.takes_turns = False  # with the drafter, on one thread
         self.contention = Estimate(0.3)  # seconds that a step loses for each second of drafting
         self.noise = 0.12  # a step's own jitter can pass for this much
         self.unrejected = Estimate(0.05)  # the share of requests whose drafts all pass
@@ -66,6 +87,14 @@ class Planner:
     def host_seconds(self, batch: int, *, drafted: bool = True) -> float:
         """Between steps. A plain one can queue behind the last, and a verification cannot."""
         return self.host[drafted].mean * (batch + FIXED_HOST)
+
+    def plain_seconds(self, batch: int) -> float:
+        host = min(self.host_seconds(batch, drafted=False), self.host_seconds(batch))
+        return self.cost(int(self.cost.size(batch, 0))) + host
+
+    def drafter_prefill_seconds(self, tokens: float) -> float:
+        """The part that is the target's time too."""
+        return tokens * self.prefill.mean * (1.0 if self.takes_turns else min(self.shared, 1))
 
     def repair_seconds(self, depth: Counts, sessions: Floats | float) -> Floats:
         working = self.repairs.seconds(depth, depth * sessions, depth * sessions)
@@ -119,7 +148,7 @@ class Planner:
         repair = depths[best[1] // (BINS + 1)]
         return Plans(tokens[best], seconds[best], repair, drafts.reshape(len(held), -1)[best])
 
-    def prefill_seconds(self, tokens: float, committed: float) -> float:
+    def _prefill_seconds(self, tokens: float, committed: float) -> float:
         """What prompts add to a step of `tokens` that commits so many, on average.
 
         A prompt fills a plain step's spare arithmetic, which drafts can then no longer have.
@@ -129,6 +158,14 @@ class Planner:
         share = self.traffic.prefilling_share(committed)
         alone, mixed = self.cost.smooth([tokens, tokens + prompts / share])
         return float(share * (mixed - alone))
+
+    def gain_with_prompts(self, batch: int, plan: Plan) -> float:
+        """A plan's speed-up, once both models' prefills are counted."""
+        size, plain_size = (float(self.cost.size(batch, drafts)) for drafts in (plan.drafts, 0))
+        seconds = plan.seconds + self._prefill_seconds(size, plan.tokens)
+        seconds += self.drafter_prefill_seconds(self.traffic.prompt_tokens(plan.tokens))
+        plain = self.plain_seconds(batch) + self._prefill_seconds(plain_size, batch)
+        return plan.tokens / seconds * plain / batch
 
     def serial(self, batch: int) -> Plans:
         return self.best(batch, np.zeros((1, BINS)), np.array([batch]), NO_OVERLAP)
@@ -148,3 +185,27 @@ class Planner:
             part.repair,
             part.drafts,
         )
+
+    def obstacle(self, batch: int) -> str:
+        """The largest reason that one draft for each request would not pay."""
+        plain = self.plain_seconds(batch)
+        losses = {
+            "low_agreement": (1 - self.chances.agreement) * plain,
+            "busy_target": self.cost(2 * batch) - plain,
+            "slow_drafter": float(self.repairs.seconds(1, batch, batch)),
+            "slow_link": self.round_trip.mean,
+        }
+        return max(losses, key=losses.__getitem__)
+
+    def estimates(self, batch: int, outcomes: int) -> dict[str, float]:
+        """For the operator."""
+        return {
+            "agreement": self.chances.agreement,
+            "drafts_verified": self.verified.mean,
+            "foreseen": float(self.foreseen(np.array(outcomes))) if outcomes else 0.0,
+            "contention": self.shared,
+            "plain_step_seconds": self.plain_seconds(batch),
+            "draft_step_seconds": float(self.repairs.seconds(1, batch, batch)),
+            "draft_prefill_token_seconds": self.prefill.mean,
+            "round_trip_seconds": self.round_trip.mean,
+        }
