@@ -1,4 +1,4 @@
-"""Planted: transformers at its fastest, on the weights and requests that `gpu_decode` uses."""
+"""Planted: transformers at its fastest, on the weights and requests that `decode` uses."""
 
 import argparse
 import time

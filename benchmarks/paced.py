@@ -9,10 +9,11 @@ from collections import deque
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
+import msgspec
 import zmq
 
 from spectre.bench.paced import paced_engine
-from spectre.bench.profile import StepTimes
+from spectre.bench.profile import Profile, StepTimes
 from spectre.bench.trace import Trace
 from spectre.core.journal import Round
 from spectre.core.lender import Lender
@@ -40,6 +41,23 @@ def paced_target(settings: Settings, times: StepTimes, trace: Trace) -> Engine:
         connect(engine, address)
     quiet_collector()
     return engine
+
+
+class PacedPair:
+    """Stands in for `Planted` with no GPU. The host's time is then this machine's own."""
+
+    def __init__(self, profile: Profile, trace: Trace) -> None:
+        self._times, self.draft_times = (
+            msgspec.structs.replace(times, host=0.0, host_per_row=0.0)
+            for times in (profile.target, profile.drafter)
+        )
+        self._trace, self.cost = trace, self._times.cost_curve()
+
+    def engine(self, *, private: bool, **changes: object) -> Engine:
+        if private:
+            raise SystemExit("A private drafter needs a GPU. Give each case a round trip, as @0")
+        settings = Settings("paced target", enable_prefix_caching=False, **changes)
+        return paced_engine(settings, self._times, self._trace, time.monotonic, spin_until)[0]
 
 
 class _FarLender:

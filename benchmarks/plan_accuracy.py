@@ -1,4 +1,4 @@
-"""Fits a profile to some runs of `gpu_decode`, as `spectre bench` would, and predicts others."""
+"""Fits a profile to some runs of `decode`, as `spectre bench` would, and predicts others."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.gpu_decode import Case
+from benchmarks.decode import Case
 from benchmarks.planted import with_agreement
 from benchmarks.steady import Workload
 from spectre.bench.fit import fit_profile
@@ -53,7 +53,7 @@ def predict(profile: Profile, work: Workload, case: Case) -> tuple[float, float]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="from `gpu_decode --out`")
+    parser.add_argument("results", type=Path, help="from `decode --out`")
     parser.add_argument("--fit", type=int, nargs="+", default=[1, 32, 128], help="batches")
     parser.add_argument("--save", type=Path, help="for the profile")
     parser.add_argument("--description", default="")

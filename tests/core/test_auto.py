@@ -7,7 +7,7 @@ from spectre.bench.fleet import Load, simulate
 from spectre.core.auto import Auto
 from spectre.core.estimates import CostCurve, DraftCost
 from spectre.core.messages import Branch
-from spectre.core.outcomes import Outcome, likeliest
+from spectre.core.outcomes import Outcome, likeliest, share_out
 from spectre.core.policies import Job
 from spectre.core.sessions import NO_DRAFTS, matching_branch
 from tests.support.network import Weather
@@ -43,9 +43,16 @@ def with_outcomes(*outcomes):
 def test_the_likeliest_outcomes_come_first_and_none_repeats_a_draft():
     candidates = [[5, 9, 1, 2], [7, 6, 3, 4], [8, 2, 1, 0]]
     shares = [[0.9, 0.08, 0, 0], [0.5, 0.4, 0.06, 0], [0.7, 0.2, 0, 0]]
-    expected = [Outcome(1, 7), Outcome(2, 8), Outcome(2, 2), Outcome(0, 9), Outcome(1, 3)]
-    assert likeliest([5, 6], candidates, shares, 16) == expected
-    assert likeliest([5, 6], candidates, shares, 2) == expected[:2]
+    found = likeliest([5, 6], candidates, shares, 16)
+    assert [each[1:] for each in found] == [(1, 7), (2, 8), (2, 2), (0, 9), (1, 3)]
+    assert likeliest([5, 6], candidates, shares, 2) == found[:2]
+
+
+@pytest.mark.parametrize(("room", "kept"), [(0, [1, 1]), (4, [1, 3]), (5, [2, 3]), (9, [3, 3])])
+def test_scarce_branches_go_to_the_sessions_in_most_doubt(room, kept):
+    chances = [(0.9, 0.05, 0.01), (0.4, 0.3, 0.2)]
+    wanted = [[Outcome(chance, 0, 0) for chance in own] for own in chances]
+    assert share_out(wanted, room) == [own[:count] for own, count in zip(wanted, kept, strict=True)]
 
 
 @pytest.mark.parametrize("batch", [1, 32])

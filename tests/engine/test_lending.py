@@ -121,12 +121,18 @@ def test_branches_keep_within_the_kv_share(target):
     assert lent.engine.report().stats.kv_usage <= 0.25
 
 
-def test_branches_shrink_to_one_while_native_requests_wait(target):
+@pytest.mark.parametrize("native", [False, True])
+def test_branches_are_few_while_there_is_native_work(target, native):
     lent = Lent(target, fairness_interval=100)
-    lent.ask(1, LONG[:10], depth=2, pending=[5, 6], outcomes=8)
-    lent.rig.submit(LONG, 1, "drafter")
+    for session in range(8):
+        lent.ask(session, LONG[session : session + 10], depth=2, pending=[5, 6], outcomes=16)
+    if native:
+        lent.rig.submit(LONG, 1, "drafter")
     lent.run(3)
-    assert len(lent.heard("replies")[0].branches) == 1
+    counts = [len(reply.branches) for reply in lent.heard("replies")]
+    assert len(counts) == 8
+    assert min(counts) >= 1
+    assert (sum(counts) <= CHUNK // 2) == native
 
 
 def test_drafts_go_first_decodes_ride_and_prefill_gets_its_turn(target):

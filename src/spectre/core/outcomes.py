@@ -9,6 +9,7 @@ NEGLIGIBLE = 0.004
 
 
 class Outcome(NamedTuple):
+    chance: float
     accepted: int
     token: int  # the correction or the bonus
 
@@ -30,5 +31,13 @@ def likeliest(
                 passes = share * (1.35 - 0.35 * share)  # a small model is too modest
         reached *= passes
     found.sort(reverse=True)
-    kept = [each for each in found[1:most] if each[0] > NEGLIGIBLE]
-    return [Outcome(accepted, token) for _, accepted, token in found[:1] + kept]
+    kept = found[:1] + [each for each in found[1:most] if each[0] > NEGLIGIBLE]
+    return list(map(Outcome._make, kept))
+
+
+def share_out(wanted: list[list[Outcome]], room: int) -> list[list[Outcome]]:
+    """Each session keeps its likeliest outcome. The rest of `room` goes to the likeliest of all."""
+    others = sorted((each.chance for own in wanted for each in own[1:]), reverse=True)
+    if (spare := max(room - len(wanted), 0)) >= len(others):
+        return wanted
+    return [own[:1] + [each for each in own[1:] if each.chance > others[spare]] for own in wanted]

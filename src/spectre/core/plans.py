@@ -12,7 +12,7 @@ from spectre.core.policies import Ahead
 
 # The share of misses in which the right token is none of the drafter's candidates either.
 UNFORESEEN = 0.33
-MARGIN = 1.12  # drafting takes longer in some rounds, and the last draft adds little
+MARGIN = 1.3  # native work makes some rounds' drafting longer, and the last draft adds little
 FIXED_HOST = 48  # the host's fixed work for a round, in requests
 Counts = NDArray[Any]
 _WORTH = np.append(0, BIN_CHANCES)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from spectre.core import messages as wire
 from spectre.core.lender import Lender, Peer, Session
-from spectre.core.outcomes import likeliest
+from spectre.core.outcomes import likeliest, share_out
 from spectre.core.sessions import first_difference
 from spectre.engine.jobs import Draft
 from spectre.engine.pages import PagePool
@@ -174,13 +174,13 @@ class Drafting:
 
     def _fork(self, surveyed: list[tuple[Draft, slice]], samples: Samples) -> None:
         candidates, shares = samples.candidates()
-        room = max(self.spare // (len(surveyed) + len(self._drafting)), 1)
-        for draft, own in surveyed:
-            if (job := draft.session.job) is None:
-                continue
-            fitting = (self.lender.headroom - len(job.pending)) // job.depth
-            most = min(job.outcomes, room, fitting, self.chunk)
-            outcomes = likeliest(job.pending, candidates[own], shares[own], most)
+        jobs = [(draft, job, own) for draft, own in surveyed if (job := draft.session.job)]
+        wanted, headroom = [], self.lender.headroom
+        for _, job, own in jobs:
+            most = min(job.outcomes, (headroom - len(job.pending)) // job.depth, self.chunk)
+            wanted.append(likeliest(job.pending, candidates[own], shares[own], most))
+        room = self.spare * len(surveyed) // (len(surveyed) + len(self._drafting))
+        for (draft, job, _), outcomes in zip(jobs, share_out(wanted, room), strict=True):
             if not self._pool.reserve(draft.sequence, draft.trunk + len(outcomes) * job.depth):
                 del outcomes[1:]  # the job reserved enough for one
             draft.fork(outcomes, job.depth)

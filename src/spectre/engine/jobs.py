@@ -75,5 +75,5 @@ class Draft:
                 tokens[self.trunk + width + index :: width],
                 self.confidences[index::width],
             )
-            for index, (accepted, token) in enumerate(self.forks)
+            for index, (_, accepted, token) in enumerate(self.forks)
         ]

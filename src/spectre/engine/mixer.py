@@ -67,8 +67,8 @@ class Mixer:
         if turn is Turn.HOLD:
             return Mix(turn, [], [])
 
-        # Branches rank below native work, and a chain would keep anyone else waiting.
-        drafting.spare = 0 if native_prefill else drafting.chunk // 2 if running else self._budget
+        # Native work waits for each draft step, so branches get few tokens, and there is no chain.
+        drafting.spare = drafting.chunk // 2 if running or native_prefill else self._budget
         alone = not (scheduler.running or scheduler.waiting)
         alone &= sum(bool(peer.sessions) for peer in lender.peers.values()) == 1
         lent: list[DraftWork] = []

@@ -1,4 +1,4 @@
-"""Planted: decoding through the whole engine on one GPU, with a private or a paced drafter.
+"""Decoding through the whole engine: planted on one GPU, or with --paced on none.
 
 Each experiment is BATCH[xCONTEXT]=CASE,CASE,... and is compared with plain decoding. A case is a
 policy, then any of these:
@@ -26,9 +26,10 @@ import msgspec
 from benchmarks import gpu_steps
 from benchmarks.common import save, spread
 from benchmarks.gpu import Planted, measure_drafter
-from benchmarks.paced import PacedDrafter, connect
+from benchmarks.paced import PacedDrafter, PacedPair, connect
 from benchmarks.planted import SHAPES, degraded, read_trace, with_agreement
 from benchmarks.steady import Workload, run
+from spectre.bench.profile import load_profile
 from spectre.bench.steady import figures
 from spectre.bench.trace import Trace
 from spectre.core.auto import Auto
@@ -88,9 +89,11 @@ class Case(NamedTuple):
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.paced, self.trace = PacedDrafter(), read_trace(args.trace)
-        self.planted = Planted(self.trace, args.target, args.drafter)
-        self.times = None
-        if args.drafter:
+        if args.paced:
+            self.planted = PacedPair(load_profile(args.paced), self.trace)
+            self.times = self.planted.draft_times
+        else:
+            self.planted = Planted(self.trace, args.target, args.drafter)
             curve = self.planted.draft_cost.measured
             self.times, error = measure_drafter(self.planted.draft_runner, curve)
             print(f"The paced drafter's times fit the real one's within {error:.1%}", flush=True)
@@ -197,6 +200,7 @@ def main() -> None:
     parser.add_argument("experiments", nargs="+")
     parser.add_argument("--target", choices=SHAPES, default="32B")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
+    parser.add_argument("--paced", metavar="PROFILE", help="pace the target too, by this profile")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", action="store_true", help="run `gpu_steps` on the same load")
     parser.add_argument("--out", type=Path)
