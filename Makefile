@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/spectre demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 engines: .venv/installed-dev
 	$(BIN)/python tests/support/engines/build.py $(ENGINES)

@@ -1,5 +1,6 @@
 """`spectre bench`, as a process, against real servers with small random models."""
 
+import asyncio
 import json
 import os
 import re
@@ -11,7 +12,11 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks.servers import Server, free_port
+from spectre.bench.load import Arrivals, Sender
 from spectre.bench.profile import load_profile
+from spectre.bench.prompts import OWN, read_prompts
+from spectre.bench.server import Server as Remote
+from spectre.bench.server import open_session
 from spectre.cli import app
 from spectre.errors import SetupError
 from tests.support.models import blurred, random_model, save
@@ -117,3 +122,25 @@ def test_a_mistake_is_named(arguments, cause, tmp_path):
     result = CliRunner().invoke(app, ["bench", "--out", str(tmp_path), *arguments.split()])
     assert isinstance(result.exception, SetupError)
     assert cause in str(result.exception)
+
+
+def test_a_server_that_hangs_up_after_each_stream_fails_no_request():
+    async def answer(reader, writer):
+        head = await reader.readuntil(b"\r\n\r\n")
+        await reader.readexactly(int(re.search(rb"Content-Length: (\d+)", head)[1]))
+        body = b'data: {"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}\n\n'
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        await reader.read(1)  # the client's hang-up, or the start of its next request
+        writer.close()
+
+    async def send():
+        async with (
+            await asyncio.start_server(answer, "127.0.0.1") as listener,
+            open_session(None, 10) as session,
+        ):
+            url = f"127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+            sender = Sender(Remote(session, url, "model"), {}, lambda: None)
+            await sender.run(read_prompts(OWN)[:4], Arrivals("concurrency", 1), 0)
+        return [(timing.error, timing.tokens) for timing in sender.timings]
+
+    assert asyncio.run(send()) == [("", 1)] * 4

@@ -8,7 +8,6 @@ from spectre.core.auto import Auto
 from spectre.core.estimates import CostCurve, DraftCost
 from spectre.core.messages import Branch
 from spectre.core.outcomes import Outcome, likeliest, share_out
-from spectre.core.policies import Job
 from spectre.core.sessions import NO_DRAFTS, matching_branch
 from tests.support.network import Weather
 from tests.support.profiles import profile
@@ -121,14 +120,11 @@ def test_an_engine_that_pads_gets_every_draft_for_nothing():
 def test_a_long_prompt_with_a_short_answer_gets_no_session_on_a_shared_device():
     world = World()
     world.add(Drafter, "drafter")
-    target = world.add(Target, "target", ["drafter"], batch=1)
+    target = world.add(Target, "target", ["drafter"], lambda n: 0.02 + 0.005 * n, batch=1)
     target.borrower.share_device(overlaps=False)
     world.load(target, 1, count=200)
     world.run(4)
     policy = target.borrower.policy
-    for stall in (60, 0):
-        assert policy.worth_a_session(1000, 0, 8)  # one sample is not yet believed
-        policy.replied(Job(1, 1000, 0, 0), 0.25 + stall, 0.25 + stall)
     assert policy.worth_a_session(1000, 0, 200)
     assert not policy.worth_a_session(1000, 0, 8)
 

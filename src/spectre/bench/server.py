@@ -24,7 +24,8 @@ class _Rounds(msgspec.Struct):
 
 def open_session(api_key: str | None, silence: float) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        # llama.cpp hangs up after a stream without saying so, and the next request would fail.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence),
         read_bufsize=1 << 20,

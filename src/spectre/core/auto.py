@@ -27,7 +27,7 @@ REST_BELOW, WAKE_ABOVE = 1.02, 1.06
 PROMPT_SLACK = 0.05
 # Until drafting ahead has been tried a few times, its costs are guesses.
 AHEAD_MARGIN, UNTRIED_MARGIN, TRIED = 1.02, 0.85, 6
-FIRST_REPAIRS, FIRST_PREFILLS = 3, 2  # asked for whatever they cost, to learn what that is
+FIRST_REPAIRS = 3  # waited for whatever they cost, to learn what that is
 
 
 class Auto(Policy):
@@ -60,7 +60,7 @@ class Auto(Policy):
 
     def worth_a_session(self, tokens: int, generated: int, room: int) -> bool:
         """Whether the drafts to come would save more than the drafter's prefill takes."""
-        if self._planner.prefill.samples < FIRST_PREFILLS:
+        if not self._planner.shares:
             return True
         ahead = min(room, max(self._answer.mean, generated) if self._answer.samples else room)
         return self._planner.drafter_prefill_seconds(tokens) <= ahead * self._saving

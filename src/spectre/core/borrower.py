@@ -144,7 +144,6 @@ class Borrower:
                 continue
             if wave.purpose is Purpose.SYNC:
                 drafter.breaker.probe_answered()
-                timed[wave] = 0
             elif not session.overdue or self.policy.uses_late_replies:
                 session.branches, session.offer = reply.branches, None
                 session.late = session.overdue
@@ -156,10 +155,9 @@ class Borrower:
             seconds = min(max(now - wave.began, 0.0), 2 * longest_wait(self._verify.mean))
             if wave.purpose is Purpose.AHEAD:
                 self._next.ahead = message.seconds
-            elif wave.purpose is Purpose.REPAIR:
+            else:
                 self._next.repair, self._next.repair_depth = message.seconds, depth
-            if wave.purpose is not Purpose.SYNC:
-                drafter.measured(wave.purpose, depth, seconds, now)
+            drafter.measured(wave.purpose, depth, seconds, now)
             self.policy.replied(wave.job._replace(depth=depth), seconds, message.seconds)
         for ended in message.ended:
             if (session := sessions.get(ended.session)) and session.drafter is drafter:

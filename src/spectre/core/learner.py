@@ -12,7 +12,6 @@ LEARN_FROM = 16  # requests of a round
 FIRST_ALONE, LAST_ALONE = 6, 400
 # A cost that is avoided is not measured, so it is slowly forgotten and gets another try.
 FADE = 0.001
-TIMED_PREFILL = 64  # tokens; a shorter one shows only the fixed cost of a step
 RECENT_ROUNDS = 4
 
 
@@ -63,13 +62,8 @@ class Learner:
             planner.contention.add(min(max(planner.contention.mean + surprise, -0.1), 1.5))
 
     def replied(self, job: Job, seconds: float, working: float) -> None:
-        planner, (sessions, tokens, depth, outcomes) = self._planner, job
-        if not depth:
-            if tokens >= TIMED_PREFILL and working:
-                planner.prefill.add_clipped(working / tokens, slack=0)
-                # A stall can only lengthen a prefill, so a quick one refutes those before it.
-                planner.prefill.mean = min(planner.prefill.mean, 2 * working / tokens)
-        elif outcomes:
+        planner, (sessions, depth, outcomes) = self._planner, job
+        if outcomes:
             if not planner.ahead.samples:
                 planner.ahead.lean_to(planner.repairs, 1)
             work = planner.ahead_work(sessions, np.array(depth), np.array(outcomes))
@@ -105,7 +99,6 @@ class Learner:
 
     def _age(self, drafts_ahead: bool) -> None:
         planner = self._planner
-        planner.prefill.mean *= 1 - FADE
         if not drafts_ahead:
             planner.ahead.lean_to(planner.repairs, FADE)
             planner.contention.mean *= 1 - FADE

@@ -69,7 +69,6 @@ class Planner:
     def __post_init__(self) -> None:
         self.round_trip = Estimate()
         self.repairs, self.ahead = DraftCost(), DraftCost()
-        self.prefill = Estimate()  # the drafter's seconds for a token
         self.takes_turns = False  # with the drafter, on one thread
         self.contention = Estimate(0.3)  # seconds that a step loses for each second of drafting
         self.noise = 0.12  # a step's own jitter can pass for this much
@@ -84,6 +83,11 @@ class Planner:
         """The contention to reckon with."""
         return self.contention.mean if self.contention.mean > self.noise else 0.0
 
+    @property
+    def shares(self) -> float:
+        """How much of the drafter's time is the target's too."""
+        return 1.0 if self.takes_turns else min(self.shared, 1)
+
     def host_seconds(self, batch: int, *, drafted: bool = True) -> float:
         """Between steps. A plain one can queue behind the last, and a verification cannot."""
         return self.host[drafted].mean * (batch + FIXED_HOST)
@@ -93,8 +97,13 @@ class Planner:
         return self.cost(int(self.cost.size(batch, 0))) + host
 
     def drafter_prefill_seconds(self, tokens: float) -> float:
-        """The part that is the target's time too."""
-        return tokens * self.prefill.mean * (1.0 if self.takes_turns else min(self.shared, 1))
+        """The part that is the target's time too, on a device that they share.
+
+        A reply would not show it, as it also waits for the target's steps. The two models'
+        prefills are in about the ratio of their single steps.
+        """
+        ratio = min(float(self.repairs.seconds(1, 1, 1)) / self.cost(1), 1)
+        return tokens * self.cost.per_token * ratio * self.shares
 
     def repair_seconds(self, depth: Counts, sessions: Floats | float) -> Floats:
         working = self.repairs.seconds(depth, depth * sessions, depth * sessions)
@@ -206,6 +215,5 @@ class Planner:
             "contention": self.shared,
             "plain_step_seconds": self.plain_seconds(batch),
             "draft_step_seconds": float(self.repairs.seconds(1, batch, batch)),
-            "draft_prefill_token_seconds": self.prefill.mean,
             "round_trip_seconds": self.round_trip.mean,
         }

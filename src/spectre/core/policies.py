@@ -23,7 +23,6 @@ class Job(NamedTuple):
     """What one message asked of a drafter."""
 
     sessions: int
-    tokens: int  # that were new to it
     depth: int
     outcomes: int
 

@@ -185,7 +185,7 @@ class Roster:
             groups.setdefault(session.drafter, []).append(session)
         for drafter, group in groups.items():
             asks = [_catch_up(session, depth, outcomes, least) for session in group]
-            job = Job(len(asks), sum(len(ask.tokens) for ask in asks), depth, outcomes)
+            job = Job(len(asks), depth, outcomes)
             wave = Wave(next(self._round_ids), purpose, job)
             for session in group:
                 session.asked, session.overdue, session.branches = wave, False, []

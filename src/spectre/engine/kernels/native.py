@@ -10,7 +10,6 @@ from ctypes import c_float, c_int, c_long, c_void_p
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -95,9 +94,7 @@ class NativeOps(TorchOps):
     def prepare(self, linear: Linear) -> None:
         (rows, columns), panel = linear.weight.shape, 2 * self._lanes
         pairs = linear.weight.view(torch.int32).view(rows // panel, panel, -1).transpose(1, 2)
-        # numpy asks for huge pages, which stream a tenth faster.
-        packed = torch.from_numpy(np.empty(pairs.shape, np.int32)).copy_(pairs)
-        linear.weight = packed.view(torch.bfloat16).view(rows, columns)
+        linear.weight = pairs.contiguous().view(torch.bfloat16).view(rows, columns)
 
     def _run(
         self, out: Tensor, x: Tensor, linear: Linear, norm: Tensor | None, *, gated: bool = False

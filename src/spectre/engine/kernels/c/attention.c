@@ -1,11 +1,11 @@
-// Paged attention. Each vector lane is one query head of one token, and pages are taken in
+// Paged attention. Each lane of a score is one query head of one token, and pages are taken in
 // order, so a query's result does not depend on the drafts or chunks beside it.
 #include <string.h>
 
 #include "threads.h"
 #include "vectors.h"
 
-enum { PAGE = 16, MAX_HEAD = 256, SPAN = 8 };
+enum { PAGE = 16 };
 
 // The arrays are those of `Batch`.
 typedef struct {
@@ -68,12 +68,12 @@ static void attend(const void *job, long item) {
     const Step *step = layer->step;
     bf16 *out = layer->out, *qkv = layer->qkv, *cache = layer->cache;
     long window = layer->window, tile = item % step->tiles, kv_head = item / step->tiles;
-    long size = step->head, group = step->heads / step->kv_heads;
+    long size = step->head, width = size / LANES, group = step->heads / step->kv_heads;
     long first = step->tile_first[tile], count = step->tile_size[tile];
     long length = step->slot[first + count - 1] + 1, seen_by_all = window ? 0 : length;
-    pairs queries[MAX_HEAD / 2];
-    floats mixed[MAX_HEAD], peak = splat(-1e30f), total = splat(0);
-    memset(queries, 0, size / 2 * sizeof *queries), memset(mixed, 0, size * sizeof *mixed);
+    pairs queries[size / 2];
+    floats mixed[LANES][width], peak = splat(-1e30f), total = splat(0);
+    memset(queries, 0, sizeof queries), memset(mixed, 0, sizeof mixed);
     for (long lane = 0; lane < count * group; lane++) {
         long token = first + lane / group, head = kv_head * group + lane % group;
         const bf16 *query = qkv + (token * (step->heads + 2 * step->kv_heads) + head) * size;
@@ -84,11 +84,16 @@ static void attend(const void *job, long item) {
 
     for (long start = 0; start < length; start += PAGE) {
         // Copied, because a page's rows are so far apart that they would share a cache set.
-        operand keys[PAGE][MAX_HEAD];
-        floats values[PAGE][MAX_HEAD / LANES];
+        operand keys[PAGE][size];
+        floats values[PAGE][width];
         for (long row = 0; row < PAGE; row++) {
             long slot = start + row < length ? start + row : length - 1;
             const bf16 *key = stored(step, cache, first, slot) + kv_head * size;
+            const bf16 *next = stored(step, cache, first, slot + PAGE < length ? slot + PAGE : slot);
+            for (long at = kv_head * size; at < (kv_head + 1) * size; at += LINE) {
+                __builtin_prefetch(next + at, 0, 2);
+                __builtin_prefetch(next + step->kv_heads * size + at, 0, 2);
+            }
             for (long at = 0; at < size; at += LANES) {
                 store_operands(keys[row] + at, load(key + at));
                 values[row][at / LANES] = load(key + step->kv_heads * size + at);
@@ -118,26 +123,22 @@ static void attend(const void *job, long item) {
         peak = new_peak, total *= fade;
 #pragma GCC unroll 16
         for (int row = 0; row < PAGE; row++) total += scores[row] = power_of_two(scores[row] - peak);
-        for (long at = 0; at < size; at += SPAN) {
-            floats sums[SPAN];
-#pragma GCC unroll 8
-            for (int each = 0; each < SPAN; each++) sums[each] = mixed[at + each] * fade;
-            for (int row = 0; row < PAGE; row++)
-#pragma GCC unroll 8
-                for (int each = 0; each < SPAN; each++)
-                    sums[each] += scores[row] * ((const float *)values[row])[at + each];
-#pragma GCC unroll 8
-            for (int each = 0; each < SPAN; each++) mixed[at + each] = sums[each];
-        }
+        for (long lane = 0; lane < count * group; lane++)
+            for (long at = 0; at < width; at += 2) {
+                floats left = mixed[lane][at] * fade[lane], right = mixed[lane][at + 1] * fade[lane];
+#pragma GCC unroll 16
+                for (int row = 0; row < PAGE; row++) {
+                    left += values[row][at] * scores[row][lane];
+                    right += values[row][at + 1] * scores[row][lane];
+                }
+                mixed[lane][at] = left, mixed[lane][at + 1] = right;
+            }
     }
 
     for (long lane = 0; lane < count * group; lane++) {
         long token = first + lane / group, head = kv_head * group + lane % group;
-        for (long at = 0; at < size; at += LANES) {
-            floats part = splat(0);
-            for (int each = 0; each < LANES; each++) part[each] = mixed[at + each][lane];
-            store(out + (token * step->heads + head) * size + at, part / total[lane]);
-        }
+        bf16 *to = out + (token * step->heads + head) * size;
+        for (long at = 0; at < width; at++) store(to + at * LANES, mixed[lane][at] / total[lane]);
     }
 }
 

@@ -6,7 +6,7 @@
 #include "vectors.h"
 
 enum { COLUMNS = 2 * LANES, BLOCK = 48 / ROWS * ROWS };  // of a panel, and rows of a block
-enum { STRETCH = 256, PREFETCH = 2048, PADDING = 32, LINE = 32 };  // in values
+enum { STRETCH = 256, PREFETCH = 2048, PADDING = 32 };  // in values
 
 const int lanes = LANES;
 

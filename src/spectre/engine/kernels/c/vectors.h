@@ -8,6 +8,7 @@
 #include <stdint.h>
 
 typedef uint16_t bf16;
+enum { LINE = 32 };  // values in a cache line
 
 #ifdef __AVX512BF16__
 #include "avx512.h"
