@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
+
+# Modules are compiled as they are first imported. Without a cache, each server would do it again.
+unexport PYTHONDONTWRITEBYTECODE
 
 ENGINES ?= vllm sglang llama
 ONLY ?=
@@ -11,7 +14,7 @@ demo: .venv/installed
 	$(BIN)/spectre demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 engines: .venv/installed-dev
 	$(BIN)/python tests/support/engines/build.py $(ENGINES)

@@ -2,6 +2,8 @@
 
 import json
 import statistics
+import time
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,12 +18,10 @@ def read_jsonl(path: Path) -> list[dict[str, Any]]:
 
 
 def first_prompts(path: Path, categories: Iterable[str], each: int) -> list[str]:
+    """The categories take turns."""
     rows = read_jsonl(path)
-    return [
-        row["prompt"]
-        for category in categories
-        for row in [row for row in rows if row["category"] == category][:each]
-    ]
+    own = [[row["prompt"] for row in rows if row["category"] == name] for name in categories]
+    return [prompts[at] for at in range(each) for prompts in own if at < len(prompts)]
 
 
 def spread(values: Iterable[float], digits: int = 2) -> str:
@@ -34,3 +34,22 @@ def spread(values: Iterable[float], digits: int = 2) -> str:
 def save(path: Path | None, results: Any) -> None:
     if path:
         path.write_text(json.dumps({"version": 1, "results": results}))
+
+
+class Meter:
+    """Adds up the thread's CPU time in the methods that it wraps."""
+
+    def __init__(self) -> None:
+        self.seconds: Counter[str] = Counter()
+
+    def count(self, owner: object, name: str, sign: int = 1, part: str = "all") -> None:
+        inner = getattr(owner, name)
+
+        def timed(*args: object, **kwargs: object) -> object:
+            began = time.thread_time()
+            try:
+                return inner(*args, **kwargs)
+            finally:
+                self.seconds[part] += sign * (time.thread_time() - began)
+
+        setattr(owner, name, timed)

@@ -1,13 +1,16 @@
 """Real: output tokens over wall time, through HTTP, for each policy against plain decoding."""
 
 import argparse
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.common import DRAFTER, TARGET, first_prompts, save, spread
+from benchmarks.handicaps import delayed, save_useless
 from benchmarks.servers import Server, free_port
+from spectre.bench.pair import parse_policy
 
 COUNTERS = ("spec_decode_num_accepted_tokens_total", "request_rounds_total")
 
@@ -29,11 +32,32 @@ def measure(server: Server, prompts: list[str], options: dict[str, object]) -> d
     }
 
 
+def start_pair(args: argparse.Namespace, stack: ExitStack) -> Server:
+    drafter, port = args.drafter, free_port()
+    if args.useless:
+        drafter = save_useless(drafter, stack.enter_context(tempfile.TemporaryDirectory()))
+    # Every repeat pays for its prefill, as a prompt that is seen once does.
+    cold = "--no-enable-prefix-caching"
+    stack.enter_context(Server(drafter, "--lend", f"tcp://127.0.0.1:{port}", cold)).ready()
+    if args.round_trip_ms:
+        port = stack.enter_context(delayed(port, args.round_trip_ms / 2000))
+    target = Server(args.target, "--drafter", f"tcp://127.0.0.1:{port}", cold)
+    return stack.enter_context(target).connected()
+
+
+def set_policy(server: Server, text: str) -> None:
+    name, depth = parse_policy(text)
+    body = {"policy": name, "num_speculative_tokens": depth}
+    server.http.put("/policy", json=body).raise_for_status()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path, help="JSONL with `category` and `prompt`")
     parser.add_argument("--target", default=TARGET)
     parser.add_argument("--drafter", default=DRAFTER)
+    parser.add_argument("--useless", action="store_true", help="shuffle the drafter's vocabulary")
+    parser.add_argument("--round-trip-ms", type=float, default=0)
     parser.add_argument("--policies", nargs="+", default=["auto"])
     parser.add_argument("--once", nargs="*", default=[], help="policies for the first repeat only")
     parser.add_argument(
@@ -47,33 +71,25 @@ def main() -> None:
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
 
-    prompts, link = (
-        first_prompts(args.prompts, args.categories, args.each),
-        f"tcp://127.0.0.1:{free_port()}",
-    )
+    prompts = first_prompts(args.prompts, args.categories, args.each)
     results: dict[str, list[list[dict]]] = {
         policy: [] for policy in ["off", *args.policies, *args.once]
     }
     with ExitStack() as stack:
-        # Every repeat pays for its prefill, as a prompt that is seen once does.
-        cold = "--no-enable-prefix-caching"
-        stack.enter_context(Server(args.drafter, "--lend", link, cold)).ready()
-        servers = {}
-        for policy in results:  # one at a time: warming up measures the cost curve
-            server = Server(args.target, "--drafter", link, "--policy", policy, cold)
-            servers[policy] = stack.enter_context(server).connected(int(policy != "off"))
-            server.chat("Say hello.", max_tokens=8)
+        server = start_pair(args, stack)
+        for policy in results:
+            set_policy(server, policy)
+            server.chat("Count to twenty.", max_tokens=24)
         for repeat in range(args.repeats):
             options = {"max_tokens": args.max_tokens, "temperature": args.temperature}
             options |= {"top_p": 0.95, "seed": repeat}
-            if repeat == 1:
-                for policy in args.once:
-                    servers.pop(policy).kill()
-            for policy in servers:
+            policies = [policy for policy in results if not (repeat and policy in args.once)]
+            for policy in policies:
                 results[policy].append([])
-            # The servers take turns prompt by prompt, and sleep in between.
-            for at in range(0, len(prompts), args.concurrency):
-                for policy, server in servers.items():
+            # The policies take turns batch by batch, because the machine's speed drifts.
+            for at in range(0, len(prompts) - args.concurrency + 1, args.concurrency):
+                for policy in policies:
+                    set_policy(server, policy)
                     batch = prompts[at : at + args.concurrency]
                     results[policy][-1].append(measure(server, batch, options))
             save(args.out, results)

@@ -41,6 +41,8 @@ class Streamed(NamedTuple):
 class Server:
     """Starts at once; `ready` waits for it. As a context, it stops what it started."""
 
+    prefix = "spectre"  # of its metrics
+
     def __init__(self, model: str, *flags: object, env: dict[str, str] | None = None) -> None:
         self.model, port = model, free_port()
         self.url = f"http://127.0.0.1:{port}"
@@ -105,13 +107,14 @@ class Server:
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children()]
 
-    def metric(self, name: str, **labels: str) -> float:
+    def metric(self, name: str, prefix: str | None = None, **labels: str) -> float:
         """The sum of the samples that have these labels."""
+        name = f"{prefix or self.prefix}:{name}"
         return sum(
             sample.value
             for family in text_string_to_metric_families(self.http.get("/metrics").text)
             for sample in family.samples
-            if sample.name.partition(":")[2] == name and labels.items() <= sample.labels.items()
+            if sample.name == name and labels.items() <= sample.labels.items()
         )
 
     def chat(

@@ -5,43 +5,24 @@
 vLLM's loop and scheduler, the link and the drafter's process are real. The target's forward pass is
 paced, because Triton's interpreter would take seconds for it: it sleeps, and commits a small random
 model's greedy answers. Counted: the adapter, the core, the link and the worker's copy of the
-drafts. Not counted: vLLM's own code, and the wait for the drafter.
+drafts. Not counted: vLLM's own code, and the wait for the drafter. On a GPU, what is not "between
+steps" runs while the step does.
 """
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import save, spread
+from benchmarks.common import Meter, save, spread
 from benchmarks.servers import Server, free_port, wait_until
 from benchmarks.stock import ENVIRONMENTS
-from spectre.core.borrower import Borrower
 from spectre.core.sessions import first_difference
 from spectre.settings import Settings
 
 PROMPT, WARM_ROUNDS = 32, 20
-
-
-class Meter:
-    def __init__(self) -> None:
-        self.seconds: Counter[str] = Counter()
-
-    def count(self, owner: type, name: str, sign: int = 1, part: str = "all") -> None:
-        inner = getattr(owner, name)
-
-        def timed(*args: object, **kwargs: object) -> object:
-            began = time.thread_time()
-            try:
-                return inner(*args, **kwargs)
-            finally:
-                self.seconds[part] += sign * (time.thread_time() - began)
-
-        setattr(owner, name, timed)
 
 
 def install_meter() -> Meter:
@@ -54,8 +35,7 @@ def install_meter() -> Meter:
         meter.count(Scheduler, name)
         meter.count(StockScheduler, name, -1)
     meter.count(Worker, "_place")
-    for name in ("tick", "receive", "wait", "drafts", "launched", "commit"):
-        meter.count(Borrower, name, part="core")
+    meter.count(Scheduler, "_tell_drafters", part="beside")
     return meter
 
 
@@ -107,16 +87,15 @@ def measure(
         engine.add_request(str(index), {"prompt_token_ids": text[:PROMPT]}, sampling)
     for _ in range(WARM_ROUNDS):
         engine.step()
-    stats, times, core = speculation.stats, [], []
+    stats, rounds = speculation.stats, []
     before = stats.draft_tokens, time.clock_gettime(clock), time.monotonic()
     for _ in range(args.rounds):
         meter.seconds.clear()
         engine.step()
-        times.append(1000 * meter.seconds["all"])
-        core.append(1000 * meter.seconds["core"])
+        rounds.append(meter.seconds.copy())
     result = {
-        "ms": times,
-        "core_ms": core,
+        "ms": [1000 * each["all"] for each in rounds],
+        "between_ms": [1000 * (each["all"] - each["beside"]) for each in rounds],
         "drafts_a_round": (stats.draft_tokens - before[0]) / args.rounds,
         "thread_share": (time.clock_gettime(clock) - before[1]) / (time.monotonic() - before[2]),
     }
@@ -155,7 +134,7 @@ def main() -> None:
         raise SystemExit("No drafts were verified, so the time says nothing: raise --step-ms")
     print(
         f"{args.policy}: {spread(result['ms'], 3)} ms a round, "
-        f"{statistics.median(result['core_ms']):.3f} of it in the core, "
+        f"{spread(result['between_ms'], 3)} of it between steps, "
         f"with {result['drafts_a_round']:.0f} drafts; "
         f"the metrics thread takes {result['thread_share']:.2%} of a core"
     )

@@ -6,7 +6,9 @@ from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
-torch.set_num_threads(1)  # tiny models run faster so, and servers need the other cores
+# Tiny models run faster so, and other tests and servers need the other cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 from tests.support import models  # noqa: E402
 

@@ -6,9 +6,7 @@ import itertools
 import os
 import pickle
 import signal
-import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections import deque
@@ -19,6 +17,7 @@ import zmq
 import zmq.asyncio
 
 from spectre.checkpoint import Checkpoint
+from spectre.child import Child, spawned
 from spectre.commands import Abort, Command, Event, Failed, Output, Ready, Report, Stats, Submit
 from spectre.core.journal import Round
 from spectre.errors import LESS_MEMORY, SetupError
@@ -26,19 +25,6 @@ from spectre.settings import Settings
 
 KEPT_ROUNDS = 4096
 STOPPED = "The engine has stopped"
-# Not multiprocessing, which would run the user's script again in the child. Ctrl-C and a service
-# manager's SIGTERM reach the whole process group, and the parent decides when the engine stops.
-_BOOT = """
-import pickle, signal, sys
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
-try:
-    sys.path[:], arguments = pickle.load(sys.stdin.buffer)
-except (EOFError, pickle.UnpicklingError):
-    sys.exit()
-from spectre.engine.process import main
-main(arguments)
-"""
 
 
 class EngineDiedError(RuntimeError):
@@ -160,15 +146,6 @@ class EngineClient:
             stream.queue.put_nowait(reason)
 
 
-def _environment(settings: Settings) -> dict[str, str]:
-    """The child reads these as it imports torch."""
-    defaults = {"THP_MEM_ALLOC_ENABLE": "1"}
-    if settings.lend or (settings.drafter and settings.borrows):
-        # torch's idle threads spin for milliseconds, on cores that the other side may need.
-        defaults["GOMP_SPINCOUNT"] = "6000"
-    return defaults | dict(os.environ)
-
-
 def _socket_folder() -> tempfile.TemporaryDirectory[str]:
     fits = len(os.fsencode(tempfile.gettempdir())) < 80  # a socket's path has 107 bytes at most
     return tempfile.TemporaryDirectory(prefix="spectre-", dir=None if fits else "/tmp")
@@ -184,9 +161,12 @@ def _last_words(process: subprocess.Popen[bytes], starting: bool) -> str:
 
 @contextlib.asynccontextmanager
 async def start_engine(
-    settings: Settings, checkpoint: Checkpoint, draft: Checkpoint | None = None
+    settings: Settings,
+    checkpoint: Checkpoint,
+    draft: Checkpoint | None = None,
+    child: Child | None = None,
 ) -> AsyncIterator[EngineClient]:
-    """Yields once the engine is ready, and stops its process afterwards."""
+    """Yields once the engine is ready. With no `child`, it starts one and stops it afterwards."""
     loop = asyncio.get_running_loop()
     with contextlib.ExitStack() as stack:
         path = f"ipc://{stack.enter_context(folder := _socket_folder())}/engine"
@@ -195,13 +175,7 @@ async def start_engine(
         pair.sndhwm = pair.rcvhwm = pair.linger = 0
         pair.bind(path)
         client = EngineClient(pair)
-        # Each process learns of the other's death when its end of this closes.
-        ours, theirs = map(stack.enter_context, socket.socketpair())
-        command = [sys.executable, "-P", "-c", _BOOT]
-        process = subprocess.Popen(command, stdin=theirs.fileno(), env=_environment(settings))
-        theirs.close()
-        stack.callback(process.wait)
-        stack.callback(process.kill)  # it holds nothing that needs saving
+        process, ours = child or stack.enter_context(spawned(settings))
 
         async def watch() -> None:
             with contextlib.suppress(ConnectionError):
@@ -211,7 +185,7 @@ async def start_engine(
             client.mourn(_last_words(process, starting=not client.ready.done()))
 
         ours.setblocking(False)
-        boot = pickle.dumps((sys.path, pickle.dumps((settings, checkpoint, draft, path))))
+        boot = pickle.dumps(pickle.dumps((settings, checkpoint, draft, path)))
         tasks = [asyncio.create_task(watch()), asyncio.create_task(client.listen())]
         try:
             await client.ready

@@ -40,9 +40,9 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     model = save(taught_model(), folder, tokenizer_for("qwen"))
     (config := folder / "spectre.yaml").write_text(CONFIG)
-    env = {"SPECTRE_API_KEY": "new-key,old-key", "OMP_NUM_THREADS": "1"}
+    env = {"SPECTRE_API_KEY": "new-key,old-key"}
     with Server(model, "--config", config, "--draft-model", model, env=env) as server:
-        server.model = NAME
+        server.model, server.prefix = NAME, "vllm"
         yield server.connected()
         assert "Traceback" not in server.log
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import re
 import subprocess
 import sys
@@ -21,7 +20,6 @@ from spectre.cli import app
 from spectre.errors import SetupError
 from tests.support.models import blurred, random_model, save
 
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 HOSTILE = "<img src=x onerror=alert(1)>[bold]$x$"
 
 
@@ -33,7 +31,7 @@ def folders(tmp_path_factory):
 
 def bench(out, *arguments):
     command = [sys.executable, "-m", "spectre", "bench", "--out", out, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | ONE_THREAD)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert "Traceback" not in done.stderr, done.stderr
     saved = out / "results.json"
     return done, json.loads(saved.read_text()) if saved.exists() else None
@@ -73,9 +71,7 @@ def test_a_pair_is_started_compared_in_turns_and_stopped(folders, tmp_path):
 def test_any_url_takes_each_kind_of_load_and_failures_are_counted(folders, tmp_path):
     trace = tmp_path / "trace.csv"
     trace.write_text("Timestamp,Request tokens,Response tokens\n100,30,7\n103,9000,5\n101,40,9\n")
-    with Server(
-        folders[0], "--draft-model", folders[1], env=ONE_THREAD | {"SPECTRE_API_KEY": "k"}
-    ) as server:
+    with Server(folders[0], "--draft-model", folders[1], env={"SPECTRE_API_KEY": "k"}) as server:
         url = server.connected().url
         done, results = bench(tmp_path, url)
         assert (done.returncode, results) == (1, None)

@@ -87,6 +87,7 @@ def test_a_prompt_is_made_to_a_traces_length():
         ("a.txt", "one".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b"', "line 2 is not JSON"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"body": "b"}', "line 3: it has no prompt.*'body'"),
+        ("a.jsonl", '{"prompt": null}', "line 1: it has no prompt.*only null"),
         ("a.jsonl", '{"text": "a", "question": "b"}', "both 'text' and 'question'"),
         ("a.jsonl", '{"prompt": 7}', "not text"),
         ("a.jsonl", '{"prompt": "a", "max_tokens": -1}', "runs from 0"),

@@ -17,7 +17,6 @@ from benchmarks.servers import Server, free_port, wait_until
 from tests.support.models import blurred, random_model, save
 
 LONG = {"max_tokens": 4000, "ignore_eos": True}
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +45,7 @@ def test_freezing_killing_and_restarting_the_drafter_change_no_text(folders, tmp
     link, options = f"tcp://127.0.0.1:{free_port()}", {"max_tokens": 1500, "ignore_eos": True}
     borrow = ["--drafter", link, "--policy", "hybrid", "--link-key", tmp_path / "target.key"]
     lend = ["--lend", link, "--link-key", tmp_path / "drafter.key"]
-    with Server(folders[0], *borrow, env=ONE_THREAD) as target:
+    with Server(folders[0], *borrow) as target:
         expected = target.ready().chat("Hello", **options).text  # with no drafter up
         engine = engine_of(target)
 
@@ -73,7 +72,7 @@ def test_freezing_killing_and_restarting_the_drafter_change_no_text(folders, tmp
             drafter.start()
             drafter.ready()
 
-        with Server(folders[1], *lend, env=ONE_THREAD) as drafter:
+        with Server(folders[1], *lend) as drafter:
             for fault, cure in [
                 (lambda: drafter.signal(signal.SIGSTOP), lambda: drafter.signal(signal.SIGCONT)),
                 (drafter.kill, drafter.start),

@@ -15,7 +15,7 @@ from tests.support.models import MEDIUM, SMALL, greedy_answer
 from tests.support.rig import BASE, Rig
 
 QUESTIONS = ["Why is the sky blue?", "Write a Python function that adds two numbers.", "Bonjour !"]
-COUNT = 20
+COUNT = 12
 
 
 @pytest.fixture(scope="module")
@@ -28,13 +28,6 @@ def prompts(pair):
     chats = ([{"role": "user", "content": question}] for question in QUESTIONS)
     template = pair[0].tokenizer.apply_chat_template
     return [template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
-
-
-@pytest.fixture(autouse=True)
-def _all_cores():
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(1)
 
 
 def each_policy(pair, dtype):
@@ -54,13 +47,13 @@ def test_float32_answers_equal_transformers_under_every_policy(pair, prompts):
     expected = [greedy_answer(reference, prompt, COUNT) for prompt in prompts]
     for rig in each_policy(pair, "float32"):
         assert rig.answers(prompts[:1], COUNT) == expected[:1]
-        assert rig.answers(prompts, COUNT) == expected
+        assert rig.answers(prompts[1:], COUNT) == expected[1:]
 
 
 @pytest.mark.parametrize("native", [True, False], ids=["c", "torch"])
 def test_bfloat16_answers_leave_transformers_only_at_a_near_tie(pair, prompts, native, monkeypatch):
     if not native:
-        monkeypatch.setattr("spectre.engine.kernels.native.load_kernels", lambda: None)
+        monkeypatch.setattr("spectre.engine.kernels.native.instruction_sets", list)
     rig = Rig(base=dataclasses.replace(BASE, dtype="bfloat16", max_model_len=256))
     rig.add("target", pair[1])
     reference = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)

@@ -14,7 +14,6 @@ from benchmarks.servers import Server, free_port, wait_until
 from spectre.core.sessions import first_difference
 from spectre.integrations.speculation import Speculation
 from spectre.settings import Settings
-from tests.support.engines.servers import ONE_THREAD
 from tests.support.models import VOCAB, blurred, byte_tokenizer, random_prompt, save
 
 PROMPT, LIMIT = 12, 60
@@ -30,7 +29,7 @@ class Request:
 def lender(model, tmp_path_factory):
     link = f"tcp://127.0.0.1:{free_port()}"
     folder = save(blurred(model, 0.02), tmp_path_factory.mktemp("drafter"))
-    with Server(folder, "--lend", link, env=ONE_THREAD) as server:
+    with Server(folder, "--lend", link) as server:
         server.link = link
         yield server.ready()
 

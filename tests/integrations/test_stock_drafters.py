@@ -9,7 +9,6 @@ from spectre.core.messages import Ask
 from tests.support.engines.gguf_file import write_gguf
 from tests.support.engines.peer import opening, peer_of
 from tests.support.engines.servers import (
-    ONE_THREAD,
     PROMPTS,
     bridge,
     llama_server,
@@ -74,7 +73,7 @@ def test_our_target_drafts_through_the_bridge(server):
     flags += "--dtype", "float32", "--max-model-len", 256, "--kv-cache-memory-bytes", 1 << 26
     with (
         bridge(server.url, SMALL) as lent,
-        Server(MEDIUM, "--drafter", lent.link, *flags, env=ONE_THREAD) as target,
+        Server(MEDIUM, "--drafter", lent.link, *flags) as target,
     ):
         lent.kill()
         expected = text_of(stream(target.ready(), PROMPTS[0]))

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.servers import Server, free_port, wait_until
 from spectre.link.keys import make_keys
-from tests.support.engines.servers import ONE_THREAD, PROMPTS, answers, stock, stream, text_of
+from tests.support.engines.servers import PROMPTS, answers, stock, stream, text_of
 from tests.support.models import MEDIUM, SMALL
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
@@ -28,7 +28,7 @@ def lender(tmp_path_factory):
     keys, link = tmp_path_factory.mktemp("keys"), f"tcp://127.0.0.1:{free_port()}"
     make_keys(keys, ["target"])
     lend = "--lend", link, "--link-key", keys / "drafter.key"
-    with Server(MEDIUM, *lend, *SMALL_CACHE, env=ONE_THREAD) as server:
+    with Server(MEDIUM, *lend, *SMALL_CACHE) as server:
         # The second drafter is never there. A miss on a busy machine must not drop the first.
         server.borrow = [
             *("--drafter", link, "--drafter", f"tcp://127.0.0.1:{free_port()}"),
@@ -50,7 +50,7 @@ def plain_answers(engine, ranks):
 def our_length(lender):
     flags = *lender.borrow, "--policy", "ordinary", "--dtype", "float32", *SMALL_CACHE
     lender.ready()
-    with Server(SMALL, *flags, env=ONE_THREAD) as target:
+    with Server(SMALL, *flags) as target:
         answers(target.connected())
         return accepted_length(target)
 

@@ -14,6 +14,7 @@ import uvicorn
 from spectre.api.app import make_app
 from spectre.api.prompts import model_defaults
 from spectre.checkpoint import Checkpoint
+from spectre.child import Child
 from spectre.client import EngineClient, start_engine
 from spectre.errors import SetupError
 from spectre.settings import Settings
@@ -90,14 +91,18 @@ class _Server(uvicorn.Server):
 
 
 async def serve(
-    settings: Settings, listener: socket.socket, checkpoint: Checkpoint, draft: Checkpoint | None
+    settings: Settings,
+    listener: socket.socket,
+    checkpoint: Checkpoint,
+    draft: Checkpoint | None,
+    child: Child | None = None,
 ) -> bool:
     """Returns whether it was asked to stop, and did not lose its engine."""
     if defaults := model_defaults(settings, checkpoint):
         log.info("Requests take the model's defaults", extra={"fields": defaults})
     # As for Ctrl-C, so that the engine's process is always stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    async with start_engine(settings, checkpoint, draft) as engine:
+    async with start_engine(settings, checkpoint, draft, child) as engine:
         config = uvicorn.Config(
             make_app(settings, checkpoint, engine),
             log_config=None,

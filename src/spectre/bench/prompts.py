@@ -120,14 +120,15 @@ def _prompt(record: Any) -> Prompt | None:
         return Prompt([_user(record.strip())]) if record.strip() else None
     if not isinstance(record, dict):
         raise ValueError("it is neither text nor an object")
-    fields = tables.known_fields({key: value for key, value in record.items() if value is not None})
+    record = {key: value for key, value in record.items() if value is not None}
+    fields = tables.known_fields(record)
     length, most = (_count(fields, name) for name in ("prompt_tokens", "output_tokens"))
     at = tables.seconds(fields["time"]) if "time" in fields else None
     messages = _messages(fields)
     if messages is None and length is None:
         raise ValueError(
             "it has no prompt, messages, conversations, turns or count of request tokens, only "
-            + (ascii(list(record))[1:-1][:200] or "nothing")
+            + (ascii(list(record))[1:-1][:200] or "null or nothing")
         )
     if most == 0 or not (messages or length):
         return None

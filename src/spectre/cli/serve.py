@@ -5,6 +5,7 @@ import os
 
 import typer
 
+from spectre.child import spawned
 from spectre.cli.flags import with_settings
 from spectre.errors import SetupError
 from spectre.logs import configure_logging
@@ -17,10 +18,6 @@ def serve(settings: Settings, engine_flags: list[str]) -> None:
     configure_logging(settings.log_level, settings.log_format)
     if settings.log_format == "json":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    import uvloop
-
-    from spectre.api import server
-    from spectre.checkpoint import open_models
     from spectre.link import address, keys
 
     # A mistake in a flag should not have to wait for a download.
@@ -35,7 +32,13 @@ def serve(settings: Settings, engine_flags: list[str]) -> None:
         return
     if engine_flags:
         raise SetupError(f"Unexpected {engine_flags[0]!r}: only vLLM and SGLang take more flags")
-    with server.bind(settings) as listener, contextlib.suppress(KeyboardInterrupt):
-        checkpoint, draft = open_models(settings)
-        if not uvloop.run(server.serve(settings, listener, checkpoint, draft)):
-            raise typer.Exit(1)
+    with contextlib.suppress(KeyboardInterrupt), spawned(settings) as child:
+        import uvloop
+
+        from spectre.api import server
+        from spectre.checkpoint import open_models
+
+        with server.bind(settings) as listener:
+            checkpoint, draft = open_models(settings)
+            if not uvloop.run(server.serve(settings, listener, checkpoint, draft, child)):
+                raise typer.Exit(1)

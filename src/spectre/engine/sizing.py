@@ -54,7 +54,8 @@ def _step_bytes(model: Model, tokens: int, lanes: int, window: int) -> int:
     size = model.size
     widest = 3 * size.inner + 2 * (size.heads + size.kv_heads) * size.head + 3 * size.hidden
     logits = 8 * size.vocab  # as computed, again in float32 for a bias, and a grammar's mask
-    return tokens * (2 * widest * model.dtype.itemsize + logits) + 5 * lanes * window + GIB // 2
+    tables = 13 * lanes * window  # tokens and pages, and the penalties' tokens as they are regrown
+    return tokens * (2 * widest * model.dtype.itemsize + logits) + tables + GIB // 2
 
 
 def _free_memory(settings: Settings, device: torch.device, needed: int) -> int:

@@ -5,12 +5,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from huggingface_hub import snapshot_download
-from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.servers import Server, free_port
 from benchmarks.stock import ENVIRONMENTS, ROOT, program
 
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 PROMPTS = (
     "The sky is blue because",
     "def is_prime(n):\n",
@@ -35,19 +33,13 @@ class Process(Server):
 
     def __init__(self, model, command, env=None):
         self._own_command = list(map(str, command))
-        super().__init__(model, env=ONE_THREAD | (env or {}))
+        super().__init__(model, env=env)
 
     def start(self):
         at = (self._own_command + ["--"]).index("--")  # noqa: RUF005
         port = ["--port", self.url.rpartition(":")[2]]
         self._command = self._own_command[:at] + port + self._own_command[at:]
         super().start()
-
-    def metric(self, name, prefix="spectre", **labels):
-        """An engine has metrics of the same names as Spectre's."""
-        page = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = (s for family in page for s in family.samples if s.name == f"{prefix}:{name}")
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 def stock(engine, model, *flags, ranks=1, engine_flags=(), env=None):

@@ -1,0 +1,51 @@
+"""Ways to make a real drafter not worth having."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from benchmarks.servers import free_port
+
+
+def save_useless(model: str, folder: str) -> str:
+    """The same model with its vocabulary shuffled: as sure of itself, and never right."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    weights = AutoModelForCausalLM.from_pretrained(model)
+    table = weights.get_output_embeddings().weight.data
+    table.copy_(table[torch.randperm(len(table), generator=torch.Generator().manual_seed(0))])
+    weights.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    return folder
+
+
+async def _carry(source: asyncio.StreamReader, sink: asyncio.StreamWriter, seconds: float) -> None:
+    loop = asyncio.get_running_loop()
+    with contextlib.suppress(ConnectionError):
+        while data := await source.read(1 << 16):
+            loop.call_later(seconds, sink.write, data)
+    loop.call_later(seconds, sink.close)
+
+
+@contextlib.contextmanager
+def delayed(port: int, seconds: float) -> Iterator[int]:
+    """Another loopback port that leads to this one, `seconds` later in each direction."""
+    own, stop = free_port(), threading.Event()
+
+    async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        back, onward = await asyncio.open_connection("127.0.0.1", port)
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.gather(_carry(reader, onward, seconds), _carry(back, writer, seconds))
+
+    async def serve() -> None:
+        async with await asyncio.start_server(join, "127.0.0.1", own):
+            await asyncio.to_thread(stop.wait)
+
+    thread = threading.Thread(target=asyncio.run, args=(serve(),), daemon=True)
+    thread.start()
+    try:
+        yield own
+    finally:
+        stop.set()

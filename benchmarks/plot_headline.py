@@ -1,0 +1,53 @@
+"""Draws the README's plot from the tables of docs/performance.md, where its figures stand."""
+
+import argparse
+import re
+from itertools import dropwhile, takewhile
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+COLOURS = ["#1f5fbf", "#e08a1e", "#8a8a8a", "#c4c4c4"]
+
+
+def columns(page: str, heading: str) -> dict[str, list[str]]:
+    """The first table under a heading."""
+    lines = page.partition(f"# {heading}\n")[2].split("\n")
+    table = takewhile(str.strip, dropwhile(lambda line: not line.startswith("|"), lines))
+    rows = [[cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in table]
+    return {name: cells for name, _, *cells in zip(*rows, strict=True)}
+
+
+def bars(axes: Axes, table: dict[str, list[str]], names: list[str]) -> None:
+    across, groups = next(iter(table.items()))
+    for index, name in enumerate(names):
+        values = [float(re.split(r"[ ,]", cell)[0]) for cell in table[name]]
+        places = np.arange(len(groups)) + (index - (len(names) - 1) / 2) * 0.28
+        drawn = axes.bar(places, values, 0.26, label=name, color=COLOURS[index])
+        axes.bar_label(drawn, fmt="%.1f", fontsize=8)
+    axes.set(xticks=range(len(groups)), xticklabels=groups, xlabel=across)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("page", type=Path)
+    parser.add_argument("picture", type=Path)
+    args = parser.parse_args()
+    page, figure = args.page.read_text("utf-8"), Figure(figsize=(10, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+    bars(left, columns(page, "Policies"), ["auto", "hybrid"])
+    left.axhline(1, color="grey", linewidth=0.8, linestyle="--", zorder=0)
+    left.set_title("32B on an H200, with a remote 0.6B\n(planted target, paced drafter)")
+    left.set_ylabel("decoding speed over plain")
+    bars(right, columns(page, "Against other servers"), ["Spectre", "llama.cpp", "vLLM"])
+    right.set_title("1.7B on two CPU cores, each at its best\n(real weights)")
+    right.set_ylabel("tokens a second, prefill included")
+    figure.savefig(args.picture, dpi=110)
+
+
+if __name__ == "__main__":
+    main()
