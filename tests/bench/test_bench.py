@@ -96,6 +96,8 @@ def test_any_url_takes_each_kind_of_load_and_failures_are_counted(folders, tmp_p
     assert all(
         (r["target"]["failed"], r["target"]["output_tokens"]) == (1, 16) for r in results["runs"]
     )
+    for run in results["runs"]:  # a private drafter takes no GPU
+        assert run["benefit"] == pytest.approx(run["target"]["throughput"] / 1000)
     assert results["runs"][1]["seconds"] >= 0.3  # the last request is not sent before its time
     assert "<img" not in (tmp_path / "report.html").read_text()
 

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from spectre.core.journal import Round
 from spectre.errors import SetupError
 
+PRIVATE = "private"  # the label of a --draft-model
 POLL_SECONDS = 1.0
 MAX_ROUNDS = 200_000
 
@@ -75,7 +76,10 @@ class Server:
             raise SetupError(f"{self.url} lists no model. Give --served-model-name") from None
 
     async def metrics(self) -> Counter[str]:
-        """By name with no prefix, summed over labels. Rounds keep their mode."""
+        """By name with no prefix, summed over labels. Rounds keep their mode.
+
+        `remote_drafters` is 1 if the server knows of any.
+        """
         named: dict[str, dict[str, float]] = {}
         with contextlib.suppress(ValueError):
             text = (await self._get("/metrics") or b"").decode()
@@ -84,6 +88,8 @@ class Server:
             ):
                 prefix, _, name = sample.name.rpartition(":")
                 name += f"/{sample.labels['mode']}" if "mode" in sample.labels else ""
+                if sample.labels.get("drafter", PRIVATE) != PRIVATE:
+                    named["remote_drafters"] = {"spectre": 1}
                 totals = named.setdefault(name, {})
                 totals[prefix] = totals.get(prefix, 0) + sample.value
         # vLLM with our plugin counts some things under both prefixes.

@@ -134,8 +134,9 @@ class Benchmark:
             traffic(sender.timings, seconds),
             traffic(native.timings, seconds) if native else None,
         )
-        # Only our drafters have a GPU of their own: vLLM's runs beside its target.
-        borrowed = counted["rounds_total/ordinary"] + counted["rounds_total/parallel"] > 0
+        # Only a remote drafter has a GPU of its own.
+        drafted = counted["rounds_total/ordinary"] + counted["rounds_total/parallel"]
+        borrowed = drafted and before["remote_drafters"]
         gpus = self.prices.target_gpus + self.prices.drafter_gpus * bool(borrowed or own)
         benefit = self.prices.benefit(target.throughput, own.throughput if own else 0, gpus)
         return Run(
