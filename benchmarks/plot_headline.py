@@ -1,7 +1,6 @@
 """Draws the README's plot from the tables of docs/performance.md, where its figures stand."""
 
 import argparse
-import re
 from itertools import dropwhile, takewhile
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-COLOURS = ["#1f5fbf", "#e08a1e", "#8a8a8a", "#c4c4c4"]
+COLOURS = ["#1f5fbf", "#e08a1e", "#8a8a8a"]
 
 
 def columns(page: str, heading: str) -> dict[str, list[str]]:
@@ -23,10 +22,10 @@ def columns(page: str, heading: str) -> dict[str, list[str]]:
 def bars(axes: Axes, table: dict[str, list[str]], names: list[str]) -> None:
     across, groups = next(iter(table.items()))
     for index, name in enumerate(names):
-        values = [float(re.split(r"[ ,]", cell)[0]) for cell in table[name]]
+        figures = [cell.split()[0] for cell in table[name]]
         places = np.arange(len(groups)) + (index - (len(names) - 1) / 2) * 0.28
-        drawn = axes.bar(places, values, 0.26, label=name, color=COLOURS[index])
-        axes.bar_label(drawn, fmt="%.1f", fontsize=8)
+        drawn = axes.bar(places, list(map(float, figures)), 0.26, label=name, color=COLOURS[index])
+        axes.bar_label(drawn, figures, fontsize=8)
     axes.set(xticks=range(len(groups)), xticklabels=groups, xlabel=across)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
@@ -44,7 +43,7 @@ def main() -> None:
     left.set_title("32B on an H200, with a remote 0.6B\n(planted target, paced drafter)")
     left.set_ylabel("decoding speed over plain")
     bars(right, columns(page, "Against other servers"), ["Spectre", "llama.cpp", "vLLM"])
-    right.set_title("1.7B on two CPU cores, each at its best\n(real weights)")
+    right.set_title("1.7B with 135M on two AVX2 cores\n(real weights)")
     right.set_ylabel("tokens a second, prefill included")
     figure.savefig(args.picture, dpi=110)
 
