@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import subprocess
 import sys
@@ -31,7 +32,8 @@ def folders(tmp_path_factory):
 
 def bench(out, *arguments):
     command = [sys.executable, "-m", "spectre", "bench", "--out", out, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    plain = os.environ | {"PYTHONIOENCODING": "ascii"}  # a terminal that lacks the tables' dashes
+    done = subprocess.run(command, capture_output=True, text=True, env=plain)
     assert "Traceback" not in done.stderr, done.stderr
     saved = out / "results.json"
     return done, json.loads(saved.read_text()) if saved.exists() else None

@@ -1,5 +1,6 @@
 """The `spectre` command. Heavy imports wait inside each command, so that --help is quick."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -41,6 +42,8 @@ def _root(
 
 def main() -> None:
     configure_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # tables and answers go beyond ASCII
     try:
         app(prog_name="spectre")
     except SetupError as error:
