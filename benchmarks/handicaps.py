@@ -9,7 +9,7 @@ from benchmarks.servers import free_port
 
 
 def save_useless(model: str, folder: str) -> str:
-    """The same model with its vocabulary shuffled: as sure of itself, and never right."""
+    """The same model with its vocabulary shuffled: as sure of itself, and seldom right."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
