@@ -10,6 +10,7 @@ from spectre.core.messages import Hello, ToDrafter, Welcome, mismatch
 
 log = logging.getLogger(__name__)
 
+PRIVATE = "private"  # the name of a --draft-model, in logs and metrics
 PING_INTERVAL = 0.5
 HANDSHAKE_INTERVAL = 0.1
 SILENCE = 3.0

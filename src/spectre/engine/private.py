@@ -7,13 +7,13 @@ import logging
 from collections.abc import Sequence
 
 from spectre.core.borrower import Borrower
+from spectre.core.drafters import PRIVATE
 from spectre.core.messages import encode
 from spectre.engine.engine import Engine
 from spectre.link.sockets import Socket
 
 log = logging.getLogger(__name__)
 
-NAME = "private"
 _ADDRESS = b"owner"
 
 
@@ -26,15 +26,15 @@ class PrivateLink:
         self._drafter = drafter
         self._drafting = drafter.drafting
         self._failed = False
-        borrower.roster.add_drafter(NAME)
+        borrower.roster.add_drafter(PRIVATE)
 
     def receive(self, now: float) -> None:
         for _, message in self._drafting.lender.take_messages(now):
             if not self._failed:
-                self._borrower.receive(NAME, encode(message), now)
+                self._borrower.receive(PRIVATE, encode(message), now)
 
     def send(self, now: float) -> None:
-        for message in () if self._failed else self._borrower.roster.take_messages(NAME):
+        for message in () if self._failed else self._borrower.roster.take_messages(PRIVATE):
             self._drafting.lender.receive(_ADDRESS, "", encode(message), now)
 
     def work(self, waiting: bool) -> bool:
@@ -55,7 +55,7 @@ class PrivateLink:
         except Exception:
             log.exception("The private drafter failed; serving goes on without it")
             self._failed = True
-            self._borrower.roster.remove_drafter(NAME)
+            self._borrower.roster.remove_drafter(PRIVATE)
         return self._drafting.lender.has_messages
 
     def close(self) -> None:
