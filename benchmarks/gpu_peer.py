@@ -86,7 +86,7 @@ def main() -> None:
 
     batching = ContinuousBatchingConfig(
         use_cuda_graph=DEVICE == "cuda", allow_block_sharing=False, max_batch_tokens=2048,
-        num_blocks=4 * work.batch, block_size=256,
+        num_blocks=4 * work.batch, page_size=256,
     )  # fmt: skip
     with model.continuous_batching_context_manager(
         generation_config=settings, continuous_batching_config=batching

@@ -8,6 +8,7 @@ import torch
 
 from spectre.core.messages import Sampling
 from spectre.engine.build import load_runners
+from spectre.engine.graphs import cuda_recorder
 from spectre.engine.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
 from tests.support.models import (
@@ -58,7 +59,7 @@ def test_a_relay_of_fused_kernels_matches_the_library_products():
     )
     runners = [load_runners(settings, checkpoint_of(model))[0] for _ in range(2)]
     runners[1].model.ops.fused_tokens = 0
-    runners[0].capture()
+    runners[0].capture(cuda_recorder())
     for batch in (1, 3, 8, 16):
         results = []
         for runner in [runners[0]] * 10 + [runners[1]]:

@@ -39,8 +39,7 @@ def make_step(spans, ops, padding=0, samplings=None):
     tokens = sum(row.size for row in rows) + padding
     shape = batches.Shape(tokens, ops.tile(tokens, batches.Rows.of(rows, tokens - padding)))
     described, picks = batches.describe(rows, shape, tables.padding_lane, ops.workers)
-    places, values = tables.changes(rows)
-    tables.all.view(-1)[places] = torch.tensor(values, dtype=torch.int32, device=DEVICE)
+    tables.apply(tables.changes(rows))
     batch = batches.view(torch.from_numpy(described).to(DEVICE), shape, rows)
     return batch, tables, total + 1, torch.tensor(picks, device=DEVICE)
 

@@ -13,9 +13,9 @@ import numpy as np
 from spectre.core.chances import Chances
 from spectre.core.estimates import CostCurve, Estimate
 from spectre.core.journal import Choices
-from spectre.core.learner import LEARN_FROM, Learner
+from spectre.core.learner import Learner
 from spectre.core.messages import Branch
-from spectre.core.plans import NO_OVERLAP, Plan, Planner, some_depths
+from spectre.core.plans import NO_OVERLAP, Plan, Planner, RepairTable, some_depths
 from spectre.core.policies import NOT_AHEAD, Ahead, Job, Outlook, Policy, Step, Verdict
 from spectre.core.rest import PROBE_DEPTH, Rest
 
@@ -47,11 +47,15 @@ class Auto(Policy):
         # What the last review settled.
         self._review_at = self._reviewed_batch = 0
         self._ahead, self._overlap = NOT_AHEAD, NO_OVERLAP
-        self._repairs: dict[tuple[int, int], tuple[int, float]] = {}
+        self._repairs = RepairTable(0, [], [])
         self._rate = 0.0  # tokens a second, while some rounds draft ahead and others wait
         self._least = 0.0
         self._saving = math.inf  # seconds that drafts save on one token
         self.choices = Choices("wait", "measuring")
+
+    @property
+    def max_sessions(self) -> float:
+        return self._rest.max_sessions
 
     def shares_device(self, *, overlaps: bool) -> None:
         self._planner.noise = 0
@@ -60,7 +64,7 @@ class Auto(Policy):
 
     def worth_a_session(self, tokens: int, generated: int, room: int) -> bool:
         """Whether the drafts to come would save more than the drafter's prefill takes."""
-        if not self._planner.shares:
+        if not self._planner.shared_time:
             return True
         ahead = min(room, max(self._answer.mean, generated) if self._answer.samples else room)
         return self._planner.drafter_prefill_seconds(tokens) <= ahead * self._saving
@@ -75,20 +79,17 @@ class Auto(Policy):
         return self.cost(tokens) + float(self._overlap.contention[0])
 
     def repair_depth(self, outlook: Outlook) -> int:
-        planner, missing = self._planner, np.array([outlook.rolled_back])
-        if self._rest.probe_left or planner.repairs.samples < FIRST_REPAIRS:
+        if self._rest.probe_left or self._planner.repairs.samples < FIRST_REPAIRS:
             return min(PROBE_DEPTH, self.depth)
-        batch, offers = outlook.batch, outlook.offers
-        # Many offers are as good as the forecast, so a like round gets the same answer.
-        few, like = 0 < len(offers) < LEARN_FROM, (batch // 8, 4 * outlook.rolled_back // batch)
-        if few or batch < LEARN_FROM or like not in self._repairs:
-            held = len(offers) * self._chances.drafted[self._ahead.depth]
-            if few:
-                held = self._chances.histogram(self._chances.of(offers)).sum(axis=0)
-            depth = planner.best(batch, held[None], missing, self._overlap, self._rate).repair
-            self._repairs[like] = int(depth[0]), float(planner.repair_seconds(depth, missing)[0])
-        best, self._waited = self._repairs[like]
-        return best
+        if not self._repairs.suits(outlook.batch):
+            self._tabulate_repairs(outlook.batch)
+        depth, self._waited = self._repairs.best(outlook.rolled_back / outlook.batch)
+        return depth
+
+    def _tabulate_repairs(self, batch: int) -> None:
+        self._repairs = self._planner.repair_table(
+            batch, self._ahead.depth, self._overlap, self._rate
+        )
 
     def least_confidence(self) -> float:
         return 0.0 if self._rest.probe_left else self._least
@@ -129,7 +130,7 @@ class Auto(Policy):
         if due and self._planner.repairs.samples >= FIRST_REPAIRS and not rest.probe_left:
             settled = rounds > 8 * REVIEW_ROUNDS
             self._review_at = rounds + (SETTLED_REVIEW_ROUNDS if settled else REVIEW_ROUNDS)
-            self._reviewed_batch, self._repairs = batch, {}
+            self._reviewed_batch = batch
             self._review(batch, now)
 
     def _review(self, batch: int, now: float) -> None:
@@ -145,12 +146,12 @@ class Auto(Policy):
         gains["with_prompts"] = overall = gain * self._overall.mean
         if min(gain, overall + PROMPT_SLACK) > (WAKE_ABOVE if self._rest.resting else REST_BELOW):
             reason, self._saving = "fastest", plain / batch * (1 - 1 / gain)
-            self.max_sessions = self._rest.end(batch)
+            self._rest.end(batch)
         else:
             name, reason, self._saving = "rest", planner.obstacle(batch), math.inf
             plan = plan._replace(ahead=NOT_AHEAD, repair=0)
             probe = float(planner.repair_seconds(np.array(PROBE_DEPTH), 1))
-            self.max_sessions = self._rest.go_on(batch, reason, probe, now)
+            self._rest.go_on(batch, reason, probe, now)
         self._follow(plan, batch)
         depth, outcomes = plan.ahead
         chosen = {"ahead_depth": depth, "outcomes": outcomes, "repair_depth": plan.repair}
@@ -171,6 +172,7 @@ class Auto(Policy):
         if plan.ahead.depth:
             self._overlap = self._planner.overlap(batch, *np.array([plan.ahead]).T)
             self._rate = plan.rate
+        self._tabulate_repairs(batch)
         # One more draft step pays while it adds as many tokens as its time would otherwise.
         step = float(self._planner.repairs.seconds(1, 1, 1))
         chance = plan.rate * step / max(self._chances.agreement, 0.01)

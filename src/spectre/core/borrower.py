@@ -181,7 +181,7 @@ class Borrower:
         if self._live is None:
             self._live = self._review(now)
         live = [session for session in self._live if session.request.session is session]
-        deadlines, rolled_back, offers = [], [], []
+        deadlines, rolled_back = [], []
         for session in live:
             if (wave := session.asked) and session.ready:
                 # A single guess is always that every draft passes.
@@ -190,14 +190,12 @@ class Borrower:
                     deadlines.append(wave.deadline)
                     continue
                 session.overdue = not hopeless
-            if session not in self._repaired and (offer := self._offer(session)).drafts:
-                offers.append(offer)
-            else:
+            if session in self._repaired or not self._offer(session).drafts:
                 rolled_back.append(session)
         # r only grows as replies come in, so repairs need not wait for the last of them.
         if repairs := [s for s in rolled_back if s not in self._repaired and s.ready]:
             outlook = Outlook(
-                len(self._batch), len(live), len(rolled_back), offers,
+                len(self._batch), len(live), len(rolled_back),
                 self._verify.mean, self._repair_time(repairs), self._length.mean or None,
             )  # fmt: skip
             if depth := self.policy.repair_depth(outlook):

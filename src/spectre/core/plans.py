@@ -13,6 +13,7 @@ from spectre.core.policies import Ahead
 # The share of misses in which the right token is none of the drafter's candidates either.
 UNFORESEEN = 0.33
 MARGIN = 1.3  # native work makes some rounds' drafting longer, and the last draft adds little
+REPAIR_SHARES = 16
 FIXED_HOST = 48  # the host's fixed work for a round, in requests
 Counts = NDArray[Any]
 _WORTH = np.append(0, BIN_CHANCES)
@@ -55,6 +56,21 @@ class Overlap(NamedTuple):
 NO_OVERLAP = Overlap(np.zeros(1), np.zeros(1))
 
 
+class RepairTable(NamedTuple):
+    """The best repair, by the share of a batch that lacks drafts. A round only looks it up."""
+
+    batch: int
+    depths: list[int]  # for evenly spaced shares, the last of which is 1
+    seconds: list[float]
+
+    def suits(self, batch: int) -> bool:
+        return abs(batch - self.batch) < 0.15 * self.batch
+
+    def best(self, share: float) -> tuple[int, float]:
+        at = max(round(share * len(self.depths)) - 1, 0)
+        return self.depths[at], self.seconds[at]
+
+
 def some_depths(most: int) -> list[int]:
     """Those that are weighed when there are many options: close together only where it matters."""
     return [depth for depth in (0, 1, 2, 3, 4, 6, 8, 10, 12) if depth < most] + [most]
@@ -79,14 +95,14 @@ class Planner:
         self.luck = 0.0  # how much more often outcomes are foreseen than `foreseen` would say
 
     @property
-    def shared(self) -> float:
+    def known_contention(self) -> float:
         """The contention to reckon with."""
         return self.contention.mean if self.contention.mean > self.noise else 0.0
 
     @property
-    def shares(self) -> float:
+    def shared_time(self) -> float:
         """How much of the drafter's time is the target's too."""
-        return 1.0 if self.takes_turns else min(self.shared, 1)
+        return 1.0 if self.takes_turns else min(self.known_contention, 1)
 
     def host_seconds(self, batch: int, *, drafted: bool = True) -> float:
         """Between steps. A plain one can queue behind the last, and a verification cannot."""
@@ -103,7 +119,7 @@ class Planner:
         prefills are in about the ratio of their single steps.
         """
         ratio = min(float(self.repairs.seconds(1, 1, 1)) / self.cost(1), 1)
-        return tokens * self.cost.per_token * ratio * self.shares
+        return tokens * self.cost.per_token * ratio * self.shared_time
 
     def repair_seconds(self, depth: Counts, sessions: Floats | float) -> Floats:
         working = self.repairs.seconds(depth, depth * sessions, depth * sessions)
@@ -120,7 +136,7 @@ class Planner:
 
     def overlap(self, batch: int, depth: Counts, outcomes: Counts) -> Overlap:
         working = self.working(batch, depth, outcomes)
-        return Overlap(self.shared * working, self.round_trip.mean + MARGIN * working)
+        return Overlap(self.known_contention * working, self.round_trip.mean + MARGIN * working)
 
     def foreseen(self, outcomes: Counts) -> Floats:
         """The chance that one of so many branches meets the verdict."""
@@ -138,7 +154,9 @@ class Planner:
         `held` is a histogram of the drafts in hand, and `missing` requests have none. A round that
         is unlike the rest should be judged by the `rate` at which they commit, and not by its own.
         """
-        depths = np.array(some_depths(self.depth) if len(held) > 1 else range(self.depth + 1))
+        depths = np.array(
+            some_depths(self.depth) if len(held) > REPAIR_SHARES else range(self.depth + 1)
+        )
         counts = np.zeros((len(held), len(depths), BINS + 1))  # [option, repair, bins verified]
         counts[..., 1:] = held[:, None] + missing[:, None, None] * self.chances.drafted[depths]
         tokens = batch + (counts * _WORTH).cumsum(axis=2)
@@ -156,6 +174,14 @@ class Planner:
         )
         repair = depths[best[1] // (BINS + 1)]
         return Plans(tokens[best], seconds[best], repair, drafts.reshape(len(held), -1)[best])
+
+    def repair_table(self, batch: int, ahead: int, overlap: Overlap, rate: float) -> RepairTable:
+        """The requests that have drafts are taken to have the usual ones, `ahead` deep."""
+        shares = min(batch, REPAIR_SHARES)
+        missing = np.linspace(batch / shares, batch, shares, dtype=np.float64)
+        held = (batch - missing)[:, None] * self.chances.drafted[ahead]
+        depths = self.best(batch, held, missing, overlap, rate).repair
+        return RepairTable(batch, depths.tolist(), self.repair_seconds(depths, missing).tolist())
 
     def _prefill_seconds(self, tokens: float, committed: float) -> float:
         """What prompts add to a step of `tokens` that commits so many, on average.
@@ -212,7 +238,7 @@ class Planner:
             "agreement": self.chances.agreement,
             "drafts_verified": self.verified.mean,
             "foreseen": float(self.foreseen(np.array(outcomes))) if outcomes else 0.0,
-            "contention": self.shared,
+            "contention": self.known_contention,
             "plain_step_seconds": self.plain_seconds(batch),
             "draft_step_seconds": float(self.repairs.seconds(1, batch, batch)),
             "round_trip_seconds": self.round_trip.mean,

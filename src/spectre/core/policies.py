@@ -43,7 +43,6 @@ class Outlook(NamedTuple):
     batch: int
     live: int  # requests whose drafter can be waited for
     rolled_back: int  # those of them that have no valid drafts
-    offers: Sequence[Branch]  # the valid drafts of the others
     verify: float  # T_T
     repair: float | None  # (γ−1)·T_D: the draft steps and one round trip
     length: float | None  # L
@@ -64,11 +63,14 @@ class Policy:
     """Verifies every draft that it has, at one fixed depth."""
 
     drafts_ahead = uses_late_replies = False
-    max_sessions = math.inf
 
     def __init__(self, depth: int, cost: CostCurve) -> None:
         self.depth, self.cost = depth, cost
         self.choices = Choices()
+
+    @property
+    def max_sessions(self) -> float:
+        return math.inf
 
     def shares_device(self, *, overlaps: bool) -> None:
         """Told when the only drafter is a private one."""
@@ -113,7 +115,9 @@ class Policy:
 class Off(Policy):
     """Opens no session."""
 
-    max_sessions = 0
+    @property
+    def max_sessions(self) -> float:
+        return 0
 
     def repair_depth(self, outlook: Outlook) -> int:
         return 0

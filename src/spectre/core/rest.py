@@ -14,25 +14,25 @@ MIN_REST_SECONDS = 2.0
 
 class Rest:
     def __init__(self) -> None:
-        self.resting = False
+        self.max_sessions = math.inf
         self.probe_left = 0  # rounds
         self._probe_at = math.inf
 
-    def end(self, batch: int) -> float:
-        """Returns how many sessions there may be, as `go_on` does."""
+    @property
+    def resting(self) -> bool:
+        return self.max_sessions < math.inf
+
+    def end(self, batch: int) -> None:
         if self.resting:
             log.info("Drafting resumed: it pays again, at batch %d", batch)
-        self.resting, self._probe_at = False, math.inf
-        return math.inf
+        self.max_sessions = self._probe_at = math.inf
 
-    def go_on(self, batch: int, reason: str, probe_round_seconds: float, now: float) -> float:
+    def go_on(self, batch: int, reason: str, probe_round_seconds: float, now: float) -> None:
         if not self.resting:
             log.info("Drafting paused: at batch %d, plain decoding is as fast (%s)", batch, reason)
-        self.resting = True
+        self.max_sessions = 0
         if now >= self._probe_at:
-            self.probe_left, self._probe_at = PROBE_ROUNDS, math.inf
-            return 1
-        if self._probe_at == math.inf:
+            self.max_sessions, self.probe_left, self._probe_at = 1, PROBE_ROUNDS, math.inf
+        elif self._probe_at == math.inf:
             pause = PROBE_ROUNDS * probe_round_seconds / PROBE_SHARE
             self._probe_at = now + max(pause, MIN_REST_SECONDS)
-        return 0

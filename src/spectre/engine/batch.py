@@ -12,11 +12,19 @@ from torch import Tensor
 from spectre.core.messages import MAX_BRANCHES, MAX_DEPTH
 from spectre.engine.pages import PAGE, pages_for
 from spectre.engine.sequence import Row, Sequence
+from spectre.engine.transfer import upload
 
 SETTINGS = 8
 TAIL = (MAX_BRANCHES + 1) * (MAX_DEPTH + 1)  # room past the window for drafts and branches
 GREEDY_BELOW = 1e-5
 LONG_ROW = 48
+
+
+class Changes(NamedTuple):
+    """Flat places in the tables, and their new values."""
+
+    places: list[int]
+    values: list[int]
 
 
 class Tables:
@@ -41,8 +49,8 @@ class Tables:
         self.pages = self.all[:, SETTINGS : self._tokens_at]
         self.tokens = self.all[:, self._tokens_at :]
 
-    def changes(self, rows: list[Row]) -> tuple[list[int], list[int]]:
-        """Flat places and new values for what the device does not have yet."""
+    def changes(self, rows: list[Row]) -> Changes:
+        """What the device does not have yet."""
         places: list[int] = []
         values: list[int] = []
 
@@ -64,7 +72,12 @@ class Tables:
                 end = base + self._tokens_at + start + size
                 places += range(end - len(drafts), end)
                 values += drafts
-        return places, values
+        return Changes(places, values)
+
+    def apply(self, changes: Changes) -> None:
+        if changes.places:
+            places, values = upload(np.array(changes, np.int64), self.all.device)
+            self.all.view(-1).scatter_(0, places, values.int())
 
 
 def _settings(sequence: Sequence) -> list[int]:
@@ -136,30 +149,37 @@ def describe(
 
     Attention would like at least `workers` parts to work on at once.
     """
+    # A round waits for this, and a call into numpy costs as much as ten rows of a loop.
+    columns: list[int] = []
+    firsts: list[int] = []
+    picks: list[int] = []
+    visible_to_branches: list[int] = []
+    end = longest = 0
+    for sequence, start, size, sampled, _, tree in rows:
+        first, end = end, end + size
+        columns += size, sequence.lane, start - first, tree.step if tree else -1
+        firsts += range(first, end, shape.tile)
+        picks += range(end - sampled, end)
+        if tree:
+            visible_to_branches += tree.visible
+        if start + size > longest:
+            longest = start + size
+    table = np.array(columns, np.int64).reshape(-1, 4)
+    sizes, lanes, offsets, steps = table.repeat(table[:, 0], axis=0).T
     described = np.zeros(described_size(shape), np.int64)
     fields = described[:-1].reshape(FIELDS, shape.tokens)
     lane, slot, position, visible, stride, following, tile_first, tile_size = fields
-    table = np.array([(row.sequence.lane, row.start, row.size, row.sampled) for row in rows], int)
-    lanes, starts, sizes, sampled = table.reshape(-1, 4).T
-    ends = sizes.cumsum()
-    owner = np.repeat(np.arange(len(rows)), sizes)
-    left = ends[owner] - np.arange(len(owner))  # tokens of the row, from this one on
-    lane[:] = padding_lane
-    lane[: len(owner)], slot[: len(owner)] = lanes[owner], (starts + sizes)[owner] - left
-    position[:] = slot
+    lane[:end], lane[end:] = lanes, padding_lane
+    slot[:end] = position[:end] = offsets + np.arange(end)
     visible[:] = following[:] = slot + 1
-    if trees := [(index, row.tree) for index, row in enumerate(rows) if row.tree]:
-        step = np.full(len(rows), -1)
-        step[[index for index, _ in trees]] = [tree.step for _, tree in trees]
-        at = np.flatnonzero(step[owner] >= 0)
-        visible[at] = [seen for _, tree in trees for seen in tree.visible]
-        stride[at], position[at] = sizes[owner[at]], visible[at] + step[owner[at]]
-        following[at] = slot[at] + stride[at]
-    firsts = np.flatnonzero((sizes[owner] - left) % shape.tile == 0)
-    tile_first[: len(firsts)] = firsts
-    tile_size[: len(firsts)] = np.minimum(left[firsts], shape.tile)
-    described[-1] = max(1, min(workers // max(len(firsts), 1), (slot.max() + 1) // (4 * PAGE)))
-    return described, np.flatnonzero(left <= sampled[owner])
+    if visible_to_branches:
+        at = np.flatnonzero(steps >= 0)
+        visible[at], stride[at] = visible_to_branches, sizes[at]
+        position[at], following[at] = visible[at] + steps[at], slot[at] + stride[at]
+    edges = np.array([*firsts, end])
+    tile_first[: len(firsts)], tile_size[: len(firsts)] = edges[:-1], edges[1:] - edges[:-1]
+    described[-1] = max(1, min(workers // max(len(firsts), 1), longest // (4 * PAGE)))
+    return described, np.array(picks, np.int64)
 
 
 def advance(described: NDArray[np.int64], tokens: int) -> NDArray[np.int64]:

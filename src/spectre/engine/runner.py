@@ -3,20 +3,24 @@
 import contextlib
 import time
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from spectre.core.messages import MAX_DEPTH
 from spectre.engine import batch as batches
-from spectre.engine.batch import TAIL, Batch, Rows, Shape, Tables
+from spectre.engine.batch import TAIL, Batch, Changes, Rows, Shape, Tables
 from spectre.engine.device import Capacity, Hooks
+from spectre.engine.graphs import Graph, Record, Stage, inputs_size
 from spectre.engine.kernels import Memory
 from spectre.engine.model import Model
 from spectre.engine.pages import PAGE
 from spectre.engine.sequence import NO_SAMPLES, Row, Samples
+from spectre.engine.transfer import upload
 from spectre.engine.weights import rotary_table
 
 # Close enough together that padding costs little once matrix products stop being free.
@@ -31,20 +35,14 @@ BUCKETS = (
 
 
 class Ticket(NamedTuple):
-    result: Tensor | None
+    results: list[NDArray[np.int32]]  # of each step, once it is done
+    stages: list[Stage]
     began: "torch.cuda.Event | None"
     ended: "torch.cuda.Event | None"
     seconds: float
 
     def done(self) -> bool:
         return self.ended is None or self.ended.query()
-
-
-class _Graph(NamedTuple):
-    graph: "torch.cuda.CUDAGraph"
-    described: Tensor
-    batch: Batch
-    hidden: Tensor
 
 
 class Runner:
@@ -65,19 +63,27 @@ class Runner:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
             self._stream = torch.cuda.Stream(device, priority=-1 if urgent else 0)
-        self._graphs: dict[Shape, _Graph] = {}
+            self._outer_stream = torch.cuda.current_stream(device)
+        self._graphs: dict[Shape, Graph] = {}
         self._buckets: list[int] = []
-        self._described = torch.zeros(
-            batches.described_size(Shape(BUCKETS[-1], 1)), dtype=torch.int64, device=device
-        )
+        self._inputs = torch.zeros(inputs_size(BUCKETS[-1]), dtype=torch.int64, device=device)
+        self._stages: list[Stage] = []  # that no step is using
 
     @property
     def padded_to(self) -> int:
         """The largest step that is padded to a graph's size."""
         return max(self._buckets, default=0)
 
-    def _on_stream(self) -> contextlib.AbstractContextManager[object]:
-        return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        """torch's own context takes 0.1 ms to find the device and its stream."""
+        if self._stream:
+            torch.cuda.set_stream(self._stream)
+        try:
+            yield
+        finally:
+            if self._stream:
+                torch.cuda.set_stream(self._outer_stream)
 
     def _shape(self, tokens: int, rows: Rows) -> Shape:
         if (index := bisect_left(self._buckets, tokens)) < len(self._buckets):
@@ -85,72 +91,62 @@ class Runner:
         return Shape(tokens, self.model.ops.tile(tokens, rows))
 
     @torch.inference_mode()
-    def capture(self) -> None:
-        """Records a CUDA graph for each bucket. Largest first, so the rest reuse its memory."""
+    def capture(self, record: Record) -> None:
+        """Records graphs for each bucket. Largest first, so the rest reuse its memory."""
         buckets = BUCKETS[: bisect_left(BUCKETS, self.capacity.step_tokens) + 1]
         decodes = buckets[: bisect_left(buckets, self.capacity.lanes) + 1]
-        shapes = {self._shape(size, rows) for size in buckets for rows in (Rows.SHORT, Rows.LONG)}
-        shapes |= {self._shape(size, Rows.SINGLE) for size in decodes}
-        pool = torch.cuda.graph_pool_handle()
+        short = {self._shape(size, Rows.SHORT) for size in buckets}
+        short |= {self._shape(size, Rows.SINGLE) for size in decodes}
+        shapes = short | {self._shape(size, Rows.LONG) for size in buckets}
         with self._on_stream():
             for shape in sorted(shapes, reverse=True):
-                described = self._described[: batches.described_size(shape)]
-                batch = batches.view(described.copy_(self._upload([], shape, 1)[0]), shape, [])
-                self.model.forward(batch, self.memory)  # compiles, which a capture cannot
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool)
-                hidden = self.model.forward(batch, self.memory)
-                graph.capture_end()
-                self._graphs[shape] = _Graph(graph, described, batch, hidden)
+                self._graphs[shape] = Graph(
+                    self.model, self.memory, shape, self._inputs, record, samples=shape in short
+                )
         self._buckets = list(buckets)
-
-    def _upload(self, rows: list[Row], shape: Shape, steps: int) -> Sequence[Tensor]:
-        """Brings the tables up to date. Returns each step's description, and then the picks."""
-        tables = self.memory.tables
-        first, picks = batches.describe(rows, shape, tables.padding_lane, self.model.ops.workers)
-        described = [first]
-        while len(described) < steps:
-            described.append(batches.advance(described[-1], len(picks)))
-        places, values = tables.changes(rows)
-        rest = np.fromiter(places + values, np.int64)
-        packed = torch.from_numpy(np.concatenate([*described, picks, rest]))
-        if self._stream:
-            packed = packed.pin_memory().to(self.model.device, non_blocking=True)
-        *parts, at, new = packed.split_with_sizes(
-            [len(first)] * steps + [len(picks), len(places), len(values)]
-        )
-        if places:
-            tables.all.view(-1).scatter_(0, at, new.int())
-        return parts
+        self._stages = [Stage(self._inputs) for _ in range(2 * MAX_DEPTH)]
 
     @torch.inference_mode()
     def launch(self, rows: list[Row], hooks: Hooks | None = None, steps: int = 1) -> Ticket:
         """Starts a step. With more `steps`, each takes the last one's samples as its tokens."""
         started, tokens = time.perf_counter(), sum(row.size for row in rows)
-        shape, results = self._shape(tokens, Rows.of(rows, tokens)), []
-        graph = self._graphs.get(shape)
+        model, tables = self.model, self.memory.tables
+        shape = self._shape(tokens, Rows.of(rows, tokens))
+        described, picks = batches.describe(rows, shape, tables.padding_lane, model.ops.workers)
+        graph, changes = self._graphs.get(shape), tables.changes(rows)
+        began, results, stages = None, [], []
         with self._on_stream():
-            *descriptions, picks = self._upload(rows, shape, steps)
-            began = self._mark()
-            for step, described in enumerate(descriptions):
+            for step in range(steps):
+                if step:
+                    described, changes = batches.advance(described, len(picks)), Changes([], [])
                 if graph:
-                    graph.described.copy_(described)
-                    graph.graph.replay()
-                    batch, hidden = graph.batch, graph.hidden
+                    stages.append(self._stages.pop() if self._stages else Stage(self._inputs))
+                    graph.load(stages[-1], described, picks, changes)
+                    began = began or self._mark()
+                    graph.forward()
+                    result = None if hooks else graph.sample(stages[-1], len(picks))
+                    if result is None:
+                        picked = graph.picks[: len(picks)]
+                        result = self._sample(graph.hidden, picked, graph.batch, hooks)
                 else:
-                    batch = batches.view(described, shape, rows, step)
-                    hidden = self.model.forward(batch, self.memory)
-                if len(picks):
-                    picked = hidden[:tokens] if len(picks) == tokens else hidden[picks]
-                    logits = self.model.logits(picked)
-                    logits = hooks.adjust(logits) if hooks else logits
-                    results.append(self.model.ops.sample(logits, picks, batch, self.memory.tables))
-            result = torch.cat(results, dim=1) if steps > 1 else results[0] if results else None
-            if hooks:
-                hooks.observe(hidden, None if result is None else result[1], self.model.logits)
-            if result is not None:
-                result = result.to("cpu", non_blocking=True)
-            return Ticket(result, began, self._mark(), time.perf_counter() - started)
+                    tables.apply(changes)
+                    batch = batches.view(upload(described, model.device), shape, rows, step)
+                    picked, began = upload(picks, model.device), began or self._mark()
+                    result = self._sample(model.forward(batch, self.memory), picked, batch, hooks)
+                results.append(result)
+            return Ticket(results, stages, began, self._mark(), time.perf_counter() - started)
+
+    def _sample(
+        self, hidden: Tensor, picks: Tensor, batch: Batch, hooks: Hooks | None
+    ) -> NDArray[np.int32]:
+        model, result = self.model, None
+        if len(picks):
+            logits = model.logits(hidden if len(picks) == len(hidden) else hidden[picks])
+            logits = hooks.adjust(logits) if hooks else logits
+            result = model.ops.sample(logits, picks, batch, self.memory.tables)
+        if hooks:
+            hooks.observe(hidden, None if result is None else result[1], model.logits)
+        return NO_SAMPLES.result if result is None else result.to("cpu", non_blocking=True).numpy()
 
     def _mark(self) -> "torch.cuda.Event | None":
         if self._stream is None:
@@ -165,4 +161,6 @@ class Runner:
         if ticket.began and ticket.ended:
             ticket.ended.synchronize()
             seconds = ticket.began.elapsed_time(ticket.ended) / 1000
-        return NO_SAMPLES if ticket.result is None else Samples.of(ticket.result.numpy()), seconds
+        samples = Samples.of(np.concatenate(ticket.results, axis=1))
+        self._stages += ticket.stages
+        return samples, seconds

@@ -53,7 +53,8 @@ def _step_bytes(model: Model, tokens: int, lanes: int, window: int) -> int:
     """A generous bound on what a step, the graphs and the tables take beside weights and KV."""
     size = model.size
     widest = 3 * size.inner + 2 * (size.heads + size.kv_heads) * size.head + 3 * size.hidden
-    logits = 8 * size.vocab  # as computed, again in float32 for a bias, and a grammar's mask
+    # In a graph, outside one, again in float32 for a bias, and a grammar's mask.
+    logits = 9 * size.vocab
     tables = 13 * lanes * window  # tokens and pages, and the penalties' tokens as they are regrown
     return tokens * (2 * widest * model.dtype.itemsize + logits) + tables + GIB // 2
 

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
 def upload(
-    values: Sequence[object], device: torch.device, dtype: torch.dtype = torch.long
+    values: Sequence[object] | NDArray[np.int64],
+    device: torch.device,
+    dtype: torch.dtype = torch.long,
 ) -> Tensor:
-    host = torch.tensor(values, dtype=dtype)
+    host = torch.as_tensor(values, dtype=dtype)
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from spectre.core.estimates import CostCurve
 from spectre.core.messages import Sampling
+from spectre.engine.graphs import cuda_recorder
 from spectre.engine.pages import PagePool
 from spectre.engine.runner import BUCKETS, Runner
 from spectre.engine.sequence import Row, Sequence
@@ -24,7 +25,7 @@ class _Widening:
 def warm_up(runner: Runner, *, graphs: bool) -> CostCurve:
     capacity, on_gpu = runner.capacity, runner.model.device.type == "cuda"
     if graphs and on_gpu:
-        runner.capture()
+        runner.capture(cuda_recorder())
     sizes = (*BUCKETS, capacity.step_tokens) if on_gpu else CPU_SIZES
     measured = {}
     for tokens in sorted({size for size in sizes if size <= capacity.step_tokens}):

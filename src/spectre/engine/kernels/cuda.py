@@ -114,7 +114,7 @@ class TritonOps:
         tiles = min(tokens, tables.padding_lane + tokens // tile)
         block_m = max(next_power_of_2(tile * self._group), 16)
         block_n, stages, warps = self._blocks(tokens, tile, block_m)
-        relay = self._hopper and tokens <= self.fused_tokens
+        relay = self._hopper and block_m <= 64  # a prefill has no use for a few microseconds
 
         def attend(qkv: Tensor, layer: Layer, cache: Tensor) -> Tensor:
             fused.rotate_and_store[tokens, cdiv(size.heads + 2 * size.kv_heads, 16)](

@@ -1,6 +1,6 @@
 """Lets a kernel start while the one before it runs, on Hopper and later.
 
-Before `take_over`, a kernel may read only what no kernel of the step writes: weights, and the
+Before `take_over`, a kernel may read only what no layer writes: weights, page tables and the
 step's description. That hides its launch and those loads, which is most of a small model's step.
 """
 

@@ -125,6 +125,8 @@ def sample(
     program = tl.program_id(0)
     row = logits + program.to(tl.int64) * VOCAB
     pick = tl.load(picks + program)
+    if pick < 0:  # a graph's padding
+        return
     lane = tl.load(lanes + pick) * lane_stride
     own = settings + lane
     temperature = tl.load(own).to(tl.float32, bitcast=True)
