@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("prompts", type=Path, help="JSONL with `category` and `prompt`")
     parser.add_argument("--target", default=TARGET)
     parser.add_argument("--drafter", default=DRAFTER)
-    parser.add_argument("--useless", action="store_true", help="shuffle the drafter's vocabulary")
+    parser.add_argument("--useless", action="store_true", help="shuffle the drafter's head")
     parser.add_argument("--round-trip-ms", type=float, default=0)
     parser.add_argument("--policies", nargs="+", default=["auto"])
     parser.add_argument("--once", nargs="*", default=[], help="policies for the first repeat only")
@@ -64,6 +64,7 @@ def main() -> None:
         "--categories", nargs="+", default=["chat", "code", "math", "qa", "translation"]
     )
     parser.add_argument("--each", type=int, default=3, help="prompts from each category")
+    parser.add_argument("--requests", type=int, help="of those prompts, at most")
     parser.add_argument("--concurrency", type=int, default=1)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0, help="above 0, top-p is 0.95")
@@ -71,7 +72,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
 
-    prompts = first_prompts(args.prompts, args.categories, args.each)
+    prompts = first_prompts(args.prompts, args.categories, args.each)[: args.requests]
     results: dict[str, list[list[dict]]] = {
         policy: [] for policy in ["off", *args.policies, *args.once]
     }
@@ -87,7 +88,7 @@ def main() -> None:
             for policy in policies:
                 results[policy].append([])
             # The policies take turns batch by batch, because the machine's speed drifts.
-            for at in range(0, len(prompts) - args.concurrency + 1, args.concurrency):
+            for at in range(0, len(prompts), args.concurrency):
                 for policy in policies:
                     set_policy(server, policy)
                     batch = prompts[at : at + args.concurrency]

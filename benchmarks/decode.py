@@ -68,6 +68,8 @@ class Case(NamedTuple):
 
     def tokens(self, work: Workload) -> int:
         """How many to measure. Fewer will do where the place in the trace does not matter."""
+        if work.long:  # each run is to have as many prefills
+            return work.tokens
         if self.policy in ("off", "dead"):
             return max(work.tokens // (4 if work.batch < 256 else 2), 100)
         if self.agreement == 0 or (self.round_trip or 0) > 0.05:

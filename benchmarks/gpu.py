@@ -20,7 +20,7 @@ from spectre.engine.sequence import Row, Sequence, Tree, describe_step
 from spectre.engine.warmup import warm_up
 from spectre.settings import Settings
 
-WINDOW = 8448
+WINDOW = 8704
 
 
 def make_rows(
@@ -82,12 +82,18 @@ def measure_drafter(runner: Runner, curve: dict[int, float]) -> tuple[StepTimes,
 class Planted:
     """A target and perhaps a drafter, loaded once for any number of engines."""
 
-    def __init__(self, trace: Trace, target: str, drafter: str | None) -> None:
+    def __init__(
+        self, trace: Trace, target: str, drafter: str | None, kv_bytes: int | None = None
+    ) -> None:
         self.checkpoint = planted(target, trace)
         self._draft = planted(drafter, trace, drafter=True) if drafter else None
         self._drafter, self._trace = drafter, trace
         self.settings = Settings(
-            target, max_model_len=WINDOW, enable_prefix_caching=False, gpu_memory_utilization=0.96
+            target,
+            max_model_len=WINDOW,
+            enable_prefix_caching=False,
+            gpu_memory_utilization=0.96,
+            kv_cache_memory_bytes=kv_bytes,
         )
         self.runner, self.draft_runner = load_runners(self.settings, self.checkpoint, self._draft)
         for runner in filter(None, (self.runner, self.draft_runner)):

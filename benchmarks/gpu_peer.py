@@ -1,25 +1,40 @@
-"""Planted: transformers at its fastest, on the weights and requests that `decode` uses."""
+"""Planted: Spectre and transformers at its fastest, on the same weights and requests, in turns."""
 
 import argparse
+import copy
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    PreTrainedModel,
+)
 
 from benchmarks.common import spread
+from benchmarks.gpu import Planted
 from benchmarks.planted import SHAPES, planted, read_trace
 from benchmarks.steady import Workload
 from spectre.bench.trace import Trace
 from spectre.checkpoint import Checkpoint
+from spectre.commands import Submit
+from spectre.engine.engine import Engine
+from spectre.engine.process import quiet_collector
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+LONE_REQUESTS = 3  # of a run at batch 1; a larger batch has one burst
+# From a batch of prompts to their answers.
+Contender = Callable[[list[list[int]]], list[list[int]]]
 
 
 def load(checkpoint: Checkpoint) -> PreTrainedModel:
     with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(checkpoint.config, dtype=torch.bfloat16).eval()
+        config = copy.deepcopy(checkpoint.config)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     weights = model.state_dict()
     for name, tensor in checkpoint.tensors():
         weights[name].copy_(tensor)
@@ -27,77 +42,109 @@ def load(checkpoint: Checkpoint) -> PreTrainedModel:
 
 
 def _settings(work: Workload, **more: object) -> GenerationConfig:
-    return GenerationConfig(
-        max_new_tokens=work.answer, do_sample=False, pad_token_id=0, eos_token_id=-1, **more
+    return GenerationConfig(max_new_tokens=work.answer, do_sample=False, pad_token_id=0, **more)
+
+
+def generating(
+    model: PreTrainedModel, settings: GenerationConfig, assistant: PreTrainedModel | None = None
+) -> Contender:
+    def answer(prompts: list[list[int]]) -> list[list[int]]:
+        inputs = torch.tensor(prompts, device=DEVICE)
+        mask = torch.ones_like(inputs)
+        out = model.generate(inputs, settings, attention_mask=mask, assistant_model=assistant)
+        return out[:, inputs.shape[1] :].tolist()
+
+    return answer
+
+
+def continuous(model: PreTrainedModel, work: Workload, stack: ExitStack) -> Contender:
+    batching = ContinuousBatchingConfig(
+        use_cuda_graph=DEVICE == "cuda",
+        allow_block_sharing=False,
+        max_batch_tokens=2048,
+        num_blocks=4 * work.batch,
+    )
+    manager = stack.enter_context(
+        model.continuous_batching_context_manager(
+            generation_config=_settings(work, eos_token_id=-1), continuous_batching_config=batching
+        )
     )
 
+    def answer(prompts: list[list[int]]) -> list[list[int]]:
+        for prompt in prompts:
+            manager.add_request(prompt, max_new_tokens=work.answer)
+        return [manager.get_result(timeout=60).generated_tokens for _ in prompts]
 
-def report(
-    name: str,
-    answer: Callable[[list[list[int]]], list[list[int]]],
-    trace: Trace,
-    work: Workload,
-    count: int,
-) -> None:
-    """Three timed runs of `count` requests, prefill included, after a run that compiles."""
-    rates = []
-    for repeat in range(-1, 3):
-        some = range(max(count * (repeat >= 0), work.batch))
-        prompts = [trace.prompt(1000 * max(repeat, 0) + 1 + index, work.prompt) for index in some]
-        began = time.perf_counter()
-        answers = answer(prompts)
-        rates.append(sum(map(len, answers)) / (time.perf_counter() - began))
-        ends = sorted((prompt[-1] + work.answer) % len(trace) for prompt in prompts)
-        if sorted(each[-1] for each in answers) != ends:
-            raise RuntimeError("An answer left the trace")
-    print(f"{name}, batch {work.batch}: {spread(rates[1:], 1)} tokens/s", flush=True)
+    return answer
+
+
+def spectre(engine: Engine, work: Workload) -> Contender:
+    def answer(prompts: list[list[int]]) -> list[list[int]]:
+        answers: list[list[int]] = [[] for _ in prompts]
+        for key, prompt in enumerate(prompts):
+            engine.obey(Submit(key, prompt, work.answer, ignore_eos=True))
+        while not engine.idle:
+            engine.step()
+            for output in engine.report().outputs if engine.has_outputs else ():
+                answers[output.id] += output.tokens
+        return answers
+
+    return answer
+
+
+def contenders(args: argparse.Namespace, trace: Trace, stack: ExitStack) -> dict[str, Contender]:
+    work = Workload(args.batch)
+    ours = Planted(trace, args.target, args.drafter, kv_bytes=(args.batch + 9) << 28)
+    model = load(ours.checkpoint)
+    found = {
+        "Spectre": spectre(ours.engine(private=False), work),
+        "Spectre with --draft-model": spectre(ours.engine(private=True), work),
+        # With a static cache, `generate` compiles its step and replays it as a CUDA graph.
+        "compiled": generating(model, _settings(work, cache_implementation="static")),
+    }
+    if work.batch == 1:  # it has no assisted generation for more
+        assistant = load(planted(args.drafter, trace, drafter=True))
+        return found | {"assisted": generating(model, _settings(work), assistant)}
+    return found | {"continuous": continuous(load(ours.checkpoint), work, stack)}
+
+
+def tokens_a_second(answer: Contender, trace: Trace, work: Workload, repeat: int) -> float:
+    """Prefill included."""
+    keys = range(1000 * repeat, 1000 * repeat + (work.batch if work.batch > 1 else LONE_REQUESTS))
+    prompts, answers = [trace.prompt(key, work.prompt) for key in keys], []
+    began = time.perf_counter()
+    for at in range(0, len(prompts), work.batch):
+        answers += answer(prompts[at : at + work.batch])
+    seconds = time.perf_counter() - began
+    ends = sorted((prompt[-1] + work.answer) % len(trace) for prompt in prompts)
+    if sorted(each[-1] for each in answers) != ends:
+        raise RuntimeError("An answer left the trace")
+    return sum(map(len, answers)) / seconds
+
+
+def warm_up(found: dict[str, Contender], trace: Trace, work: Workload) -> None:
+    for answer in found.values():
+        tokens_a_second(answer, trace, work, 3)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="JSONL with `rank` and `confidence` lists")
-    parser.add_argument("way", choices=["compiled", "assisted", "continuous"])
     parser.add_argument("--target", choices=SHAPES, default="8B")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
-    parser.add_argument("--batch", type=int, default=32, help="for continuous batching")
+    parser.add_argument("--batch", type=int, default=1)
     args = parser.parse_args()
-    trace = read_trace(args.trace)
-    model, work = (
-        load(planted(args.target, trace)),
-        Workload(args.batch if args.way == "continuous" else 1),
-    )
-    assistant = load(planted(args.drafter, trace, drafter=True)) if args.way == "assisted" else None
-    # With a static cache, `generate` compiles its step and replays it as a CUDA graph.
-    settings = _settings(work, cache_implementation="static" if args.way == "compiled" else None)
-
-    def one_by_one(prompts: list[list[int]]) -> list[list[int]]:
-        answers = []
-        for prompt in prompts:
-            inputs = torch.tensor([prompt], device=DEVICE)
-            mask = torch.ones_like(inputs)
-            out = model.generate(inputs, settings, attention_mask=mask, assistant_model=assistant)
-            answers.append(out[0, len(prompt) :].tolist())
-        return answers
-
-    if args.way != "continuous":
-        report(args.way, one_by_one, trace, work, 2 if args.way == "compiled" else 1)
-        return
-    from transformers import ContinuousBatchingConfig
-
-    batching = ContinuousBatchingConfig(
-        use_cuda_graph=DEVICE == "cuda", allow_block_sharing=False, max_batch_tokens=2048,
-        num_blocks=4 * work.batch, page_size=256,
-    )  # fmt: skip
-    with model.continuous_batching_context_manager(
-        generation_config=settings, continuous_batching_config=batching
-    ) as manager:
-
-        def together(prompts: list[list[int]]) -> list[list[int]]:
-            for prompt in prompts:
-                manager.add_request(prompt, max_new_tokens=work.answer)
-            return [manager.get_result(timeout=60).generated_tokens for _ in prompts]
-
-        report(args.way, together, trace, work, work.batch)
+    trace, work = read_trace(args.trace), Workload(args.batch)
+    with ExitStack() as stack:
+        found = contenders(args, trace, stack)
+        warm_up(found, trace, work)
+        quiet_collector()
+        runs = [
+            {name: tokens_a_second(answer, trace, work, repeat) for name, answer in found.items()}
+            for repeat in range(3)
+        ]
+        for name in found:
+            print(f"batch {work.batch}, {name}: {spread((run[name] for run in runs), 1)} tokens/s")
 
 
 if __name__ == "__main__":

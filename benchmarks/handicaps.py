@@ -9,13 +9,15 @@ from benchmarks.servers import free_port
 
 
 def save_useless(model: str, folder: str) -> str:
-    """The same model with its vocabulary shuffled: as sure of itself, and seldom right."""
+    """The same model with its head shuffled: as sure of itself, and seldom right."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     weights = AutoModelForCausalLM.from_pretrained(model)
-    table = weights.get_output_embeddings().weight.data
-    table.copy_(table[torch.randperm(len(table), generator=torch.Generator().manual_seed(0))])
+    head = weights.get_output_embeddings()
+    order = torch.randperm(len(head.weight), generator=torch.Generator().manual_seed(0))
+    # With its embedding shuffled alike, it could still copy from its context.
+    head.weight, weights.config.tie_word_embeddings = torch.nn.Parameter(head.weight[order]), False
     weights.save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)
     return folder

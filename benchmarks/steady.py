@@ -20,9 +20,13 @@ class Workload(NamedTuple):
     context: int = 512  # on average
 
     @property
+    def long(self) -> bool:
+        return self.context > 4096
+
+    @property
     def answer(self) -> int:
         # Short answers at batch 1, so that a few seconds visit many parts of the trace.
-        return 96 if self.batch == 1 else 256
+        return 96 if self.batch == 1 else 1024 if self.long else 256
 
     @property
     def prompt(self) -> int:
@@ -31,7 +35,7 @@ class Workload(NamedTuple):
     @property
     def tokens(self) -> int:
         """How many a run measures."""
-        if self.context > 4096:
+        if self.long:
             return 128 * self.batch
         return max(768, min(192 * self.batch, 3072 + 56 * self.batch))
 

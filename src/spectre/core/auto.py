@@ -32,7 +32,7 @@ FIRST_REPAIRS = 3  # waited for whatever they cost, to learn what that is
 
 class Auto(Policy):
     uses_late_replies = True
-    outcomes: Sequence[int] = (1, 2, 4, 8, 16)
+    outcomes: Sequence[int] = (1, 2, 4, 6, 8, 16)
 
     def __init__(self, depth: int, cost: CostCurve) -> None:
         super().__init__(depth, cost)

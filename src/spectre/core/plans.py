@@ -73,7 +73,7 @@ class RepairTable(NamedTuple):
 
 def some_depths(most: int) -> list[int]:
     """Those that are weighed when there are many options: close together only where it matters."""
-    return [depth for depth in (0, 1, 2, 3, 4, 6, 8, 10, 12) if depth < most] + [most]
+    return [depth for depth in (0, 1, 2, 3, 4, 5, 6, 8, 10, 12) if depth < most] + [most]
 
 
 @dataclass
