@@ -20,7 +20,11 @@ class Figures(NamedTuple):
 
 
 def figures(rounds: Sequence[Round]) -> Figures:
-    timed = [(each.ended - before.ended, each) for before, each in itertools.pairwise(rounds)]
+    """A step is charged with the wait that follows it, which a long prefill would have hidden."""
+    timed = [
+        (later.ended - later.seconds - each.ended + each.seconds, each)
+        for each, later in itertools.pairwise(rounds)
+    ]
     decoding = [(seconds, each) for seconds, each in timed if not each.prefill] or timed
     seconds = sum(seconds for seconds, _ in decoding)
     tokens, requests, rollbacks, busy = (

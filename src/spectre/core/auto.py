@@ -95,7 +95,7 @@ class Auto(Policy):
         return 0.0 if self._rest.probe_left else self._least
 
     def select(self, offers: Sequence[Branch], *, prefill: bool) -> list[int]:
-        batch, (contention, latency) = len(offers), self._overlap
+        batch, (contention, latency, _) = len(offers), self._overlap
         waited, self._waited = self._waited, 0.0
         # A draft is never likelier than the one before it, so the likeliest form prefixes.
         table = self._chances.of(offers)
@@ -140,22 +140,23 @@ class Auto(Policy):
         gains = {name: plan.rate * plain / batch for name, plan in plans.items()}
         margin = 1 if self._ahead.depth else AHEAD_MARGIN
         margin = UNTRIED_MARGIN if planner.ahead.samples < TRIED else margin
-        name = "ahead" if gains.get("ahead", 0) > gains["wait"] * margin else "wait"
+        net = {name: planner.gain_with_prompts(batch, plan) for name, plan in plans.items()}
+        name = "ahead" if net.get("ahead", 0) > net["wait"] * margin else "wait"
         plan, gain = plans[name], gains[name]
-        self._overall.add(planner.gain_with_prompts(batch, plan) / gain)
+        self._overall.add(net[name] / gain)
         gains["with_prompts"] = overall = gain * self._overall.mean
         if min(gain, overall + PROMPT_SLACK) > (WAKE_ABOVE if self._rest.resting else REST_BELOW):
             reason, self._saving = "fastest", plain / batch * (1 - 1 / gain)
             self._rest.end(batch)
         else:
             name, reason, self._saving = "rest", planner.obstacle(batch), math.inf
-            plan = plan._replace(ahead=NOT_AHEAD, repair=0)
+            plan = plan._replace(ahead=NOT_AHEAD, repair=0, drafts=0)
             probe = float(planner.repair_seconds(np.array(PROBE_DEPTH), 1))
             self._rest.go_on(batch, reason, probe, now)
         self._follow(plan, batch)
         depth, outcomes = plan.ahead
         chosen = {"ahead_depth": depth, "outcomes": outcomes, "repair_depth": plan.repair}
-        self.choices = Choices(name, reason, {**chosen}, gains, planner.estimates(batch, outcomes))
+        self.choices = Choices(name, reason, {**chosen}, gains, planner.estimates(batch, plan))
 
     def _plans(self, batch: int) -> dict[str, Plan]:
         plans = {"wait": self._planner.serial(batch).option(0, NOT_AHEAD)}

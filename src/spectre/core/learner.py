@@ -13,6 +13,8 @@ FIRST_ALONE, LAST_ALONE = 6, 400
 # A cost that is avoided is not measured, so it is slowly forgotten and gets another try.
 FADE = 0.001
 RECENT_ROUNDS = 4
+# Of drafts made ahead. A repair goes deeper, which would make outcomes look hard to foresee.
+USUALLY_VERIFIED = 3
 
 
 class _Timed(NamedTuple):
@@ -69,6 +71,7 @@ class Learner:
             work = planner.ahead_work(sessions, np.array(depth), np.array(outcomes))
             # A reply that was late took longer than its drafter knows.
             late = planner.cost(sessions) + seconds - planner.round_trip.mean
+            late -= planner.host_seconds(sessions)
             if spent := max(working, late if seconds > 0.001 else 0):
                 planner.ahead.add(spent, *map(float, work))
         else:
@@ -83,15 +86,18 @@ class Learner:
         if drafted := [at for at in sample if offers[at].drafts]:
             planner.chances.learn([offers[at] for at in drafted], [committed[at] for at in drafted])
         if not resting:  # a round with no drafts rejects none, which would flatter every plan
-            passed = sum(len(committed[at]) > verified[at] for at in sample)
-            planner.unrejected.add(passed / len(sample))
-            planner.verified.add(sum(verified) / batch)
+            most = planner.depth if drafts_ahead else USUALLY_VERIFIED
+            counts = {at: min(verified[at], most) for at in sample}
+            planner.unrejected.add(
+                sum(len(committed[at]) > counts[at] for at in sample) / len(sample)
+            )
+            planner.verified.add(sum(counts.values()) / len(sample))
         self._batch += 0.2 * (batch - self._batch)
         if batch < 1.1 * self._batch + 1:  # prompts that only fill the batch do not recur
             each = sum(len(committed[at]) for at in sample) / len(sample)
             planner.traffic.add(self._prefilled, batch * each)
-        if verdict.answered and (outcomes := verdict.ahead.outcomes):
-            expected = verdict.answered * float(planner.foreseen(np.array(outcomes)))
+        if verdict.answered and verdict.ahead.outcomes:
+            expected = verdict.answered * float(planner.foreseen(*np.array(verdict.ahead)))
             planner.luck += (verdict.foreseen - expected) / (verdict.answered + 100)
             planner.luck = min(max(planner.luck, -1), 0.3)
         self._age(drafts_ahead)
@@ -102,6 +108,7 @@ class Learner:
         if not drafts_ahead:
             planner.ahead.lean_to(planner.repairs, FADE)
             planner.contention.mean *= 1 - FADE
+            planner.luck *= 1 - 10 * FADE
         elif self._alone_in > 0:
             self._alone_in -= 1
         elif not self._last.beside or self.rounds % 4 == 0:  # a prefill may spoil every try

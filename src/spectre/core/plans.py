@@ -12,7 +12,8 @@ from spectre.core.policies import Ahead
 
 # The share of misses in which the right token is none of the drafter's candidates either.
 UNFORESEEN = 0.33
-MARGIN = 1.3  # native work makes some rounds' drafting longer, and the last draft adds little
+# With native work, this share of a drafter's jobs is longer than the mean, by this much.
+JITTERY_JOBS, JITTER = 0.3, 0.35
 REPAIR_SHARES = 16
 FIXED_HOST = 48  # the host's fixed work for a round, in requests
 Counts = NDArray[Any]
@@ -51,9 +52,10 @@ class Overlap(NamedTuple):
 
     contention: Floats
     latency: Floats
+    jitter: Floats  # of the latency
 
 
-NO_OVERLAP = Overlap(np.zeros(1), np.zeros(1))
+NO_OVERLAP = Overlap(*np.zeros((3, 1)))
 
 
 class RepairTable(NamedTuple):
@@ -127,7 +129,7 @@ class Planner:
 
     def ahead_work(self, batch: int, depth: Counts, outcomes: Counts) -> tuple[Floats, ...]:
         """The steps, rows and tokens of drafting ahead: one step to guess, then the branches."""
-        guessing = 1 + self.verified.mean * (outcomes > 1)
+        guessing = 1 + np.minimum(self.verified.mean, depth) * (outcomes > 1)
         return depth + 1, batch * (depth + 1), batch * (guessing + depth * outcomes)
 
     def working(self, batch: int, depth: Counts, outcomes: Counts) -> Floats:
@@ -136,14 +138,17 @@ class Planner:
 
     def overlap(self, batch: int, depth: Counts, outcomes: Counts) -> Overlap:
         working = self.working(batch, depth, outcomes)
-        return Overlap(self.known_contention * working, self.round_trip.mean + MARGIN * working)
+        # Sending the asks and reading the reply take the host about as long as the rest does.
+        latency = self.round_trip.mean + 2 * self.host_seconds(batch) + working
+        return Overlap(self.known_contention * working, latency, JITTER * working)
 
-    def foreseen(self, outcomes: Counts) -> Floats:
+    def foreseen(self, depth: Counts, outcomes: Counts) -> Floats:
         """The chance that one of so many branches meets the verdict."""
-        passed, agreement = self.unrejected.mean, self.chances.agreement
-        first = passed * agreement
+        verified = np.minimum(self.verified.mean, depth)
+        passed = self.unrejected.mean ** ((verified + 1e-3) / (self.verified.mean + 1e-3))
+        first = passed * self.chances.agreement
         most = 1 - UNFORESEEN * (1 - first)
-        curve = most - (most - first) * np.exp((1 - outcomes) / (1 + 0.5 * self.verified.mean))
+        curve = most - (most - first) * np.exp((1 - outcomes) / (1 + 0.5 * verified))
         return np.asarray((curve + self.luck).clip(0, 0.9999))
 
     def best(
@@ -162,10 +167,11 @@ class Planner:
         tokens = batch + (counts * _WORTH).cumsum(axis=2)
         drafts = counts.cumsum(axis=2)
         step = self.cost.smooth(self.cost.size(batch, drafts))
-        step += self.host_seconds(batch)
-        seconds = np.maximum(
-            step + overlap.contention[:, None, None], overlap.latency[:, None, None]
-        )
+        contention, latency, jitter = (each[:, None, None] for each in overlap)
+        step += self.host_seconds(batch) + contention
+        # Jitter costs time only where the step and the drafts would end at about the same time.
+        close = np.maximum(jitter - np.abs(step - latency), 0)
+        seconds = np.maximum(step, latency) + JITTERY_JOBS * close
         seconds = seconds + self.repair_seconds(depths, missing[:, None])[..., None]
         tokens, seconds = tokens.reshape(len(held), -1), seconds.reshape(len(held), -1)
         best = (
@@ -183,21 +189,26 @@ class Planner:
         depths = self.best(batch, held, missing, overlap, rate).repair
         return RepairTable(batch, depths.tolist(), self.repair_seconds(depths, missing).tolist())
 
-    def _prefill_seconds(self, tokens: float, committed: float) -> float:
+    def _prefill_seconds(self, tokens: float, committed: float, slack: float = 0) -> float:
         """What prompts add to a step of `tokens` that commits so many, on average.
 
         A prompt fills a plain step's spare arithmetic, which drafts can then no longer have.
+        It also fills the `slack` in which a round would have waited for drafts made ahead.
         """
         if not (prompts := self.traffic.prompt_tokens(committed)):
             return 0.0
         share = self.traffic.prefilling_share(committed)
         alone, mixed = self.cost.smooth([tokens, tokens + prompts / share])
-        return float(share * (mixed - alone))
+        return float(share * max(mixed - alone - slack, 0))
 
     def gain_with_prompts(self, batch: int, plan: Plan) -> float:
         """A plan's speed-up, once both models' prefills are counted."""
         size, plain_size = (float(self.cost.size(batch, drafts)) for drafts in (plan.drafts, 0))
-        seconds = plan.seconds + self._prefill_seconds(size, plan.tokens)
+        slack = 0.0
+        if plan.ahead.depth:
+            contention, latency, _ = map(float, self.overlap(batch, *np.array(plan.ahead)))
+            slack = max(latency - contention - self.cost(int(size)) - self.host_seconds(batch), 0)
+        seconds = plan.seconds + self._prefill_seconds(size, plan.tokens, slack)
         seconds += self.drafter_prefill_seconds(self.traffic.prompt_tokens(plan.tokens))
         plain = self.plain_seconds(batch) + self._prefill_seconds(plain_size, batch)
         return plan.tokens / seconds * plain / batch
@@ -207,7 +218,7 @@ class Planner:
 
     def overlapped(self, batch: int, depth: Counts, outcomes: Counts) -> Plans:
         """A round either has drafts for every request, or has rolled some back."""
-        overlap, hit = self.overlap(batch, depth, outcomes), self.foreseen(outcomes)
+        overlap, hit = self.overlap(batch, depth, outcomes), self.foreseen(depth, outcomes)
         each, whole = self.chances.drafted[depth], hit**batch
         missing = np.minimum(batch * (1 - hit) / (1 - whole), batch)
         part = self.best(batch, (batch - missing)[:, None] * each, missing, overlap)
@@ -232,12 +243,12 @@ class Planner:
         }
         return max(losses, key=losses.__getitem__)
 
-    def estimates(self, batch: int, outcomes: int) -> dict[str, float]:
+    def estimates(self, batch: int, plan: Plan) -> dict[str, float]:
         """For the operator."""
         return {
             "agreement": self.chances.agreement,
-            "drafts_verified": self.verified.mean,
-            "foreseen": float(self.foreseen(np.array(outcomes))) if outcomes else 0.0,
+            "drafts_verified": plan.drafts / batch,
+            "foreseen": float(self.foreseen(*np.array(plan.ahead))) if plan.ahead.depth else 0.0,
             "contention": self.known_contention,
             "plain_step_seconds": self.plain_seconds(batch),
             "draft_step_seconds": float(self.repairs.seconds(1, batch, batch)),
