@@ -1,7 +1,9 @@
-"""Planted: Spectre and transformers at its fastest, on the same weights and requests, in turns."""
+"""Planted: Spectre, or transformers at its fastest, on the same weights and requests.
+
+Each way needs a process of its own: compiling frees the cuBLAS workspaces of other CUDA graphs.
+"""
 
 import argparse
-import copy
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -26,18 +28,19 @@ from spectre.engine.engine import Engine
 from spectre.engine.process import quiet_collector
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-LONE_REQUESTS = 3  # of a run at batch 1; a larger batch has one burst
+WAYS = ("spectre", "spectre-drafted", "compiled", "assisted", "continuous")
+LONE_REQUESTS = 2  # of a run at batch 1; a larger batch has one burst
 # From a batch of prompts to their answers.
 Contender = Callable[[list[list[int]]], list[list[int]]]
 
 
 def load(checkpoint: Checkpoint) -> PreTrainedModel:
     with torch.device(DEVICE):
-        config = copy.deepcopy(checkpoint.config)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_config(checkpoint.config, dtype=torch.bfloat16).eval()
     weights = model.state_dict()
     for name, tensor in checkpoint.tensors():
         weights[name].copy_(tensor)
+    torch.cuda.empty_cache()
     return model
 
 
@@ -92,20 +95,19 @@ def spectre(engine: Engine, work: Workload) -> Contender:
     return answer
 
 
-def contenders(args: argparse.Namespace, trace: Trace, stack: ExitStack) -> dict[str, Contender]:
+def contender(args: argparse.Namespace, trace: Trace, stack: ExitStack) -> Contender:
     work = Workload(args.batch)
-    ours = Planted(trace, args.target, args.drafter, kv_bytes=(args.batch + 9) << 28)
-    model = load(ours.checkpoint)
-    found = {
-        "Spectre": spectre(ours.engine(private=False), work),
-        "Spectre with --draft-model": spectre(ours.engine(private=True), work),
+    if args.way.startswith("spectre"):
+        ours = Planted(trace, args.target, args.drafter, kv_bytes=(args.batch + 9) << 28)
+        return spectre(ours.engine(private=args.way != "spectre"), work)
+    model = load(planted(args.target, trace))
+    if args.way == "compiled":
         # With a static cache, `generate` compiles its step and replays it as a CUDA graph.
-        "compiled": generating(model, _settings(work, cache_implementation="static")),
-    }
-    if work.batch == 1:  # it has no assisted generation for more
-        assistant = load(planted(args.drafter, trace, drafter=True))
-        return found | {"assisted": generating(model, _settings(work), assistant)}
-    return found | {"continuous": continuous(load(ours.checkpoint), work, stack)}
+        return generating(model, _settings(work, cache_implementation="static"))
+    if args.way == "continuous":
+        return continuous(model, work, stack)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for every length
+    return generating(model, _settings(work), load(planted(args.drafter, trace, drafter=True)))
 
 
 def tokens_a_second(answer: Contender, trace: Trace, work: Workload, repeat: int) -> float:
@@ -122,29 +124,21 @@ def tokens_a_second(answer: Contender, trace: Trace, work: Workload, repeat: int
     return sum(map(len, answers)) / seconds
 
 
-def warm_up(found: dict[str, Contender], trace: Trace, work: Workload) -> None:
-    for answer in found.values():
-        tokens_a_second(answer, trace, work, 3)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="JSONL with `rank` and `confidence` lists")
+    parser.add_argument("way", choices=WAYS)
     parser.add_argument("--target", choices=SHAPES, default="8B")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
-    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--batch", type=int, default=1, help="`assisted` takes only 1")
     args = parser.parse_args()
     trace, work = read_trace(args.trace), Workload(args.batch)
     with ExitStack() as stack:
-        found = contenders(args, trace, stack)
-        warm_up(found, trace, work)
+        answer = contender(args, trace, stack)
+        tokens_a_second(answer, trace, work, 3)  # compiles
         quiet_collector()
-        runs = [
-            {name: tokens_a_second(answer, trace, work, repeat) for name, answer in found.items()}
-            for repeat in range(3)
-        ]
-        for name in found:
-            print(f"batch {work.batch}, {name}: {spread((run[name] for run in runs), 1)} tokens/s")
+        rates = [tokens_a_second(answer, trace, work, repeat) for repeat in range(3)]
+        print(f"{args.way}, batch {work.batch}: {spread(rates, 1)} tokens/s")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from spectre.engine.engine import Engine
 from spectre.settings import Settings
 
 TOKENS = 256
+KV_BYTES = 20 << 30  # enough for a full batch of native requests beside the sessions
 
 
 @cache
@@ -79,7 +80,13 @@ async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[st
     target = Settings("paced 32B", drafter=(link,), policy=args.policy, enable_prefix_caching=False)
     paced = partial(run_target, target, args)
     # Runs repeat their prompts, so a prefix cache would spare the later ones their prefill.
-    settings = Settings(args.drafter, lend=link, max_model_len=1024, enable_prefix_caching=False)
+    settings = Settings(
+        args.drafter,
+        lend=link,
+        max_model_len=1024,
+        enable_prefix_caching=False,
+        kv_cache_memory_bytes=KV_BYTES,
+    )
     results: dict[str, list[dict[str, float]]] = {str(rate): [] for rate in [0, *args.rates]}
     loop = asyncio.get_running_loop()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

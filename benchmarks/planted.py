@@ -126,4 +126,4 @@ def _ends(
     else:
         head[:ring] = 20 * before
     yield "model.embed_tokens.weight", embedding
-    yield "lm_head.weight", head / hidden**0.5
+    yield "lm_head.weight", head.div_(hidden**0.5)
