@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
-from spectre.commands import Abort
+from spectre.commands import Abort, SetPolicy
 from spectre.core import messages as wire
+from spectre.core.lender import Terms
 from spectre.core.messages import Sampling
 from spectre.engine.build import build_engine
 from spectre.errors import SetupError
@@ -94,12 +95,38 @@ def test_a_bad_link_and_little_memory_change_nothing(
         request = rig.submit(prompt, count, name, sampling=sampling)
         [expected[request]] = plain(checkpoint, [prompt], count, sampling=sampling)
         rig.step(rng.randrange(8))
+        if rng.random() < 0.3:
+            rig.engines["target"].obey(SetPolicy(rng.choice([policy, "off"]), None))
     aborted = rng.choice(list(expected))
     rig.engines[aborted[0]].obey(Abort(aborted[1]))
     rig.finish()
     expected[aborted] = expected[aborted][: len(rig.tokens(aborted))]
     assert {request: rig.tokens(request) for request in expected} == expected
     rig.assert_nothing_leaked()
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("mishap", ["paused", "switched off", "breaker"])
+def test_drafting_that_stops_during_a_verification_changes_nothing(model, target, policy, mishap):
+    """A plain step may queue behind another, but not behind drafts whose fate is unknown."""
+    rig = Rig(lagging=True)
+    engine = rig.pair(target, target, policy=policy)
+    request, roster = rig.submit(PROMPT, 60), engine.borrower.roster
+    while engine.borrower.record.ended or not engine.borrower.record.drafts:
+        assert not engine.idle
+        rig.step()
+    engine.runner.stalled = True
+    if mishap == "paused":
+        rig.engines["drafter"].lender.set_terms(Terms(enabled=False))
+    elif mishap == "switched off":
+        engine.obey(SetPolicy("off", None))
+    else:
+        for _ in range(BASE.breaker_misses):
+            roster.drafters["drafter"].breaker.miss()
+    rig.step(3)
+    engine.runner.stalled = False
+    rig.finish()
+    assert rig.tokens(request) == greedy_answer(model, PROMPT, 60)
 
 
 def test_a_tiny_pool_and_delayed_replies_give_the_same_answers(model, target):

@@ -20,6 +20,7 @@ class LaggingRunner:
     """Behaves as a GPU's runner does: a step is still under way when `launch` returns."""
 
     overlaps = True
+    stalled = False  # no step ends while it is
 
     def __init__(self, runner, rng):
         self._runner, self._rng = runner, rng
@@ -27,7 +28,7 @@ class LaggingRunner:
 
     def launch(self, rows, hooks=None, steps=1):
         ticket = self._runner.launch(rows, hooks, steps)
-        return _LaggingTicket(ticket, self._rng)
+        return _LaggingTicket(ticket, lambda: not self.stalled and self._rng.random() < 0.4)
 
     def collect(self, lagging):
         return self._runner.collect(lagging.ticket)[0], TICK
@@ -36,10 +37,7 @@ class LaggingRunner:
 @dataclasses.dataclass
 class _LaggingTicket:
     ticket: object
-    rng: random.Random
-
-    def done(self):
-        return self.rng.random() < 0.4
+    done: object
 
 
 class Rig:

@@ -123,8 +123,10 @@ class Engine:
         """Launches a step if one is due. Otherwise returns when to try again."""
         now, borrower = self._clock(), self.borrower
         later = now + IDLE_SECONDS
+        # Drafts depend on the last verdict, and so does the step after them, even if drafting has
+        # stopped meanwhile. Any other step can queue behind the one under way.
         speculating = borrower is not None and borrower.speculating
-        # Drafts depend on the last verdict; any other step can queue behind the one under way.
+        speculating |= bool(self._flights and self._flights[-1].record.drafts)
         if len(self._flights) > (self.runner.overlaps and not speculating):
             return later
         deadline = None
