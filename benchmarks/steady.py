@@ -10,7 +10,6 @@ from spectre.bench.steady import SteadyLoad
 from spectre.bench.trace import Trace
 from spectre.core.journal import Round
 from spectre.engine.engine import Engine
-from spectre.engine.sequence import Sequence
 
 WARM_ROUNDS = 16
 
@@ -38,20 +37,6 @@ class Workload(NamedTuple):
         if self.long:
             return 128 * self.batch
         return max(768, min(192 * self.batch, 3072 + 56 * self.batch))
-
-
-def _skip_prefill(engine: Engine, count: int) -> None:
-    """The first requests' prompts are taken as computed. A trace does not depend on its KV."""
-    admit, left = engine.pool.admit, [count]
-
-    def skipping(sequence: Sequence, spare: int = 0) -> bool:
-        if admitted := admit(sequence, spare):
-            sequence.computed, left[0] = len(sequence.tokens) - 1, left[0] - 1
-            if not left[0]:
-                del engine.pool.admit
-        return admitted
-
-    engine.pool.admit = skipping
 
 
 def _settle(engine: Engine, batch: int) -> None:
@@ -95,7 +80,6 @@ def run(
         load.restart_count()
         until(lambda: len(load.rounds) > WARM_ROUNDS)
 
-    _skip_prefill(engine, work.batch)
     load = SteadyLoad(engine, trace, work.batch, work.prompt, work.answer, first)
     until(lambda: load.started)
     warm()

@@ -4,10 +4,11 @@ import pytest
 
 from spectre.bench import fleet
 from spectre.bench.fleet import Load, simulate
-from spectre.core.auto import Auto
+from spectre.core.auto import TRIED, Auto
 from spectre.core.estimates import CostCurve, DraftCost
 from spectre.core.messages import Branch
 from spectre.core.outcomes import Outcome, likeliest, share_out
+from spectre.core.policies import Job
 from spectre.core.sessions import NO_DRAFTS, matching_branch
 from tests.support.network import Weather
 from tests.support.profiles import profile
@@ -91,6 +92,14 @@ def test_a_stall_in_the_first_step_is_soon_forgotten():
         borrower.cost.add(32, 2.0)
 
     assert run(32, prepare=stall)[0].decode > 0.97 * run(32)[0].decode
+
+
+def test_a_drafter_that_was_slow_for_a_while_soon_drafts_ahead_again():
+    def spell(borrower):
+        for _ in range(TRIED):
+            borrower.policy.replied(Job(32, 6, 4), 0.05, 0.07)
+
+    assert run(32, prepare=spell)[1].plan == "ahead"
 
 
 def test_a_size_that_is_cheaper_than_it_measured_is_found():

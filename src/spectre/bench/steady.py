@@ -7,6 +7,7 @@ from typing import NamedTuple
 from spectre.bench.trace import Trace
 from spectre.commands import Abort, Report, Submit
 from spectre.core.journal import WARM_UP, Round
+from spectre.engine import sequence as sequences
 from spectre.engine.engine import Engine
 
 
@@ -39,6 +40,24 @@ def figures(rounds: Sequence[Round]) -> Figures:
     )
 
 
+def _skip_prefill(engine: Engine, count: int) -> None:
+    """Takes the first prompts as computed, or their requests would end in bunches ever after.
+
+    A trace does not depend on its KV.
+    """
+    pool, admit = engine.pool, engine.pool.admit
+
+    def skipping(sequence: sequences.Sequence, spare: int = 0) -> bool:
+        nonlocal count
+        if admitted := admit(sequence, spare):
+            sequence.computed, count = len(sequence.tokens) - 1, count - 1
+            if not count:
+                del pool.admit
+        return admitted
+
+    pool.admit = skipping  # type: ignore[method-assign]
+
+
 class SteadyLoad:
     """Replaces each request that ends, and checks that every answer follows the trace."""
 
@@ -51,6 +70,7 @@ class SteadyLoad:
         self._last: dict[int, int] = {}
         self.rounds: list[Round] = []
         self.committed = 0
+        _skip_prefill(engine, batch)
         # The first ones start part-way through their answers, as in a server that has been running.
         for index in range(batch):
             self._submit(max(answer * (index + 1) // batch, 1))

@@ -11,7 +11,8 @@ LEARN_FROM = 16  # requests of a round
 # Only a round with no drafting beside it shows what that drafting costs. They grow rarer.
 FIRST_ALONE, LAST_ALONE = 6, 400
 # A cost that is avoided is not measured, so it is slowly forgotten and gets another try.
-FADE = 0.001
+# That is sooner where a drafter was only busy, and a try takes nothing from the target's device.
+FADE, QUICK_FADE = 0.001, 0.02
 RECENT_ROUNDS = 4
 # Of drafts made ahead. A repair goes deeper, which would make outcomes look hard to foresee.
 USUALLY_VERIFIED = 3
@@ -106,9 +107,9 @@ class Learner:
     def _age(self, drafts_ahead: bool) -> None:
         planner = self._planner
         if not drafts_ahead:
-            planner.ahead.lean_to(planner.repairs, FADE)
+            planner.ahead.lean_to(planner.repairs, FADE if planner.shared_time else QUICK_FADE)
             planner.contention.mean *= 1 - FADE
-            planner.luck *= 1 - 10 * FADE
+            planner.luck *= 1 - QUICK_FADE
         elif self._alone_in > 0:
             self._alone_in -= 1
         elif not self._last.beside or self.rounds % 4 == 0:  # a prefill may spoil every try
