@@ -13,7 +13,7 @@ from spectre.bench.plan import advice, arrangements
 from spectre.bench.profile import bundled_names, load_profile
 from spectre.bench.results import Prices
 from spectre.cli import app
-from spectre.core.journal import WARM_UP, Round
+from spectre.core.journal import WARM_UP, Judged, Round
 from spectre.errors import SetupError
 from tests.support.profiles import profile
 
@@ -57,6 +57,18 @@ def test_a_profile_fitted_to_two_loads_predicts_another():
     fitted, load = fit_profile("fitted", runs, lent), Load(16, round_trip=0.005)
     expected = simulate(true, load, 1).target.overall
     assert simulate(fitted, load, 1).target.overall == pytest.approx(expected, rel=0.1)
+
+
+def test_a_token_that_no_draft_met_still_counts_in_the_agreement():
+    """Each pass is three hits and a miss, a round with no drafts, and a miss at once."""
+    step = {"seconds": 0.02, "rows": 1, "tokens": 1}
+    rounds = [
+        Round(judged=[Judged(0, [0.9] * 4, missed=True)], **step),
+        Round(rolled_back=1, **step),
+        Round(judged=[Judged(0, [0.2], missed=True)], **step),
+    ]
+    fitted = fit_profile("", [warm_up(PAIR.target), rounds * 5], warm_up(PAIR.drafter) + rounds)
+    assert [rank == 0 for rank in fitted.rank] == ([True] * 3 + [False] * 3) * 5
 
 
 def test_a_term_that_the_rounds_leave_open_is_not_made_up():

@@ -1,7 +1,7 @@
 """From the rounds that two servers recorded to a profile."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from spectre.core.chances import Floats
 from spectre.core.journal import WARM_UP, Judged, Round
 from spectre.errors import SetupError
 
-MAX_POSITIONS, MIN_POSITIONS = 8192, 16
+MAX_POSITIONS, MIN_POSITIONS = 16_384, 16
 # A target never learns where a drafter ranked a token that it missed. These are the shares of
 # second, third, fourth and any later place for SmolLM2-135M against 1.7B.
 MISS_RANKS = (0.44, 0.15, 0.08, 0.33)
@@ -59,13 +59,27 @@ def _fit_host(times: StepTimes, samples: list[tuple[int, float]]) -> None:
         times.host, times.host_per_row = host, per_row / LARGE[1].item()
 
 
+def _answers(rounds: Sequence[Round]) -> Iterable[list[Judged]]:
+    """A request that rolls back commits a token that no draft met, most often in a hard passage.
+
+    Its next draft stands in for that one, or the drafter would look better than it is.
+    """
+    requests: dict[int, list[Judged]] = {}
+    for before, each in itertools.pairwise([Round(), *rounds]):
+        drafted = {judged.request for judged in before.judged}
+        for judged in each.judged:
+            key, confidences = judged.request, judged.confidences
+            if before.rolled_back and key in requests and key not in drafted:
+                missed = judged.missed and len(confidences) == 1
+                requests[key].append(Judged(key, confidences[:1], missed))
+            requests.setdefault(key, []).append(judged)
+    return requests.values()
+
+
 def _agreement(runs: Sequence[Sequence[Round]]) -> tuple[list[int], list[float]]:
     """Each request's drafts stay together, because agreement comes in runs."""
-    requests: dict[tuple[int, int], list[Judged]] = {}
-    for index, rounds in enumerate(runs):
-        for judged in (judged for each in rounds for judged in each.judged):
-            requests.setdefault((index, judged.request), []).append(judged)
-    rng, answers = np.random.default_rng(0), list(requests.values())
+    answers = [answer for rounds in runs for answer in _answers(rounds)]
+    rng = np.random.default_rng(0)
     rank: list[int] = []
     confidence: list[float] = []
     for judged in (judged for at in rng.permutation(len(answers)) for judged in answers[at]):
