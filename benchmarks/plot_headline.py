@@ -19,10 +19,13 @@ def columns(page: str, heading: str) -> dict[str, list[str]]:
     return {name: cells for name, _, *cells in zip(*rows, strict=True)}
 
 
-def bars(axes: Axes, table: dict[str, list[str]], names: list[str]) -> None:
+def bars(axes: Axes, table: dict[str, list[str]], names: list[str], *, each: bool = False) -> None:
+    """With `each`, a figure is divided by its group's number of requests."""
     across, groups = next(iter(table.items()))
     for index, name in enumerate(names):
-        figures = [cell.split()[0] for cell in table[name]]
+        figures = [cell.split()[0].replace(",", "") for cell in table[name]]
+        if each:
+            figures = [f"{float(a) / int(b):.0f}" for a, b in zip(figures, groups, strict=True)]
         places = np.arange(len(groups)) + (index - (len(names) - 1) / 2) * 0.28
         drawn = axes.bar(places, list(map(float, figures)), 0.26, label=name, color=COLOURS[index])
         axes.bar_label(drawn, figures, fontsize=8)
@@ -36,12 +39,16 @@ def main() -> None:
     parser.add_argument("page", type=Path)
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
-    page, figure = args.page.read_text("utf-8"), Figure(figsize=(10, 3.6), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+    page, figure = args.page.read_text("utf-8"), Figure(figsize=(12, 3.8), layout="constrained")
+    left, middle, right = figure.subplots(1, 3, width_ratios=(4, 3, 3))
     bars(left, columns(page, "Policies"), ["auto", "hybrid"])
     left.axhline(1, color="grey", linewidth=0.8, linestyle="--", zorder=0)
     left.set_title("32B on an H200, with a remote 0.6B\n(planted target, paced drafter)")
     left.set_ylabel("decoding speed over plain")
+    ways = ["Spectre", "with --draft-model", "transformers"]
+    bars(middle, columns(page, "Against transformers"), ways, each=True)
+    middle.set_title("8B on an H200\n(planted weights)")
+    middle.set_ylabel("tokens a second for each request,\nprefill included")
     bars(right, columns(page, "Against other servers"), ["Spectre", "llama.cpp", "vLLM"])
     right.set_title("1.7B with 135M on two AVX2 cores\n(real weights)")
     right.set_ylabel("tokens a second, prefill included")
