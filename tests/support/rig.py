@@ -13,7 +13,21 @@ from spectre.settings import Settings
 from tests.support.network import Clock, DrafterEnd, Network, TargetEnd
 
 TICK = 0.001
+DRAFTER_STEPS = 6  # in a tick, where a target takes one
 BASE = Settings("tiny", device="cpu", dtype="float32", max_num_seqs=8, lend_max_sessions=16)
+
+
+class SteadyRunner:
+    """Reports a fixed time for each step, or a policy's choices would follow the machine's load."""
+
+    def __init__(self, runner, seconds):
+        self._runner, self._seconds = runner, seconds
+
+    def __getattr__(self, name):
+        return getattr(self._runner, name)
+
+    def collect(self, ticket):
+        return self._runner.collect(ticket)[0], self._seconds * len(ticket.results)
 
 
 class LaggingRunner:
@@ -61,7 +75,9 @@ class Rig:
                 warm_up(each, graphs=not settings.enforce_eager)
         if self._lagging:
             runner = LaggingRunner(runner, self.rng)
-        pair = (draft, private) if draft else None
+        else:
+            runner = SteadyRunner(runner, TICK / DRAFTER_STEPS if settings.lend else TICK)
+        pair = (draft, SteadyRunner(private, TICK / DRAFTER_STEPS)) if draft else None
         engine = assemble(settings, checkpoint, runner, None, pair, self.clock)
         if engine.borrower and settings.drafter:
             engine.links.append(TargetEnd(self.network, name, engine.borrower, settings.drafter))
@@ -80,8 +96,7 @@ class Rig:
         for _ in range(count):
             self.clock.now += TICK
             for name, engine in self.engines.items():
-                # A drafter is several times as fast as its target.
-                for _ in range(6 if engine.lender else 1):
+                for _ in range(DRAFTER_STEPS if engine.lender else 1):
                     engine.step()
                 for output in engine.report().outputs:
                     self.outputs[name, output.id].append(output)
