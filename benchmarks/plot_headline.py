@@ -22,12 +22,14 @@ def columns(page: str, heading: str) -> dict[str, list[str]]:
 def bars(axes: Axes, table: dict[str, list[str]], names: list[str], *, each: bool = False) -> None:
     """With `each`, a figure is divided by its group's number of requests."""
     across, groups = next(iter(table.items()))
+    width = 0.84 / len(names)
     for index, name in enumerate(names):
         figures = [cell.split()[0].replace(",", "") for cell in table[name]]
         if each:
             figures = [f"{float(a) / int(b):.0f}" for a, b in zip(figures, groups, strict=True)]
-        places = np.arange(len(groups)) + (index - (len(names) - 1) / 2) * 0.28
-        drawn = axes.bar(places, list(map(float, figures)), 0.26, label=name, color=COLOURS[index])
+        places = np.arange(len(groups)) + (index - (len(names) - 1) / 2) * width
+        heights = list(map(float, figures))
+        drawn = axes.bar(places, heights, 0.93 * width, label=name, color=COLOURS[index])
         axes.bar_label(drawn, figures, fontsize=8)
     axes.set(xticks=range(len(groups)), xticklabels=groups, xlabel=across)
     axes.spines[["top", "right"]].set_visible(False)
