@@ -17,7 +17,7 @@ from spectre.engine.process import quiet_collector
 from spectre.settings import Settings
 
 ANSWER = 48
-BETWEEN_STEPS = "repair_depth", "select", "worth_a_session"
+BETWEEN_STEPS = "repair_depth", "select", "expect", "worth_a_session"
 BESIDE_A_STEP = "timed", "learn", "replied", "ahead", "expected_seconds"
 
 

@@ -9,6 +9,7 @@ from spectre.core.estimates import CostCurve, DraftCost
 from spectre.core.messages import Branch
 from spectre.core.outcomes import Outcome, likeliest, share_out
 from spectre.core.policies import Job
+from spectre.core.rest import PROBE_ROUNDS
 from spectre.core.sessions import NO_DRAFTS, matching_branch
 from tests.support.network import Weather
 from tests.support.profiles import profile
@@ -126,16 +127,49 @@ def test_an_engine_that_pads_gets_every_draft_for_nothing():
     assert Auto(3, CostCurve(curve, width=4)).select(offers, prefill=False) == [3] * 8
 
 
-def test_a_long_prompt_with_a_short_answer_gets_no_session_on_a_shared_device():
+def on_a_shared_device(agreement=0.8):
     world = World()
-    world.add(Drafter, "drafter")
-    target = world.add(Target, "target", ["drafter"], lambda n: 0.02 + 0.005 * n, batch=1)
+    world.add(Drafter, "drafter", agreement)
+    target = world.add(Target, "target", ["drafter"], lambda n: 0.02 + 0.005 * n, batch=32)
     target.borrower.share_device(overlaps=False)
+    return world, target
+
+
+def test_a_long_prompt_with_a_short_answer_gets_no_session_on_a_shared_device():
+    world, target = on_a_shared_device()
     world.load(target, 1, count=200)
     world.run(4)
     policy = target.borrower.policy
     assert policy.worth_a_session(1000, 0, 200)
     assert not policy.worth_a_session(1000, 0, 8)
+
+
+def test_a_burst_that_drafts_would_not_help_costs_a_shared_device_no_prefill():
+    world, target = on_a_shared_device()
+    world.load(target, 1, count=200)
+    world.run(6)
+    assert target.borrower.choices.plan == "wait"
+    world.load(target, 32, count=200, prompt=200)
+    for _ in range(20):
+        world.run(0.1)
+        assert target.sessions["drafter"] <= 1
+
+
+def probed_rounds(prompt=12, idle=0):
+    world, target = on_a_shared_device(agreement=0)
+    for length in [12] * 2 + [prompt] * 40:
+        world.load(target, 1, count=40, prompt=length)
+        world.run(1.5 + idle)
+    assert target.borrower.choices.plan == "rest"
+    return target.borrower.rounds["ordinary"]
+
+
+def test_idle_time_brings_no_probe_nearer():
+    assert probed_rounds(idle=10) <= probed_rounds() + PROBE_ROUNDS
+
+
+def test_probes_are_rarer_where_their_prefill_is_dear():
+    assert probed_rounds(prompt=1000) < probed_rounds() - 2 * PROBE_ROUNDS
 
 
 def test_what_is_left_of_a_late_branch_is_used_only_when_asked_for():

@@ -17,7 +17,7 @@ from spectre.core.learner import Learner
 from spectre.core.messages import Branch
 from spectre.core.plans import NO_OVERLAP, Plan, Planner, RepairTable, some_depths
 from spectre.core.policies import NOT_AHEAD, Ahead, Job, Outlook, Policy, Step, Verdict
-from spectre.core.rest import PROBE_DEPTH, Rest
+from spectre.core.rest import PROBE_DEPTH, PROBE_ROUNDS, Rest
 
 # Plans are compared this often: sooner at first, and when the batch has changed.
 REVIEW_ROUNDS, SETTLED_REVIEW_ROUNDS = 4, 12
@@ -27,6 +27,7 @@ REST_BELOW, WAKE_ABOVE = 1.02, 1.06
 PROMPT_SLACK = 0.05
 # Until drafting ahead has been tried a few times, its costs are guesses.
 AHEAD_MARGIN, UNTRIED_MARGIN, TRIED = 1.02, 0.85, 6
+BURST = 1.5  # so many times the requests of a round have been admitted
 FIRST_REPAIRS = 3  # waited for whatever they cost, to learn what that is
 
 
@@ -43,6 +44,8 @@ class Auto(Policy):
         self._options = np.array(options, np.int64).reshape(-1, 2).T
         self._answer = Estimate(0.1)  # its tokens
         self._overall = Estimate(0.4)  # the share of a speed-up that is left after prompts
+        self._context = Estimate(0.1)  # of a request that asks for a session
+        self._admitted = 0
         self._waited = 0.0  # for the repair of the round that is being prepared
         # What the last review settled.
         self._review_at = self._reviewed_batch = 0
@@ -62,10 +65,17 @@ class Auto(Policy):
         if not overlaps:
             self._options, self._planner.takes_turns = self._options[:, :0], True
 
+    def expect(self, requests: int) -> None:
+        """On a shared device, a burst is planned for before its sessions cost their prefills."""
+        self._admitted = requests if self._planner.shares_time else 0
+        if self._admitted > BURST * self._reviewed_batch > 0 and not self._rest.probe_left:
+            self._review(requests)
+
     def worth_a_session(self, tokens: int, generated: int, room: int) -> bool:
         """Whether the drafts to come would save more than the drafter's prefill takes."""
-        if not self._planner.shared_time:
+        if not self._planner.shares_time:
             return True
+        self._context.add(tokens)
         ahead = min(room, max(self._answer.mean, generated) if self._answer.samples else room)
         return self._planner.drafter_prefill_seconds(tokens) <= ahead * self._saving
 
@@ -113,28 +123,31 @@ class Auto(Policy):
         return counts
 
     def timed(self, step: Step) -> None:
+        self._rest.stepped(step.seconds)
         self._learner.timed(step, resting=self._rest.resting)
 
     def replied(self, job: Job, seconds: float, working: float) -> None:
         self._learner.replied(job, seconds, working)
 
-    def learn(self, verdict: Verdict, now: float) -> None:
+    def learn(self, verdict: Verdict) -> None:
         if not (batch := len(verdict.committed)):
             return
         rest = self._rest
         self._learner.judged(verdict, resting=rest.resting, drafts_ahead=bool(self._ahead.depth))
         if rest.probe_left and any(offer.drafts for offer in verdict.offers):
             rest.probe_left -= 1
+        if self._admitted > BURST * batch:
+            batch = self._admitted
         rounds, moved = self._learner.rounds, abs(batch - self._reviewed_batch) > 0.2 * batch
         due = rounds >= self._review_at or (moved and rounds % REVIEW_ROUNDS == 0)
         if due and self._planner.repairs.samples >= FIRST_REPAIRS and not rest.probe_left:
             settled = rounds > 8 * REVIEW_ROUNDS
             self._review_at = rounds + (SETTLED_REVIEW_ROUNDS if settled else REVIEW_ROUNDS)
-            self._reviewed_batch = batch
-            self._review(batch, now)
+            self._review(batch)
 
-    def _review(self, batch: int, now: float) -> None:
+    def _review(self, batch: int) -> None:
         """Chooses between waiting for every draft, drafting ahead, and resting."""
+        self._reviewed_batch = batch
         planner, plain = self._planner, self._planner.plain_seconds(batch)
         plans = self._plans(batch)
         gains = {name: plan.rate * plain / batch for name, plan in plans.items()}
@@ -151,8 +164,9 @@ class Auto(Policy):
         else:
             name, reason, self._saving = "rest", planner.obstacle(batch), math.inf
             plan = plan._replace(ahead=NOT_AHEAD, repair=0, drafts=0)
-            probe = float(planner.repair_seconds(np.array(PROBE_DEPTH), 1))
-            self._rest.go_on(batch, reason, probe, now)
+            probe = PROBE_ROUNDS * float(planner.repair_seconds(np.array(PROBE_DEPTH), 1))
+            probe += planner.drafter_prefill_seconds(self._context.mean)
+            self._rest.go_on(batch, reason, probe)
         self._follow(plan, batch)
         depth, outcomes = plan.ahead
         chosen = {"ahead_depth": depth, "outcomes": outcomes, "repair_depth": plan.repair}

@@ -107,6 +107,7 @@ class Borrower:
         """Pings drafters, and finds one for each request that has none."""
         self.roster.ping(now)
         self.roster.retry(self._verify.mean, now)
+        self.policy.expect(len(self._requests))
         sessions, most = self.roster.sessions, min(len(self._requests), self.policy.max_sessions)
         while len(sessions) > most:
             self.roster.close(next(reversed(sessions.values())))
@@ -276,12 +277,12 @@ class Borrower:
         self._batch, self._live, self._repaired, self._answer = [], None, set(), None
         self._ahead, self._asked_ahead = ahead if sessions else NOT_AHEAD, set(sessions)
 
-    def reflect(self, now: float) -> None:
+    def reflect(self) -> None:
         """Learns from the last round. It is best called once the asks of `launched` have left."""
         if self._timed:
             self.policy.timed(self._timed)
         if self._unlearned:
-            self.policy.learn(self._unlearned, now)
+            self.policy.learn(self._unlearned)
         self._timed = self._unlearned = None
 
     def _record(self, drafts: int) -> None:
@@ -307,7 +308,7 @@ class Borrower:
         now: float,
     ) -> None:
         """The verdict of a step of `tokens` tokens that took `seconds`."""
-        self.reflect(now)
+        self.reflect()
         self._batch, self._live, self._answer = [self._requests[key] for key in keys], None, None
         offers = [request.offer for request in self._batch]
         verified = [len(request.verifying) for request in self._batch]

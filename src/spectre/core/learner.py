@@ -107,7 +107,7 @@ class Learner:
     def _age(self, drafts_ahead: bool) -> None:
         planner = self._planner
         if not drafts_ahead:
-            planner.ahead.lean_to(planner.repairs, FADE if planner.shared_time else QUICK_FADE)
+            planner.ahead.lean_to(planner.repairs, FADE if planner.shares_time else QUICK_FADE)
             planner.contention.mean *= 1 - FADE
             planner.luck *= 1 - QUICK_FADE
         elif self._alone_in > 0:

@@ -102,9 +102,9 @@ class Planner:
         return self.contention.mean if self.contention.mean > self.noise else 0.0
 
     @property
-    def shared_time(self) -> float:
-        """How much of the drafter's time is the target's too."""
-        return 1.0 if self.takes_turns else min(self.known_contention, 1)
+    def shares_time(self) -> bool:
+        """Whether some of the drafter's time is the target's too."""
+        return self.takes_turns or self.known_contention > 0
 
     def host_seconds(self, batch: int, *, drafted: bool = True) -> float:
         """Between steps. A plain one can queue behind the last, and a verification cannot."""
@@ -115,13 +115,14 @@ class Planner:
         return self.cost(int(self.cost.size(batch, 0))) + host
 
     def drafter_prefill_seconds(self, tokens: float) -> float:
-        """The part that is the target's time too, on a device that they share.
+        """What the target loses, on a device that they share.
 
+        That is all of it, whatever the contention: a prefill leaves no arithmetic to spare.
         A reply would not show it, as it also waits for the target's steps. The two models'
         prefills are in about the ratio of their single steps.
         """
         ratio = min(float(self.repairs.seconds(1, 1, 1)) / self.cost(1), 1)
-        return tokens * self.cost.per_token * ratio * self.shared_time
+        return tokens * self.cost.per_token * ratio if self.shares_time else 0.0
 
     def repair_seconds(self, depth: Counts, sessions: Floats | float) -> Floats:
         working = self.repairs.seconds(depth, depth * sessions, depth * sessions)

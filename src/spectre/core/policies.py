@@ -75,6 +75,9 @@ class Policy:
     def shares_device(self, *, overlaps: bool) -> None:
         """Told when the only drafter is a private one."""
 
+    def expect(self, requests: int) -> None:
+        """Told how many have been admitted, before any of them gets a session."""
+
     def worth_a_session(self, tokens: int, generated: int, room: int) -> bool:
         return True
 
@@ -108,7 +111,7 @@ class Policy:
         if not step.prefill:
             self.cost.add(step.tokens, step.seconds)
 
-    def learn(self, verdict: Verdict, now: float) -> None:
+    def learn(self, verdict: Verdict) -> None:
         """Told of every round."""
 
 

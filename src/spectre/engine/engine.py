@@ -166,7 +166,7 @@ class Engine:
             record = self.borrower.record
         self._send()
         if self.borrower:
-            self.borrower.reflect(now)
+            self.borrower.reflect()
         return record
 
     def _collect(self, flight: Flight) -> None:

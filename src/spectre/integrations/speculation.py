@@ -120,7 +120,7 @@ class Speculation(Generic[R]):
             if keys:
                 self._borrower.launched(keys, drafts, tokens, now)
             self._link.send(now)
-            self._borrower.reflect(now)
+            self._borrower.reflect()
 
     def commit(self, committed: Mapping[R, list[int]]) -> None:
         """The step's new tokens, with those of the requests that it has ended."""
