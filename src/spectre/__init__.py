@@ -4,7 +4,11 @@ import importlib
 
 __version__ = "0.1.0"
 # Imported on first use, because the command's --help should not wait for transformers.
-_HOMES = {"LLM": "spectre.llm", "Completion": "spectre.llm", "SetupError": "spectre.errors"}
+_HOMES = {
+    "LLM": "spectre.serving.llm",
+    "Completion": "spectre.serving.llm",
+    "SetupError": "spectre.errors",
+}
 __all__ = list(_HOMES)
 
 

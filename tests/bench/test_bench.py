@@ -11,14 +11,14 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks.servers import Server, free_port
+from benchmarks.rigs.servers import Server, free_port
 from spectre.bench.load import Arrivals, Sender
-from spectre.bench.profile import load_profile
 from spectre.bench.prompts import OWN, read_prompts
 from spectre.bench.server import Server as Remote
 from spectre.bench.server import open_session
 from spectre.cli import app
 from spectre.errors import SetupError
+from spectre.planner.profile import load_profile
 from tests.support.models import blurred, random_model, save
 
 HOSTILE = "<img src=x onerror=alert(1)>[bold]$x$"

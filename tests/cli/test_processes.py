@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from benchmarks.servers import Server, free_port, wait_until
+from benchmarks.rigs.servers import Server, free_port, wait_until
 from tests.support.models import blurred, random_model, save
 
 LONG = {"max_tokens": 4000, "ignore_eos": True}

@@ -6,11 +6,11 @@ import random
 import pytest
 import torch
 
-from spectre.core.messages import Sampling
 from spectre.engine.build import load_runners
-from spectre.engine.graphs import cuda_recorder
-from spectre.engine.pages import PagePool
+from spectre.engine.device.graphs import cuda_recorder
+from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
+from spectre.protocol.messages import Sampling
 from tests.support.models import (
     blurred,
     checkpoint_of,

@@ -5,17 +5,17 @@ import random
 
 import pytest
 
-from spectre.core.messages import Sampling
 from spectre.engine.build import load_runners
-from spectre.engine.graphs import cuda_recorder
-from spectre.engine.pages import PagePool
+from spectre.engine.device.graphs import cuda_recorder
+from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence, Tree
+from spectre.protocol.messages import Sampling
 from tests.support.models import checkpoint_of, random_model, random_prompt
 from tests.support.rig import BASE
 from tests.support.steps import DEVICE
 
 pytest.importorskip("triton")
-from spectre.engine.kernels.cuda import TritonOps
+from spectre.kernels.cuda.ops import TritonOps
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from spectre.commands import SetTerms
-from spectre.core import messages as wire
-from spectre.core.lender import Terms
+from spectre.engine.commands import SetTerms
 from spectre.engine.engine import LENDING_CHUNK
+from spectre.protocol import messages as wire
+from spectre.speculation.drafter.lender import Terms
 from tests.support.models import greedy_answer, random_prompt
 from tests.support.rig import Rig
 
@@ -36,7 +36,7 @@ class Lent:
     def ask(self, session, tokens, depth=0, start=0, peer="one", **more):
         self._round += 1
         ask = wire.Ask(session, start, tokens, depth, open=wire.Open(0, wire.Sampling()), **more)
-        self.rig.network.post(peer, "drafter", wire.Round(self._round, [ask]))
+        self.rig.network.post(peer, "drafter", wire.Asks(self._round, [ask]))
 
     def run(self, count):
         self.steps.clear()
@@ -198,10 +198,10 @@ def test_the_owner_can_shrink_the_kv_share_and_stop_lending(target):
         lent.ask(session, LONG[session : session + 110])
     lent.run(20)
     assert lent.engine.lender.session_count == 5
-    lent.engine.obey(SetTerms(Terms(kv_share=0.2)))
+    lent.engine.handle(SetTerms(Terms(kv_share=0.2)))
     lent.run(1)
     assert 0 < lent.engine.report().stats.kv_usage <= 0.2
-    lent.engine.obey(SetTerms(Terms(enabled=False)))
+    lent.engine.handle(SetTerms(Terms(enabled=False)))
     lent.run(1)
     assert lent.engine.report().stats.kv_usage == 0
     assert [ended.cause for ended in lent.heard("ended")] == [wire.FULL] * 4 + [wire.PAUSED] * 2

@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 import torch
 
-from spectre.commands import Penalties
-from spectre.core.messages import Sampling
-from spectre.engine import logprobs, penalties
+from spectre.engine.commands import Penalties
+from spectre.engine.logits import logprobs, penalties
+from spectre.protocol.messages import Sampling
 from tests.support.models import EOS, greedy_answer, random_prompt
 from tests.support.rig import BASE, Rig
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from spectre.checkpoint import open_checkpoint
-from spectre.core.messages import Sampling
 from spectre.engine.build import load_runners
+from spectre.models.checkpoint import open_checkpoint
+from spectre.protocol.messages import Sampling
 from spectre.settings import PolicyName
 from tests.support.models import MEDIUM, SMALL, greedy_answer
 from tests.support.rig import BASE, Rig
@@ -53,7 +53,7 @@ def test_float32_answers_equal_transformers_under_every_policy(pair, prompts):
 @pytest.mark.parametrize("native", [True, False], ids=["c", "torch"])
 def test_bfloat16_answers_leave_transformers_only_at_a_near_tie(pair, prompts, native, monkeypatch):
     if not native:
-        monkeypatch.setattr("spectre.engine.kernels.native.instruction_sets", list)
+        monkeypatch.setattr("spectre.kernels.cpu.ops.instruction_sets", list)
     rig = Rig(base=dataclasses.replace(BASE, dtype="bfloat16", max_model_len=256))
     rig.add("target", pair[1])
     reference = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)

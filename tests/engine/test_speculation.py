@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
-from spectre.commands import Abort, SetPolicy
-from spectre.core import messages as wire
-from spectre.core.lender import Terms
-from spectre.core.messages import Sampling
 from spectre.engine.build import build_engine
+from spectre.engine.commands import Abort, SetPolicy
 from spectre.errors import SetupError
+from spectre.protocol import messages as wire
+from spectre.protocol.messages import Sampling
 from spectre.settings import PolicyName
+from spectre.speculation.drafter.lender import Terms
 from tests.support.models import (
     EOS,
     VOCAB,
@@ -96,9 +96,9 @@ def test_a_bad_link_and_little_memory_change_nothing(
         [expected[request]] = plain(checkpoint, [prompt], count, sampling=sampling)
         rig.step(rng.randrange(8))
         if rng.random() < 0.3:
-            rig.engines["target"].obey(SetPolicy(rng.choice([policy, "off"]), None))
+            rig.engines["target"].handle(SetPolicy(rng.choice([policy, "off"]), None))
     aborted = rng.choice(list(expected))
-    rig.engines[aborted[0]].obey(Abort(aborted[1]))
+    rig.engines[aborted[0]].handle(Abort(aborted[1]))
     rig.finish()
     expected[aborted] = expected[aborted][: len(rig.tokens(aborted))]
     assert {request: rig.tokens(request) for request in expected} == expected
@@ -119,7 +119,7 @@ def test_drafting_that_stops_during_a_verification_changes_nothing(model, target
     if mishap == "paused":
         rig.engines["drafter"].lender.set_terms(Terms(enabled=False))
     elif mishap == "switched off":
-        engine.obey(SetPolicy("off", None))
+        engine.handle(SetPolicy("off", None))
     else:
         for _ in range(BASE.breaker_misses):
             roster.drafters["drafter"].breaker.miss()
@@ -278,7 +278,7 @@ def test_a_private_drafter_that_fails_costs_no_answer(model, target, monkeypatch
     def fail(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("spectre.engine.drafting.Drafting.draft_rows", fail)
+    monkeypatch.setattr("spectre.engine.lending.drafting.Drafting.draft_rows", fail)
     rig.finish()
     assert rig.tokens(request) == greedy_answer(model, PROMPT, 40)
     assert caplog.text.count("The private drafter failed") == 1
@@ -311,7 +311,7 @@ def test_no_asks_disturb_a_drafters_own_users(model, target, script, lagging):
     for number, (one, steps) in enumerate(script):
         one.start = sent.get(one.session, 0)
         sent[one.session] = one.start + len(one.tokens)
-        rig.network.post("peer", "drafter", wire.Round(number, [one]))
+        rig.network.post("peer", "drafter", wire.Asks(number, [one]))
         rig.step(steps)
     rig.finish()
     assert rig.tokens(request) == greedy_answer(model, PROMPT, 50)

@@ -11,13 +11,13 @@ import aiohttp
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks.servers import free_port, wait_until
-from spectre.checkpoint import hello_of
+from benchmarks.rigs.servers import free_port, wait_until
 from spectre.cli import app
-from spectre.core import messages as wire
 from spectre.errors import SetupError
 from spectre.integrations.bridge.servers import Http, detect
 from spectre.integrations.bridge.vocabulary import Vocabulary
+from spectre.models.checkpoint import hello_of
+from spectre.protocol import messages as wire
 from tests.support.engines.peer import opening, peer_of
 from tests.support.engines.servers import bridge
 from tests.support.models import byte_tokenizer

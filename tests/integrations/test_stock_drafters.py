@@ -3,9 +3,9 @@
 import pytest
 from transformers import AutoModelForCausalLM
 
-from benchmarks.servers import Server, wait_until
-from spectre.checkpoint import open_checkpoint
-from spectre.core.messages import Ask
+from benchmarks.rigs.servers import Server, wait_until
+from spectre.models.checkpoint import open_checkpoint
+from spectre.protocol.messages import Ask
 from tests.support.engines.gguf_file import write_gguf
 from tests.support.engines.peer import opening, peer_of
 from tests.support.engines.servers import (

@@ -8,7 +8,7 @@ from functools import cache
 
 import pytest
 
-from benchmarks.servers import Server, free_port, wait_until
+from benchmarks.rigs.servers import Server, free_port, wait_until
 from spectre.link.keys import make_keys
 from tests.support.engines.servers import PROMPTS, answers, stock, stream, text_of
 from tests.support.models import MEDIUM, SMALL

@@ -7,7 +7,7 @@ import threading
 import msgspec
 import zmq
 
-from benchmarks.servers import Server, free_port, wait_until
+from benchmarks.rigs.servers import Server, free_port, wait_until
 from tests.support.models import byte_tokenizer, greedy_answer, save
 
 

@@ -8,17 +8,17 @@ from contextlib import ExitStack
 import pytest
 import zmq
 
-from benchmarks.servers import free_port, wait_until
-from spectre.core import messages as wire
-from spectre.core.borrower import Borrower
-from spectre.core.lender import Lender, Terms
+from benchmarks.rigs.servers import free_port, wait_until
 from spectre.errors import SetupError
 from spectre.link.address import parse
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.keys import load_key, make_keys
 from spectre.link.resolver import Resolver, lookup_host
 from spectre.link.target import TargetLink
+from spectre.protocol import messages as wire
 from spectre.settings import Settings
+from spectre.speculation.drafter.lender import Lender, Terms
+from spectre.speculation.target.borrower import Borrower
 
 HELLO = wire.Hello(wire.PROTOCOL_VERSION, "a-secret-model-name", "same")
 
@@ -196,7 +196,7 @@ def test_sending_to_a_drafter_that_reads_nothing_never_blocks(fleet, tcp):
     fleet.until(lambda: lender.session_count)
     link = fleet.links[1][0]
     for _ in range(1000):
-        borrower.roster.drafters[tcp].outbox.append(wire.Round(0, closed=[1 << 60] * 4096))
+        borrower.roster.drafters[tcp].outbox.append(wire.Asks(0, closed=[1 << 60] * 4096))
         link.send(0)
     assert not borrower.roster.drafters[tcp].outbox
 

@@ -4,7 +4,7 @@ import heapq
 import itertools
 from dataclasses import dataclass
 
-from spectre.core.messages import encode
+from spectre.protocol.messages import encode
 
 
 class Clock:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from spectre.bench.profile import Profile, StepTimes
+from spectre.planner.profile import Profile, StepTimes
 
 SIZES = [1, 4, 16, 32, 64, 96, 128, 192, 256, 384, 512, 1024, 2048]
 

@@ -4,12 +4,12 @@ import dataclasses
 import itertools
 import random
 
-from spectre.commands import Submit
-from spectre.core.lender import EXPIRY
 from spectre.engine.build import assemble, load_runners
-from spectre.engine.runner import Runner
-from spectre.engine.warmup import warm_up
+from spectre.engine.commands import Submit
+from spectre.engine.device.runner import Runner
+from spectre.engine.device.warmup import warm_up
 from spectre.settings import Settings
+from spectre.speculation.drafter.lender import EXPIRY
 from tests.support.network import Clock, DrafterEnd, Network, TargetEnd
 
 TICK = 0.001
@@ -104,7 +104,7 @@ class Rig:
     def submit(self, prompt, count, on="target", key=None, **options):
         key = next(self._ids) if key is None else key
         self.outputs[on, key] = []
-        self.engines[on].obey(Submit(key, prompt, count, **{"ignore_eos": True} | options))
+        self.engines[on].handle(Submit(key, prompt, count, **{"ignore_eos": True} | options))
         return on, key
 
     def tokens(self, request):

@@ -4,13 +4,13 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from spectre.core import messages as wire
-from spectre.core.borrower import Borrower
-from spectre.core.estimates import CostCurve
-from spectre.core.lender import Lender, Terms
-from spectre.core.sessions import first_difference
-from spectre.core.turns import Turn, Turns
+from spectre.protocol import messages as wire
 from spectre.settings import Settings
+from spectre.speculation.drafter.lender import Lender, Terms
+from spectre.speculation.drafter.turns import Turn, Turns
+from spectre.speculation.policy.estimates import CostCurve
+from spectre.speculation.target.borrower import Borrower
+from spectre.speculation.target.sessions import first_difference
 from tests.support.network import Clock, DrafterEnd, Network, TargetEnd
 
 VOCAB = 1000

@@ -4,13 +4,13 @@ import random
 
 import torch
 
-from spectre.core.messages import Sampling
-from spectre.engine import batch as batches
-from spectre.engine.kernels import Memory
-from spectre.engine.kernels.plain import TorchOps
-from spectre.engine.pages import PAGE, pages_for
+from spectre.engine.device import batch as batches
 from spectre.engine.sequence import Row, Sequence, Tree
-from spectre.engine.weights import Layer
+from spectre.kernels import Memory
+from spectre.kernels.layout import PAGE, pages_for
+from spectre.kernels.reference.ops import TorchOps
+from spectre.kernels.weights import Layer
+from spectre.protocol.messages import Sampling
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WINDOW = 1200
@@ -37,9 +37,9 @@ def make_step(spans, ops, padding=0, samplings=None):
         sequence = Sequence([lane % 7] * (start + size + 1), sampling, 3, b"", lane, pages)
         rows.append(Row(sequence, start, size, size, None, tree))
     tokens = sum(row.size for row in rows) + padding
-    shape = batches.Shape(tokens, ops.tile(tokens, batches.Rows.of(rows, tokens - padding)))
+    shape = batches.Shape(tokens, ops.tile(tokens, batches.kind_of(rows, tokens - padding)))
     described, picks = batches.describe(rows, shape, tables.padding_lane, ops.workers)
-    tables.apply(tables.changes(rows))
+    batches.apply_changes(tables, batches.changes_for(tables, rows))
     batch = batches.view(torch.from_numpy(described).to(DEVICE), shape, rows)
     return batch, tables, total + 1, torch.tensor(picks, device=DEVICE)
 

@@ -1,1 +1,1 @@
-"""Measuring a server under load, and predicting a fleet from what was measured."""
+"""Measures a server under load."""

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from spectre.bench.results import MODES, Cell
-from spectre.core.journal import Round
+from spectre.speculation.journal import Round
 
 # Told apart with any colour vision.
 BLUE, ORANGE, GREEN, PINK, GREY = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#b8bec6"

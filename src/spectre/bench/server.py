@@ -11,9 +11,9 @@ import aiohttp
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from spectre.core.drafters import PRIVATE
-from spectre.core.journal import Round
 from spectre.errors import SetupError
+from spectre.speculation.journal import Round
+from spectre.speculation.sources.drafters import PRIVATE
 
 POLL_SECONDS = 1.0
 MAX_ROUNDS = 200_000

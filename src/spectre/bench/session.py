@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from spectre.bench import pair as pairs
 from spectre.bench.load import Arrivals, Sender
 from spectre.bench.prompts import Prompt
-from spectre.bench.results import Prices, Run, speculation, timeline, traffic
+from spectre.bench.results import Run, speculation, timeline, traffic
 from spectre.bench.server import Server, open_session
-from spectre.core.journal import Round
 from spectre.errors import SetupError
+from spectre.planner.prices import Prices
+from spectre.speculation.journal import Round
 
 WARM_TOKENS = 24
 SETTLE_SECONDS = 0.15  # for a server's counters to catch up with its last answer

@@ -88,8 +88,8 @@ def bench(
     from spectre.bench.load import Arrivals
     from spectre.bench.pair import Pair, parse_policy
     from spectre.bench.prompts import OWN, read_prompts
-    from spectre.bench.results import Prices
     from spectre.bench.session import Benchmark
+    from spectre.planner.prices import Prices
 
     if bool(urls) == bool(model or draft_model) or bool(model) != bool(draft_model):
         raise SetupError("Give either the URLs of servers, or both --model and --draft-model")
@@ -186,8 +186,8 @@ def _report(benchmark: "Benchmark", setup: dict[str, str], out: Path) -> None:
     import msgspec
 
     from spectre.bench import page, summary
-    from spectre.bench.fit import fit_profile
     from spectre.bench.results import Results
+    from spectre.planner.fit import fit_profile
 
     results = Results(1, __version__, setup, benchmark.prices, benchmark.runs)
     (out / "results.json").write_bytes(msgspec.json.format(msgspec.json.encode(results), indent=1))

@@ -43,11 +43,11 @@ def bridge(
     ] = False,
 ) -> None:
     """Lend a running vLLM, SGLang or llama.cpp server as a drafter."""
-    from spectre.api.server import bind
     from spectre.integrations.bridge import service
     from spectre.integrations.bridge.vocabulary import Vocabulary
     from spectre.link import address
     from spectre.link.drafter import Listener
+    from spectre.serving.http.server import bind
 
     # These flags mean what they do for `spectre serve`, so they get the same checks.
     settings = Settings(

@@ -14,8 +14,8 @@ from spectre.errors import SetupError
 from spectre.settings import Settings
 
 if TYPE_CHECKING:
-    from spectre.client import EngineClient
-    from spectre.commands import Submit
+    from spectre.engine.commands import Submit
+    from spectre.engine.process.client import EngineClient
 
 PROMPT = "Write a Python function that merges two sorted lists, and explain how it works."
 DRAFTED = "green"
@@ -54,12 +54,12 @@ def demo(
 async def _compare(large: Settings, small: Settings, prompt: str, max_tokens: int) -> None:
     from msgspec.structs import replace
 
-    from spectre.api.errors import ApiError
-    from spectre.api.prompts import Prompter
-    from spectre.api.schemas import ChatRequest
-    from spectre.api.text import Detokenizer
-    from spectre.checkpoint import open_checkpoint
-    from spectre.client import start_engine
+    from spectre.engine.process.client import start_engine
+    from spectre.models.checkpoint import open_checkpoint
+    from spectre.serving.dialects.prompts import Prompter
+    from spectre.serving.dialects.schemas import ChatRequest
+    from spectre.serving.errors import ApiError
+    from spectre.serving.generation.text import Detokenizer
 
     console = Console(highlight=False, soft_wrap=True)
     checkpoint, draft = open_checkpoint(large.model), open_checkpoint(small.model)
@@ -120,7 +120,7 @@ async def _run(
 
 
 def _verdict(fast: list[int], plain: list[int]) -> str:
-    from spectre.core.sessions import first_difference
+    from spectre.speculation.target.sessions import first_difference
 
     if fast == plain:
         return "The answer matches plain decoding, token for token."

@@ -15,7 +15,7 @@ from spectre.errors import SetupError
 from spectre.settings import PolicyName
 
 if TYPE_CHECKING:
-    from spectre.bench.plan import Arrangement
+    from spectre.planner.plan import Arrangement
 
 HEADER = (
     "drafter", "targets\neach", "fleet:\ntargets+\ndrafters", "speed-\nup",
@@ -48,8 +48,8 @@ def plan(
     import msgspec
 
     from spectre.bench.pair import parse_policy
-    from spectre.bench.profile import load_profile
-    from spectre.bench.results import Prices
+    from spectre.planner.prices import Prices
+    from spectre.planner.profile import load_profile
 
     measured, (name, depth) = load_profile(profile), parse_policy(policy)
     if gpus < target_gpus:
@@ -58,8 +58,8 @@ def plan(
         raise SetupError("--concurrency times a request's tokens may be 2,097,152 at most")
     if out and not out.parent.is_dir():
         raise SetupError(f"--out: there is no folder {out.parent}")
-    from spectre.bench.fleet import Load
-    from spectre.bench.plan import advice, arrangements
+    from spectre.planner.fleet import Load
+    from spectre.planner.plan import advice, arrangements
 
     load = Load(
         concurrency, prompt_tokens, output_tokens, native_rate, 0, cast(PolicyName, name), depth

@@ -5,8 +5,8 @@ import os
 
 import typer
 
-from spectre.child import spawned
 from spectre.cli.flags import with_settings
+from spectre.engine.process.child import spawned
 from spectre.errors import SetupError
 from spectre.logs import configure_logging
 from spectre.settings import Settings
@@ -35,8 +35,8 @@ def serve(settings: Settings, engine_flags: list[str]) -> None:
     with contextlib.suppress(KeyboardInterrupt), spawned(settings) as child:
         import uvloop
 
-        from spectre.api import server
-        from spectre.checkpoint import open_models
+        from spectre.models.checkpoint import open_models
+        from spectre.serving.http import server
 
         with server.bind(settings) as listener:
             checkpoint, draft = open_models(settings)

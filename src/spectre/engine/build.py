@@ -8,27 +8,27 @@ from collections.abc import Callable
 
 import torch
 
-from spectre.checkpoint import Checkpoint
-from spectre.core import messages as wire
-from spectre.core.borrower import Borrower
-from spectre.core.estimates import CostCurve
-from spectre.core.journal import WARM_UP, Round
-from spectre.core.lender import Lender, Terms
-from spectre.engine.device import Device
+from spectre.engine.device.interface import Device
+from spectre.engine.device.runner import Runner
+from spectre.engine.device.sizing import choose_device, choose_dtype, plan_capacity
+from spectre.engine.device.warmup import warm_up
 from spectre.engine.engine import Engine
-from spectre.engine.model import Model
-from spectre.engine.pages import PAGE
-from spectre.engine.private import PrivateLink
-from spectre.engine.runner import Runner
-from spectre.engine.sizing import choose_device, choose_dtype, plan_capacity
-from spectre.engine.warmup import warm_up
+from spectre.engine.lending.private import PrivateLink
 from spectre.errors import SetupError
+from spectre.kernels.layout import PAGE
 from spectre.link import address
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.keys import load_key
 from spectre.link.resolver import Resolver
 from spectre.link.target import TargetLink
+from spectre.models.checkpoint import Checkpoint
+from spectre.models.decoder import Model
+from spectre.protocol import messages as wire
 from spectre.settings import Settings
+from spectre.speculation.drafter.lender import Lender, Terms
+from spectre.speculation.journal import WARM_UP, Round
+from spectre.speculation.policy.estimates import CostCurve
+from spectre.speculation.target.borrower import Borrower
 
 log = logging.getLogger(__name__)
 

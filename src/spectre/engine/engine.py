@@ -5,21 +5,21 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from spectre.checkpoint import Checkpoint
-from spectre.commands import Abort, Command, Output, Report, SetPolicy, Stats, Submit
-from spectre.core import journal
-from spectre.core.borrower import Borrower
-from spectre.core.lender import Lender
-from spectre.core.turns import Turn
-from spectre.engine.device import Device, Launched
-from spectre.engine.drafting import Drafting
-from spectre.engine.intake import Intake
-from spectre.engine.mixer import Mix, Mixer, size_of
-from spectre.engine.pages import PagePool
-from spectre.engine.scheduler import Scheduler, Work, hooks_for
+from spectre.engine.commands import Abort, Command, Output, Report, SetPolicy, Stats, Submit
+from spectre.engine.device.interface import Device, Launched
+from spectre.engine.lending.drafting import Drafting
+from spectre.engine.schedule.intake import Intake
+from spectre.engine.schedule.mixer import Mix, Mixer, size_of
+from spectre.engine.schedule.pages import PagePool
+from spectre.engine.schedule.scheduler import Scheduler, Work, hooks_for
 from spectre.engine.sequence import describe_step
 from spectre.link.sockets import Link
+from spectre.models.checkpoint import Checkpoint
 from spectre.settings import Settings
+from spectre.speculation import journal
+from spectre.speculation.drafter.lender import Lender
+from spectre.speculation.drafter.turns import Turn
+from spectre.speculation.target.borrower import Borrower
 
 IDLE_SECONDS = 0.05
 UNREPORTED_ROUNDS = 256
@@ -72,7 +72,7 @@ class Engine:
         self._outputs: list[Output] = []
         self.rounds: deque[journal.Round] = deque(maxlen=UNREPORTED_ROUNDS)
 
-    def obey(self, command: Command) -> None:
+    def handle(self, command: Command) -> None:
         if isinstance(command, Submit):
             self._intake.submit(command)
         elif isinstance(command, Abort):

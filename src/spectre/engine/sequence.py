@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spectre.core.journal import Round
-from spectre.core.messages import Sampling
-from spectre.core.outcomes import CANDIDATES
+from spectre.protocol.messages import Sampling
+from spectre.speculation.drafter.outcomes import CANDIDATES
+from spectre.speculation.journal import Round
 
 
 @dataclass(slots=True, eq=False)

@@ -11,13 +11,13 @@ from pathlib import Path
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from spectre.core.lender import Lender
-from spectre.core.messages import encode
 from spectre.errors import SetupError
 from spectre.link.address import Address, Ipc, Tcp
 from spectre.link.keys import load_key
 from spectre.link.resolver import lookup_host
 from spectre.link.sockets import Socket, drain, make_socket, offer
+from spectre.protocol.messages import encode
+from spectre.speculation.drafter.lender import Lender
 
 log = logging.getLogger(__name__)
 

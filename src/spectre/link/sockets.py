@@ -6,7 +6,7 @@ from typing import Protocol
 
 import zmq
 
-from spectre.core.messages import MAX_MESSAGE_BYTES
+from spectre.protocol.messages import MAX_MESSAGE_BYTES
 
 Socket = zmq.Socket[bytes]
 QUEUE_MESSAGES = 64

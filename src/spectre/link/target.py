@@ -8,11 +8,11 @@ from typing import NamedTuple
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from spectre.core.borrower import Borrower
-from spectre.core.messages import encode
 from spectre.link.keys import Key
 from spectre.link.resolver import Resolver
 from spectre.link.sockets import Socket, drain, make_socket, offer, readable
+from spectre.protocol.messages import encode
+from spectre.speculation.target.borrower import Borrower
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import itertools
 
 import zmq
 
-from spectre.core import messages as wire
+from spectre.protocol import messages as wire
 
 
 class Peer:
@@ -24,7 +24,7 @@ class Peer:
 
     def ask(self, *asks):
         """For each ask, its branches, or the cause for which its session ended."""
-        self._socket.send(wire.encode(wire.Round(next(self._rounds), list(asks))))
+        self._socket.send(wire.encode(wire.Asks(next(self._rounds), list(asks))))
         results = {}
         while len(results) < len(asks):
             drafts = self._next(wire.Drafts)

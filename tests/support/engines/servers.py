@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.servers import Server, free_port
-from benchmarks.stock import ENVIRONMENTS, ROOT, program
+from benchmarks.rigs.servers import Server, free_port
+from benchmarks.rigs.stock import ENVIRONMENTS, ROOT, program
 
 PROMPTS = (
     "The sky is blue because",

@@ -7,11 +7,11 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from spectre.core import messages as wire
-from spectre.core.lender import Lender, Peer, Session
 from spectre.errors import SetupError
 from spectre.integrations.bridge.servers import Continuation, Server, UnavailableError
 from spectre.integrations.bridge.vocabulary import Vocabulary
+from spectre.protocol import messages as wire
+from spectre.speculation.drafter.lender import Lender, Peer, Session
 
 Jobs = list[tuple[Session, wire.Ask]]
 

@@ -16,14 +16,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from spectre.core import messages as wire
-from spectre.core.lender import SESSION_MARGIN, Lender, Terms
 from spectre.errors import SetupError
 from spectre.integrations.bridge.relay import Relay
 from spectre.integrations.bridge.servers import Http, Server, UnavailableError, detect
 from spectre.integrations.bridge.vocabulary import Vocabulary
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.sockets import readable
+from spectre.protocol import messages as wire
+from spectre.speculation.drafter.lender import SESSION_MARGIN, Lender, Terms
 
 log = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from spectre.checkpoint import hello_of
 from spectre.errors import SetupError
 from spectre.integrations.bridge.servers import Server
+from spectre.models.checkpoint import hello_of
 
 CHUNK = 4096
 

@@ -9,8 +9,8 @@ from sglang.srt.runtime_context import get_device, get_model, get_parallel, get_
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.ngram_worker import NGRAMWorker
 
+from spectre.integrations.adapter import Speculation
 from spectre.integrations.sglang.algorithm import settings_of
-from spectre.integrations.speculation import Speculation
 
 # Fills the width after a request's drafts. It is verified like one, so any token would do.
 PADDING = 0

@@ -8,7 +8,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.scheduler import Scheduler as StockScheduler
 from vllm.v1.request import Request
 
-from spectre.integrations.speculation import Speculation
+from spectre.integrations.adapter import Speculation
 from spectre.integrations.vllm import NO_DRAFT
 from spectre.integrations.vllm.config import settings_of
 

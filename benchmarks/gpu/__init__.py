@@ -1,0 +1,1 @@
+"""Benchmarks with planted weights on a GPU."""

@@ -1,0 +1,1 @@
+"""What the benchmarks share: planted weights, paced peers and real servers."""

@@ -1,0 +1,130 @@
+"""Paced servers: the real engine and link on the wall clock, with a device that follows a trace."""
+
+import contextlib
+import itertools
+import multiprocessing
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+
+import msgspec
+import zmq
+
+from spectre.engine.engine import Engine
+from spectre.engine.process.loop import quiet_collector
+from spectre.link.address import parse
+from spectre.link.drafter import DrafterLink, Listener
+from spectre.link.resolver import Resolver
+from spectre.link.target import TargetLink
+from spectre.planner.paced import paced_engine
+from spectre.planner.profile import Profile, StepTimes
+from spectre.planner.trace import Trace
+from spectre.settings import Settings
+from spectre.speculation.drafter.lender import Lender
+from spectre.speculation.journal import Round
+
+
+def spin_until(deadline: float) -> None:
+    while time.monotonic() < deadline:
+        pass
+
+
+def connect(engine: Engine, address: str) -> None:
+    engine.links.append(TargetLink(engine.borrower, Resolver([parse(address)]), None))
+
+
+def paced_target(settings: Settings, times: StepTimes, trace: Trace) -> Engine:
+    engine, _ = paced_engine(settings, times, trace, time.monotonic, spin_until)
+    for address in settings.drafter if engine.borrower else ():
+        connect(engine, address)
+    quiet_collector()
+    return engine
+
+
+class PacedPair:
+    """Stands in for `Planted` with no GPU. The host's time is then this machine's own."""
+
+    def __init__(self, profile: Profile, trace: Trace) -> None:
+        self._times, self.draft_times = (
+            msgspec.structs.replace(times, host=0.0, host_per_row=0.0)
+            for times in (profile.target, profile.drafter)
+        )
+        self._trace, self.cost = trace, self._times.cost_curve()
+
+    def engine(self, *, private: bool, **changes: object) -> Engine:
+        if private:
+            raise SystemExit("A private drafter needs a GPU. Give each case a round trip, as @0")
+        settings = Settings("paced target", enable_prefix_caching=False, **changes)
+        return paced_engine(settings, self._times, self._trace, time.monotonic, spin_until)[0]
+
+
+class _FarLender:
+    """Holds each message to or from a lender for half of a round trip."""
+
+    def __init__(self, lender: Lender, round_trip: float) -> None:
+        self._lender, self._delay = lender, round_trip / 2
+        self.coming: deque[tuple[float, tuple]] = deque()
+        self.going: deque[tuple[float, tuple]] = deque()
+
+    def receive(self, address: bytes, trust: str, frame: bytes, now: float) -> None:
+        self.coming.append((now + self._delay, (address, trust, frame)))
+
+    def take_messages(self, now: float) -> Iterator[tuple]:
+        while self.coming and self.coming[0][0] <= now:
+            self._lender.receive(*self.coming.popleft()[1], now)
+        self.going += ((now + self._delay, each) for each in self._lender.take_messages(now))
+        while self.going and self.going[0][0] <= now:
+            yield self.going.popleft()[1]
+
+
+def _lend(address: str, orders: Connection) -> None:
+    listener = Listener(parse(address), None)
+    settings = Settings("paced drafter", lend=address, enable_prefix_caching=False)
+    while order := orders.recv():
+        times, trace, round_trip = order
+        engine, _ = paced_engine(settings, times, trace, time.monotonic, spin_until)
+        far = _FarLender(engine.lender, round_trip)
+        engine.links.append(DrafterLink(far if round_trip else engine.lender, listener))
+        quiet_collector()
+        orders.send("lending")
+        rounds: list[Round] = []
+        for turn in itertools.count():
+            sleep = engine.step()
+            if engine.rounds:
+                rounds += engine.report().rounds
+            if sleep and not (far.coming or far.going or engine.lender.asked):
+                zmq.zmq_poll([(listener.socket, zmq.POLLIN)], 1)
+            if turn % 64 == 0 and orders.poll():
+                break
+        orders.recv()
+        orders.send(rounds)
+    listener.close()
+
+
+class PacedDrafter:
+    """A process that lends at `address` while `lending` lasts."""
+
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self.address, self.rounds = f"ipc://{self._folder.name}/link", list[Round]()
+        context = multiprocessing.get_context("spawn")
+        self._orders, theirs = context.Pipe()
+        self._process = context.Process(target=_lend, args=(self.address, theirs), daemon=True)
+        self._process.start()
+
+    @contextlib.contextmanager
+    def lending(self, times: StepTimes, trace: Trace, round_trip: float) -> Iterator[None]:
+        self._orders.send((times, trace, round_trip))
+        self._orders.recv()
+        try:
+            yield
+        finally:
+            self._orders.send("stop")
+            self.rounds = self._orders.recv()
+
+    def close(self) -> None:
+        self._orders.send(None)
+        self._process.join()
+        self._folder.cleanup()

@@ -1,0 +1,31 @@
+"""Runs the stock engines that `make engines` builds, on a CPU and on loopback only."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+# Left alone, each engine probes an outside address to learn its own.
+_COMMON = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TRITON_INTERPRET": "1",
+}
+ENVIRONMENTS = {
+    "vllm": _COMMON
+    | {
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_LOOPBACK_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_TARGET_DEVICE": "cpu",
+    },
+    "sglang": _COMMON
+    | {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"},
+}
+
+
+def program(engine: str, name: str) -> str:
+    path = ROOT / ".engines" / engine / "bin" / name
+    if not path.exists():
+        raise SystemExit(f"{path} is missing: run `make engines`")
+    return str(path)

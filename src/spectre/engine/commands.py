@@ -1,0 +1,126 @@
+"""What passes between the HTTP process and the engine's: commands in, one report a round out."""
+
+from typing import Literal
+
+import msgspec
+
+from spectre.protocol.messages import Sampling
+from spectre.settings import PolicyName
+from spectre.speculation.drafter.lender import Terms
+from spectre.speculation.journal import Choices, Round
+from spectre.speculation.target.borrower import Borrower
+
+Finish = Literal["stop", "length", "error"]
+MAX_LOGPROBS = 20
+
+
+class Penalties(msgspec.Struct, frozen=True):
+    repetition: float = 1.0
+    frequency: float = 0.0
+    presence: float = 0.0
+
+
+class Submit(msgspec.Struct, tag=True):
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = msgspec.field(default_factory=Sampling)
+    ignore_eos: bool = False
+    logit_bias: dict[int, float] = {}
+    grammar: str | None = None
+    speculate: bool = True
+    penalties: Penalties | None = None
+    min_tokens: int = 0
+    stop_tokens: list[int] = []
+    logprobs: int | None = None  # how many of the likeliest tokens to score, beside the sample
+    score_prompt: bool = False
+
+
+class Abort(msgspec.Struct, tag=True):
+    id: int
+
+
+class SetTerms(msgspec.Struct, tag=True):
+    terms: Terms
+
+
+class SetPolicy(msgspec.Struct, tag=True):
+    policy: PolicyName
+    depth: int | None
+
+
+Command = Submit | Abort | SetTerms | SetPolicy
+
+
+class Score(msgspec.Struct, array_like=True, gc=False):
+    """A token's logprob, and those of the likeliest tokens in its place."""
+
+    logprob: float
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Start(msgspec.Struct, array_like=True, gc=False):
+    """Comes with a request's first token."""
+
+    admitted_at: float  # on time.monotonic, which the two processes share
+    cached: int
+    scores: list[Score] = []  # of the prompt, from its second token
+
+
+class Output(msgspec.Struct, array_like=True, gc=False):
+    id: int
+    tokens: list[int]
+    accepted: int = 0  # how many of the first tokens were drafts
+    finish: Finish | None = None
+    error: str = ""
+    drafted: int = 0
+    scores: list[Score] | None = None
+    start: Start | None = None
+    received_at: float = 0.0  # set by the client
+
+
+class Stats(msgspec.Struct):
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    request_rounds: int = 0
+    rollbacks: int = 0
+    rounds: dict[str, int] = {}
+    borrowed_sessions: int = 0
+    drafters: dict[str, bool] = {}
+    lent_sessions: int = 0
+    lent_seconds: float = 0.0
+    choices: Choices = msgspec.field(default_factory=Choices)
+
+    def follow(self, borrower: Borrower) -> None:
+        """Takes over what the core counts."""
+        roster = borrower.roster
+        self.rounds, self.rollbacks = dict(borrower.rounds), borrower.rollbacks
+        self.borrowed_sessions, self.choices = len(roster.sessions), borrower.choices
+        self.drafters = {name: drafter.usable for name, drafter in roster.drafters.items()}
+
+
+class Report(msgspec.Struct, tag=True):
+    outputs: list[Output]
+    stats: Stats
+    rounds: list[Round] = []
+
+
+class Ready(msgspec.Struct, tag=True):
+    window: int
+    vocab_size: int
+
+
+class Failed(msgspec.Struct, tag=True):
+    reason: str
+
+
+Event = Report | Ready | Failed

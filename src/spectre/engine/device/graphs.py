@@ -1,0 +1,120 @@
+"""A whole step as CUDA graphs: changes to the tables, the forward pass, and sampling.
+
+A call into torch that comes only once a round takes up to 0.1 ms, and the GPU waits for it. Here
+a step needs one copy and one replay to begin.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from spectre.engine.device import batch as batches
+from spectre.engine.device.batch import Changes
+from spectre.kernels import Memory
+from spectre.kernels.layout import Shape
+from spectre.models.decoder import Model
+from spectre.speculation.drafter.outcomes import CANDIDATES
+
+# A larger step hides the host's time anyway, and its logits would hold much memory.
+MOST_SAMPLED = 1024
+
+# Takes some work. Returns a call that repeats it, and the tensor that each repeat fills.
+Record = Callable[[Callable[[], Tensor]], tuple[Callable[[], None], Tensor]]
+
+
+def cuda_recorder() -> Record:
+    """Its graphs share their memory, so the largest should come first."""
+    pool = torch.cuda.graph_pool_handle()
+
+    def record(work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        work()  # compiles, which a capture cannot
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool)
+        output = work()
+        graph.capture_end()
+        return graph.replay, output
+
+    return record
+
+
+def _parts(shape: Shape) -> list[int]:
+    """The sizes of a step's inputs: its description, its picks, and the two halves of changes."""
+    room = 2 * shape.tokens + 32
+    return [batches.described_size(shape), shape.tokens, room, room]
+
+
+def inputs_size(tokens: int) -> int:
+    return sum(_parts(Shape(tokens, 1)))
+
+
+class Stage:
+    """Host memory for one step, which the device copies from and to while the host goes on."""
+
+    def __init__(self, inputs: Tensor) -> None:
+        pinned = inputs.is_cuda
+        self.inputs = torch.empty(len(inputs), dtype=torch.int64, pin_memory=pinned)
+        self.array = self.inputs.numpy()
+        size = (1 + 2 * CANDIDATES) * MOST_SAMPLED
+        self.result = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
+
+
+class Graph:
+    """All graphs read the same `inputs`, each in its own layout."""
+
+    def __init__(
+        self,
+        model: Model,
+        memory: Memory,
+        shape: Shape,
+        inputs: Tensor,
+        record: Record,
+        *,
+        samples: bool,
+    ) -> None:
+        self._tables = tables = memory.tables
+        size, tokens, self._room, _ = parts = _parts(shape)
+        self._starts = size, size + tokens, size + tokens + self._room
+        empty, _ = batches.describe([], shape, tables.padding_lane, model.ops.workers)
+        # No pick, and changes only to a place in the padding's lane.
+        spare = np.repeat([-1, tables.all.numel() - 1, 0], parts[1:])
+        self._blank = np.concatenate([empty, spare])
+        self._inputs = inputs[: len(self._blank)].copy_(torch.from_numpy(self._blank))
+        described, self.picks, places, values = self._inputs.split_with_sizes(parts)
+        self.batch = batches.view(described, shape, [])
+
+        def forward() -> Tensor:
+            tables.all.view(-1).scatter_(0, places, values.int())
+            return model.forward(self.batch, memory)
+
+        def sample() -> Tensor:
+            logits = model.logits(self.hidden[self.picks])
+            return model.ops.sample(logits, self.picks, self.batch, tables).view(-1)
+
+        self.forward, self.hidden = record(forward)
+        self._sampler = record(sample) if samples and tokens <= MOST_SAMPLED else None
+
+    def load(
+        self, stage: Stage, described: NDArray[np.int64], picks: NDArray[np.int64], changes: Changes
+    ) -> None:
+        array, (picks_at, places_at, values_at) = stage.array, self._starts
+        array[: len(self._blank)] = self._blank
+        array[:picks_at] = described
+        array[picks_at : picks_at + len(picks)] = picks
+        if (count := len(changes.places)) > self._room:
+            batches.apply_changes(self._tables, changes)
+        elif count:
+            array[places_at : places_at + count] = changes.places
+            array[values_at : values_at + count] = changes.values
+        self._inputs.copy_(stage.inputs[: len(self._blank)], non_blocking=True)
+
+    def sample(self, stage: Stage, count: int) -> NDArray[np.int32] | None:
+        """As `Ops.sample`, once the step is done. None if a large step has few picks."""
+        if self._sampler is None or not count or len(self.picks) > 64 + 4 * count:
+            return None
+        replay, result = self._sampler
+        replay()
+        host = stage.result[: len(result)].copy_(result, non_blocking=True)
+        return host.numpy().reshape(1 + 2 * CANDIDATES, -1)[:, :count]

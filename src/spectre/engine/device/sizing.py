@@ -1,0 +1,95 @@
+"""Chooses the device, the dtype, and how much KV memory there is to divide."""
+
+import logging
+import os
+
+import torch
+
+from spectre.engine.device.interface import Capacity
+from spectre.errors import SetupError
+from spectre.kernels.cpu.ops import native_ops
+from spectre.kernels.layout import PAGE, pages_for
+from spectre.kernels.reference.ops import cpu_has_bfloat16
+from spectre.models.checkpoint import Checkpoint
+from spectre.models.decoder import Model
+from spectre.models.weights import dimensions_of
+from spectre.settings import Settings
+
+log = logging.getLogger(__name__)
+
+GIB = 1 << 30
+STEP_TOKENS = {"cuda": 2048, "cpu": 512}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = name.partition(":")
+    if name == "cpu":
+        return torch.device(name)
+    if kind != "cuda" or not (name == kind or number.isdecimal()):
+        raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if (index := int(number or 0)) >= torch.cuda.device_count():
+        raise SetupError(f"--device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
+    torch.cuda.set_device(index)
+    return torch.device(kind, index)
+
+
+def choose_dtype(name: str, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        chosen: torch.dtype = getattr(torch, name)
+        return chosen
+    stored = checkpoint.config.dtype
+    if device.type == "cpu":
+        fits = stored is torch.bfloat16 and (
+            cpu_has_bfloat16() or native_ops(dimensions_of(checkpoint.config))
+        )
+        return torch.bfloat16 if fits else torch.float32
+    fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if fast and stored is not torch.float16 else torch.float16
+
+
+def _step_bytes(model: Model, tokens: int, lanes: int, window: int) -> int:
+    """A generous bound on what a step, the graphs and the tables take beside weights and KV."""
+    size = model.size
+    widest = 3 * size.inner + 2 * (size.heads + size.kv_heads) * size.head + 3 * size.hidden
+    # In a graph, outside one, again in float32 for a bias, and a grammar's mask.
+    logits = 9 * size.vocab
+    tables = 13 * lanes * window  # tokens and pages, and the penalties' tokens as they are regrown
+    return tokens * (2 * widest * model.dtype.itemsize + logits) + tables + GIB // 2
+
+
+def _free_memory(settings: Settings, device: torch.device, needed: int) -> int:
+    if device.type == "cpu":
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return min(total // 4, 4 * GIB)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * settings.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
+    return min(free, allowed) - needed
+
+
+def plan_capacity(settings: Settings, model: Model, drafter: Model | None) -> Capacity:
+    """The target's capacity. A private drafter gets the same number of pages."""
+    longest = model.size.window
+    if (window := settings.max_model_len or longest) > longest:
+        raise SetupError(f"--max-model-len {window} is past the window of the model, {longest}")
+    lanes = settings.max_num_seqs + (settings.lend_max_sessions if settings.lend else 0)
+    tokens = settings.max_num_batched_tokens or STEP_TOKENS[model.device.type]
+    tokens = max(tokens, settings.max_num_seqs)  # or the last requests would never decode
+    models = [model, drafter] if drafter else [model]
+    memory = settings.kv_cache_memory_bytes or _free_memory(
+        settings, model.device, sum(_step_bytes(each, tokens, lanes, window) for each in models)
+    )
+    page_bytes = PAGE * sum(each.kv_bytes_per_token for each in models)
+    # Twice what the lanes can hold leaves the prefix cache something to keep.
+    pages = min(memory // page_bytes, 2 * lanes * pages_for(window) + 64)
+    if (fits := max(pages - 1, 0) * PAGE) < window:
+        if settings.max_model_len or fits < PAGE:
+            raise SetupError(
+                f"The KV cache holds {fits} tokens, and one request may need {window}. Lower "
+                "--max-model-len, or raise --gpu-memory-utilization or --kv-cache-memory-bytes"
+            )
+        log.warning("The KV cache holds only %d tokens, so that is the window", fits)
+        window = fits
+    return Capacity(window, pages, lanes, tokens)

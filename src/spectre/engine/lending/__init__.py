@@ -1,0 +1,1 @@
+"""The engine as a drafter: it turns sessions' jobs into rows of a step."""

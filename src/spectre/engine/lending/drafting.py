@@ -1,0 +1,187 @@
+"""The lent sessions' side of a step: cut back, catch up, then draft."""
+
+from typing import NamedTuple
+
+from spectre.engine.lending.jobs import Draft
+from spectre.engine.schedule.pages import PagePool
+from spectre.engine.sequence import Row, Samples, Sequence
+from spectre.protocol import messages as wire
+from spectre.speculation.drafter.lender import Lender, Peer, Session
+from spectre.speculation.drafter.outcomes import likeliest, share_out
+from spectre.speculation.target.sessions import first_difference
+
+SESSION_SALT = b"session:"
+STEPS_BETWEEN_LOOKS = 2  # at a repair that may stop early: enough to keep a GPU busy
+
+
+class DraftWork(NamedTuple):
+    draft: Draft
+    row: Row
+    epoch: int
+
+
+class Drafting:
+    def __init__(self, lender: Lender, pool: PagePool, vocab_size: int, chunk: int) -> None:
+        self.lender = lender
+        self._pool = pool
+        self._vocab_size = vocab_size
+        self.chunk = chunk
+        self.spare = 0  # tokens of a step that branches may take
+        self.drafts: dict[Session, Draft] = {}
+        self._drafting: dict[Session, Draft] = {}
+        self._prefilling: dict[Session, Draft] = {}
+
+    @property
+    def has_drafts(self) -> bool:
+        return bool(self._drafting)
+
+    @property
+    def has_prefill(self) -> bool:
+        return any(self.lender.has_time(session.peer) for session in self._prefilling)
+
+    def evict(self) -> bool:
+        evicted = self.lender.evict()
+        self._free_released()
+        return evicted
+
+    def _free_released(self) -> None:
+        while self.lender.released:
+            session = self.lender.released.pop()
+            self._drafting.pop(session, None)
+            self._prefilling.pop(session, None)
+            if draft := self.drafts.pop(session, None):
+                self._pool.release(draft.sequence)
+
+    def take_asks(self) -> None:
+        self._free_released()
+        asked, self.lender.asked = self.lender.asked, {}
+        for session in asked:
+            if not self._start_job(session):
+                self.lender.end(session, wire.FULL)
+                self._free_released()
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        # A target's embedding table may be padded further than this one.
+        return [token if token < self._vocab_size else 0 for token in tokens]
+
+    def _start_job(self, session: Session) -> bool:
+        """Brings the sequence in line with the session, and reserves all that its job needs."""
+        if (draft := self.drafts.get(session)) is None:
+            opening, salt = session.opening, SESSION_SALT + session.peer.trust.encode()
+            sequence = Sequence(
+                self._known(session.tokens), opening.sampling, opening.answer_start, salt
+            )
+            draft = self.drafts[session] = Draft(session, sequence, len(session.tokens))
+            if not self._pool.admit(sequence):
+                return False
+        sequence, job, old = draft.sequence, session.job, draft.committed
+        wanted = self._known(session.tokens[old:] + (job.pending if job and job.outcomes else []))
+        if draft.forks:
+            del sequence.tokens[draft.trunk :]
+        same = old + first_difference(sequence.tokens[old:], wanted)
+        sequence.tokens[old:] = wanted
+        draft.committed, draft.trunk = len(session.tokens), len(sequence.tokens)
+        draft.forks, draft.confidences = [], []
+        draft.surveying = bool(job and job.depth and job.outcomes > 1)
+        draft.surveying &= draft.trunk - draft.committed < self.chunk
+        sequence.rewind(min(same, (draft.committed if draft.surveying else draft.trunk) - 1))
+        self._drafting.pop(session, None)
+        if job and job.depth and sequence.behind > self.chunk + 2 * wire.MAX_DEPTH:
+            self.lender.answer(session, [])  # too far behind to be worth the target's wait
+            job = None
+        if job and job.depth:
+            draft.goal = draft.trunk + job.depth + bool(job.outcomes)
+            self._prefilling.pop(session, None)
+            self._drafting[session] = draft
+        else:
+            draft.goal = draft.trunk
+            # A few tokens are better caught up by the next job than by a step of their own.
+            if job or sequence.behind > self.chunk:
+                self._prefilling[session] = draft
+        return self._pool.reserve(sequence, draft.goal)
+
+    def draft_rows(self, budget: int, most_steps: int, now: float) -> tuple[list[DraftWork], int]:
+        """The next step of each job, and how often it can run with no word from the host."""
+        work, steps = [], most_steps
+        for session in self.lender.in_turn(self._drafting):
+            draft = self._drafting[session]
+            if (row := draft.next_row(budget)) is None:
+                steps = 1
+                break
+            steady = row.size == row.sampled and not draft.surveying
+            steps = min(steps, draft.steps_left if steady else 1)
+            steps = min(steps, STEPS_BETWEEN_LOOKS) if draft.least else steps
+            work.append(DraftWork(draft, row, draft.sequence.epoch))
+            budget -= row.size
+        for draft, row, _ in work:
+            draft.sequence.computed += steps * row.size
+            if not draft.surveying:
+                draft.sequence.unseen += steps * row.sampled
+            if row.sampled and (draft.surveying or not draft.steps_left):
+                del self._drafting[draft.session]
+        self.lender.served((item.draft.session for item in work), now)
+        return work, steps
+
+    def prefill_rows(self, budget: int, now: float) -> list[DraftWork]:
+        work = []
+        for session in self.lender.in_turn(self._prefilling):
+            if budget <= 0:
+                break
+            if not self.lender.has_time(session.peer):
+                continue
+            draft = self._prefilling[session]
+            sequence = draft.sequence
+            size = min(sequence.behind, budget)
+            work.append(DraftWork(draft, Row(sequence, sequence.computed, size, 0), sequence.epoch))
+            sequence.computed += size
+            if not sequence.behind:
+                del self._prefilling[session]
+            budget -= size
+        self.lender.served((item.draft.session for item in work), now)
+        return work
+
+    def commit(
+        self, work: list[DraftWork], steps: int, samples: Samples, seconds_per_token: float
+    ) -> int:
+        """Applies a step's first samples, answers finished jobs, and says how many it took."""
+        at, each = 0, len(samples.tokens) // steps
+        used: dict[Peer, int] = {}
+        surveyed = []
+        for draft, row, epoch in work:
+            session, sequence, first = draft.session, draft.sequence, at
+            used[session.peer] = used.get(session.peer, 0) + steps * row.size
+            at += row.sampled
+            if epoch != sequence.epoch:
+                continue  # a later ask has replaced this job
+            self._pool.publish(sequence, draft.committed)
+            if row.sampled and draft.surveying:
+                surveyed.append((draft, slice(first, at)))
+                continue
+            if row.sampled:
+                for start in range(first, len(samples.tokens), each):
+                    sequence.tokens += samples.tokens[start : start + row.sampled]
+                    draft.confidences += samples.confidences[start : start + row.sampled]
+                sequence.uploaded_tokens = len(sequence.tokens)
+                sequence.unseen -= steps * row.sampled
+            done = row.start + steps * row.size + row.sampled == draft.goal
+            if session.job and (done or draft.stop_if_unlikely()):
+                self._drafting.pop(session, None)
+                self.lender.answer(session, draft.branches(session.job.depth))
+        if surveyed:
+            self._fork(surveyed, samples)
+        self.lender.charge(used, seconds_per_token)
+        return at
+
+    def _fork(self, surveyed: list[tuple[Draft, slice]], samples: Samples) -> None:
+        candidates, shares = samples.candidates()
+        jobs = [(draft, job, own) for draft, own in surveyed if (job := draft.session.job)]
+        wanted, headroom = [], self.lender.headroom
+        for _, job, own in jobs:
+            most = min(job.outcomes, (headroom - len(job.pending)) // job.depth, self.chunk)
+            wanted.append(likeliest(job.pending, candidates[own], shares[own], most))
+        room = self.spare * len(surveyed) // (len(surveyed) + len(self._drafting))
+        for (draft, job, _), outcomes in zip(jobs, share_out(wanted, room), strict=True):
+            if not self._pool.reserve(draft.sequence, draft.trunk + len(outcomes) * job.depth):
+                del outcomes[1:]  # the job reserved enough for one
+            draft.fork(outcomes, job.depth)
+            self._drafting[draft.session] = draft

@@ -1,0 +1,62 @@
+"""`--draft-model`: a drafter on the target's own thread, driven through the usual messages.
+
+Two processes on a GPU do not overlap, but two streams of one process do.
+"""
+
+import logging
+from collections.abc import Sequence
+
+from spectre.engine.engine import Engine
+from spectre.link.sockets import Socket
+from spectre.protocol.messages import encode
+from spectre.speculation.sources.drafters import PRIVATE
+from spectre.speculation.target.borrower import Borrower
+
+log = logging.getLogger(__name__)
+
+_ADDRESS = b"owner"
+
+
+class PrivateLink:
+    sockets: Sequence[Socket] = ()
+
+    def __init__(self, borrower: Borrower, drafter: Engine) -> None:
+        assert drafter.drafting is not None
+        self._borrower = borrower
+        self._drafter = drafter
+        self._drafting = drafter.drafting
+        self._failed = False
+        borrower.roster.add_drafter(PRIVATE)
+
+    def receive(self, now: float) -> None:
+        for _, message in self._drafting.lender.take_messages(now):
+            if not self._failed:
+                self._borrower.receive(PRIVATE, encode(message), now)
+
+    def send(self, now: float) -> None:
+        for message in () if self._failed else self._borrower.roster.take_messages(PRIVATE):
+            self._drafting.lender.receive(_ADDRESS, "", encode(message), now)
+
+    def work(self, waiting: bool) -> bool:
+        """Steps the drafter, and says whether there is more to do."""
+        if self._failed:
+            return False
+        drafter, drafting = self._drafter, self._drafting
+        try:
+            if drafter.runner.overlaps:
+                return drafter.step() == 0 or drafting.lender.has_messages
+            # Nothing overlaps on a CPU, so a draft is left until a round waits for it. By then
+            # the verdict has replaced most of those that were going to be wrong.
+            drafter.exchange()
+            while (waiting or drafting.has_prefill) and drafting.has_drafts:
+                drafter.step()
+            if drafting.has_prefill:
+                drafter.step()
+        except Exception:
+            log.exception("The private drafter failed; serving goes on without it")
+            self._failed = True
+            self._borrower.roster.remove_drafter(PRIVATE)
+        return self._drafting.lender.has_messages
+
+    def close(self) -> None:
+        self._drafter.close()

@@ -1,0 +1,1 @@
+"""What a request asks beyond sampling: bias, penalties, grammars and logprobs."""

@@ -1,0 +1,209 @@
+"""Starts an engine in its own process, and streams each request's outputs from it."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import pickle
+import signal
+import subprocess
+import tempfile
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from spectre.engine.commands import (
+    Abort,
+    Command,
+    Event,
+    Failed,
+    Output,
+    Ready,
+    Report,
+    Stats,
+    Submit,
+)
+from spectre.engine.process.child import Child, spawned
+from spectre.errors import LESS_MEMORY, SetupError
+from spectre.models.checkpoint import Checkpoint
+from spectre.settings import Settings
+from spectre.speculation.journal import Round
+
+KEPT_ROUNDS = 4096
+STOPPED = "The engine has stopped"
+
+
+class EngineDiedError(RuntimeError):
+    """The engine's process has ended, or is about to."""
+
+
+class Stream:
+    """The outputs of some requests, in the order in which they came."""
+
+    def __init__(self, client: "EngineClient", keys: set[int]) -> None:
+        self._client = client
+        self.unfinished = keys
+        self.queue: asyncio.Queue[Output | str] = asyncio.Queue()
+
+    async def next(self) -> Output:
+        while True:
+            if isinstance(output := await self.queue.get(), str):
+                raise EngineDiedError(output)
+            if output.id in self.unfinished:
+                if output.finish:
+                    self.unfinished.remove(output.id)
+                return output
+
+    def abort(self, key: int) -> None:
+        self.unfinished.discard(key)
+        if self._client.forget(key):
+            self._client.send(Abort(key))
+
+    def close(self) -> None:
+        for key in list(self.unfinished):
+            self.abort(key)
+
+
+class EngineClient:
+    def __init__(self, socket: zmq.asyncio.Socket) -> None:
+        self._socket = socket
+        self._ids = itertools.count()
+        self._streams: dict[int, Stream] = {}
+        self._unstarted: dict[int, int] = {}
+        self.queued_tokens = 0  # of the prompts that have no answer yet
+        self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
+        self.died = asyncio.Event()
+        self.stats = Stats()
+        self.rounds: deque[Round] = deque(maxlen=KEPT_ROUNDS)
+
+    @property
+    def load(self) -> int:
+        """Requests that run or wait. One that is only being read slowly does not count."""
+        return len(self._streams)
+
+    def send(self, command: Command) -> None:
+        # The queue has no limit, so this needs no await, and works in a cancelled task too.
+        if not self.died.is_set():
+            self._socket.send(msgspec.msgpack.encode(command))
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def open(self, submits: Sequence[Submit]) -> Stream:
+        """The caller closes the stream, which aborts what has not finished."""
+        if self.died.is_set():
+            raise EngineDiedError(STOPPED)
+        stream = Stream(self, {submit.id for submit in submits})
+        for submit in submits:
+            self._streams[submit.id], self._unstarted[submit.id] = stream, len(submit.prompt)
+            self.queued_tokens += len(submit.prompt)
+            self.send(submit)
+        return stream
+
+    def forget(self, key: int) -> bool:
+        self.queued_tokens -= self._unstarted.pop(key, 0)
+        return self._streams.pop(key, None) is not None
+
+    async def generate(self, submit: Submit) -> AsyncGenerator[Output]:
+        """Yields outputs until one finishes. Closing it early aborts the request."""
+        with contextlib.closing(self.open([submit])) as stream:
+            while stream.unfinished:
+                yield await stream.next()
+
+    async def await_drafter(self, seconds: float) -> bool:
+        """Whether a drafter became usable in that time."""
+        deadline = time.monotonic() + seconds
+        while not any(self.stats.drafters.values()) and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        return any(self.stats.drafters.values())
+
+    async def listen(self) -> None:
+        decode = msgspec.msgpack.Decoder(Event).decode
+        while True:
+            event = decode(await self._socket.recv())
+            if isinstance(event, Report):
+                self.stats = event.stats
+                self.rounds += event.rounds
+                self._deliver(event.outputs)
+            elif isinstance(event, Failed):
+                self.ready.set_exception(SetupError(event.reason))
+            else:
+                self.ready.set_result(event)
+            # A message that is already there comes with no pause, which would starve the readers.
+            await asyncio.sleep(0)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        now = time.monotonic()
+        for output in outputs:
+            if stream := self._streams.get(output.id):
+                output.received_at = now
+                stream.queue.put_nowait(output)
+                if output.finish:
+                    self.forget(output.id)
+                elif output.start:
+                    self.queued_tokens -= self._unstarted.pop(output.id)
+
+    def mourn(self, reason: str = STOPPED) -> None:
+        """Fails the requests in flight, and all later ones."""
+        self.died.set()
+        if not self.ready.done():
+            self.ready.set_exception(SetupError(reason))
+        for stream in set(self._streams.values()):
+            stream.queue.put_nowait(reason)
+
+
+def _socket_folder() -> tempfile.TemporaryDirectory[str]:
+    fits = len(os.fsencode(tempfile.gettempdir())) < 80  # a socket's path has 107 bytes at most
+    return tempfile.TemporaryDirectory(prefix="spectre-", dir=None if fits else "/tmp")
+
+
+def _last_words(process: subprocess.Popen[bytes], starting: bool) -> str:
+    if not starting:
+        return STOPPED
+    if process.poll() == -signal.SIGKILL:
+        return f"The engine was killed as it started, probably for lack of memory. {LESS_MEMORY}"
+    return "The engine stopped while it was starting"
+
+
+@contextlib.asynccontextmanager
+async def start_engine(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    draft: Checkpoint | None = None,
+    child: Child | None = None,
+) -> AsyncIterator[EngineClient]:
+    """Yields once the engine is ready. With no `child`, it starts one and stops it afterwards."""
+    loop = asyncio.get_running_loop()
+    with contextlib.ExitStack() as stack:
+        path = f"ipc://{stack.enter_context(folder := _socket_folder())}/engine"
+        stack.callback((context := zmq.asyncio.Context()).destroy)
+        pair = context.socket(zmq.PAIR)
+        pair.sndhwm = pair.rcvhwm = pair.linger = 0
+        pair.bind(path)
+        client = EngineClient(pair)
+        process, ours = child or stack.enter_context(spawned(settings))
+
+        async def watch() -> None:
+            with contextlib.suppress(ConnectionError):
+                await loop.sock_sendall(ours, boot)
+                await loop.sock_recv(ours, 1)
+            await asyncio.sleep(0.05)  # its last words may still be in the socket
+            client.mourn(_last_words(process, starting=not client.ready.done()))
+
+        ours.setblocking(False)
+        boot = pickle.dumps(pickle.dumps((settings, checkpoint, draft, path)))
+        tasks = [asyncio.create_task(watch()), asyncio.create_task(client.listen())]
+        try:
+            await client.ready
+            folder.cleanup()  # now, so that not even SIGKILL leaves it behind
+            yield client
+        finally:
+            client.ready.cancel()
+            client.mourn()
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)

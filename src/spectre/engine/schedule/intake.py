@@ -1,0 +1,54 @@
+"""From a `Submit` to the scheduler's queue, by way of the grammar compiler if it needs that."""
+
+from concurrent.futures import Future
+
+from llguidance import LLMatcher
+
+from spectre.engine.commands import Output, Submit
+from spectre.engine.logits.constraints import Compiler, Constraint, adjusts, error_of
+from spectre.engine.logits.penalties import Penalizer
+from spectre.engine.schedule.scheduler import Scheduler
+from spectre.models.checkpoint import Checkpoint
+
+
+class Intake:
+    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler, window: int) -> None:
+        self._compiler = Compiler(checkpoint)
+        self._scheduler = scheduler
+        self._window = window
+        self._compiling: dict[int, tuple[Submit, Future[LLMatcher]]] = {}
+        self._penalizer = Penalizer()
+        self._eos = {token for token in checkpoint.eos if token < checkpoint.config.vocab_size}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._compiling)
+
+    def submit(self, submit: Submit) -> None:
+        if submit.grammar:
+            self._compiling[submit.id] = submit, self._compiler.compile(submit.grammar)
+        else:
+            self._queue(submit, None)
+
+    def _queue(self, submit: Submit, matcher: LLMatcher | None) -> None:
+        constraint = None
+        if adjusts(submit) or submit.logprobs is not None:
+            ends = sorted(self._eos.union(submit.stop_tokens))
+            constraint = Constraint(submit, ends, self._penalizer, matcher)
+        self._scheduler.add(submit, self._window, constraint)
+
+    def abort(self, key: int) -> None:
+        if compiling := self._compiling.pop(key, None):
+            compiling[1].cancel()
+        self._scheduler.remove(key)
+
+    def take_compiled(self) -> list[Output]:
+        """Queues the requests whose grammars are ready, and returns those that failed."""
+        failed = []
+        for key in [key for key, (_, future) in self._compiling.items() if future.done()]:
+            submit, future = self._compiling.pop(key)
+            if error := str(future.exception() or error_of(future.result())):
+                failed.append(Output(key, [], finish="error", error=error))
+            else:
+                self._queue(submit, future.result())
+        return failed

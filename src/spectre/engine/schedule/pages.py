@@ -1,0 +1,107 @@
+"""Who holds which page of the KV cache, and which full pages can be found again by content."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+from spectre.engine.sequence import Sequence
+from spectre.kernels.layout import PAGE, pages_for
+
+
+class PagePool:
+    """Page 0 is never given out: the padding of a step writes there."""
+
+    def __init__(self, pages: int, lanes: int, *, caching: bool) -> None:
+        self.size = pages - 1
+        self._caching = caching
+        self._lanes = list(reversed(range(lanes)))
+        self._blank = list(range(pages - 1, 0, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached but unheld, oldest first
+        self._holders = [0] * pages
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def admit(self, sequence: Sequence, spare: int = 0) -> bool:
+        """Gives it a lane and pages for all its tokens, if that leaves `spare` pages free."""
+        hits: list[int] = []
+        hashes: list[bytes] = []
+        # The last token is always computed, because its logits are needed.
+        while self._caching and (len(hits) + 1) * PAGE < len(sequence.tokens):
+            digest = _hash(sequence, hashes)
+            if digest not in self._page_of:
+                break
+            hashes.append(digest)
+            hits.append(self._page_of[digest])
+        in_use = sum(page not in self._idle for page in hits)
+        if pages_for(len(sequence.tokens)) - in_use + spare > self.free:
+            return False
+        for page in hits:
+            self._holders[page] += 1
+            self._idle.pop(page, None)
+        sequence.lane, sequence.pages, sequence.hashes = self._lanes.pop(), hits, hashes
+        sequence.computed = len(hits) * PAGE
+        return self.reserve(sequence, len(sequence.tokens))
+
+    def reserve(self, sequence: Sequence, tokens: int) -> bool:
+        """Grows it to hold `tokens`. Takes nothing if there is not enough."""
+        if tokens <= len(sequence.pages) * PAGE:
+            return True
+        wanted = pages_for(tokens) - len(sequence.pages)
+        if wanted > self.free:
+            return False
+        for _ in range(wanted):
+            if self._blank:
+                page = self._blank.pop()
+            else:
+                page, _ = self._idle.popitem(last=False)
+                del self._page_of[self._hash_of.pop(page)]
+            self._holders[page] = 1
+            sequence.pages.append(page)
+        return True
+
+    def publish(self, sequence: Sequence, committed: int) -> None:
+        """Offers the pages that can never be written again to the prefix cache."""
+        settled = min(sequence.computed, committed - 1)
+        while self._caching and (len(sequence.hashes) + 1) * PAGE <= settled:
+            page = sequence.pages[len(sequence.hashes)]
+            digest = _hash(sequence, sequence.hashes)
+            sequence.hashes.append(digest)
+            if digest not in self._page_of:
+                self._page_of[digest], self._hash_of[page] = page, digest
+
+    def release(self, sequence: Sequence) -> None:
+        if sequence.lane < 0:
+            return
+        # Last pages first, so that a shared prefix outlives the text that followed it.
+        for page in reversed(sequence.pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if page in self._hash_of:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)
+        self._lanes.append(sequence.lane)
+        sequence.lane, sequence.pages, sequence.hashes, sequence.uploaded_pages = -1, [], [], 0
+        sequence.rewind(0)
+
+    def audit(self, sequences: Iterable[Sequence]) -> None:
+        """Raises unless these sequences hold exactly the pages that are not free."""
+        held = Counter(page for sequence in sequences for page in sequence.pages)
+        counted = {page: count for page, count in enumerate(self._holders) if count}
+        if held != counted or len(held) + self.free != self.size:
+            raise RuntimeError(
+                f"KV pages leaked: {len(held)} held, {self.free} of {self.size} free"
+            )
+
+
+def _hash(sequence: Sequence, earlier: list[bytes]) -> bytes:
+    """Names the page after the `earlier` ones by all that precedes it, too."""
+    start = len(earlier) * PAGE
+    parent = earlier[-1] if earlier else hashlib.sha256(sequence.salt).digest()
+    return hashlib.sha256(parent + array("i", sequence.tokens[start : start + PAGE])).digest()

@@ -1,0 +1,1 @@
+"""The operations on an x86 CPU, in C."""

@@ -1,0 +1,89 @@
+"""Products of a few tokens with a small weight, with the norm, gate and residual fused in.
+
+A program loads its whole part of the weight while the kernel before it is still running, so all
+that is left when the tokens arrive is one read, one multiplication and one write.
+"""
+
+# Triton cannot read the annotations that its growing tuples would need.
+# mypy: disable-error-code="assignment, var-annotated"
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from spectre.kernels.cuda.overlap import hand_over, take_over
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def product(
+    out: tensor,
+    x: tensor,
+    weight: tensor,
+    bias: tensor,
+    gain: tensor,
+    tokens: tensor,
+    EPSILON: constexpr,
+    N: constexpr,
+    K: constexpr,
+    GATED: constexpr,
+    BLOCK_M: constexpr,
+    BLOCK_N: constexpr,
+    SLICES: constexpr,
+    CHUNK: constexpr,
+    CHUNKS: constexpr,
+    RELAY: constexpr,
+) -> None:
+    """With a `gain`, x is normed first. With none, the product is added to `out`.
+
+    With GATED, the weight has 2N rows: gates, then values.
+    """
+    hand_over(RELAY)
+    n, m = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M)
+    row = n // 2 + n % 2 * N if GATED else n
+    exists = n < (2 * N if GATED else N)
+    # Each warp takes a slice of the inputs, as there are too few outputs to share out.
+    k = tl.arange(0, SLICES)[:, None, None] * (CHUNK // SLICES)
+    k += tl.arange(0, CHUNK // SLICES)[None, None, :]
+    weights, gains, chunks = (), (), ()
+    for chunk in tl.static_range(CHUNKS):
+        at = k + chunk * CHUNK
+        inside = exists[None, :, None] & (at < K)
+        weights += (tl.load(weight + row[None, :, None] * K + at, inside, 0.0),)
+        if gain is not None:
+            gains += (tl.load(gain + at, at < K, 0.0),)
+    take_over(RELAY)
+
+    real = m < tokens
+    place, stored = out + m[None, :] * N + n[:, None], exists[:, None] & real[None, :]
+    if gain is None:
+        residual = tl.load(place, stored, 0.0)
+    for chunk in tl.static_range(CHUNKS):
+        at = k + chunk * CHUNK
+        chunks += (tl.load(x + m[None, :, None] * K + at, real[None, :, None] & (at < K), 0.0),)
+    sums = tl.zeros([SLICES, BLOCK_N, BLOCK_M], tl.float32)
+    squares = tl.zeros([BLOCK_M], tl.float32)
+    for chunk in tl.static_range(CHUNKS):
+        inputs = chunks[chunk]
+        if gain is not None:
+            wide = inputs.to(tl.float32)
+            squares += tl.sum(tl.sum(wide * wide, 2), 0)
+            inputs *= gains[chunk]
+        if BLOCK_M == 1:
+            sums += tl.sum(weights[chunk].to(tl.float32) * inputs.to(tl.float32), 2)[:, :, None]
+        else:
+            sums = tl.dot(weights[chunk], tl.trans(inputs, 0, 2, 1), sums)
+
+    result = tl.sum(sums, 0)
+    if gain is not None:
+        result *= tl.rsqrt(squares / K + EPSILON)[None, :]
+    else:
+        result += residual
+    if bias is not None:
+        result += tl.load(bias + row, exists, 0.0)[:, None]
+    if GATED:
+        gate, value = tl.split(tl.trans(result).reshape(BLOCK_M, BLOCK_N // 2, 2))
+        column = (tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2))[None, :]
+        gated = gate * tl.sigmoid(gate) * value
+        tl.store(out + m[:, None] * N + column, gated, real[:, None] & (column < N))
+    else:
+        tl.store(place, result, stored)

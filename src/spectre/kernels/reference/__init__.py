@@ -1,0 +1,1 @@
+"""The operations in plain torch. They run anywhere, and tests compare the others with them."""

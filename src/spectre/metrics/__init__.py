@@ -1,0 +1,1 @@
+"""What a server shows at /metrics."""

@@ -1,0 +1,1 @@
+"""Checkpoints, and the models that Spectre's own engine runs."""

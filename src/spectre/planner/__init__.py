@@ -1,0 +1,1 @@
+"""Predicts a fleet from a profile, by running real engines on a simulated clock."""

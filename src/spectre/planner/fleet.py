@@ -1,0 +1,206 @@
+"""Targets and one drafter, as real engines on paced devices and a simulated clock."""
+
+import heapq
+import itertools
+import math
+import random
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from spectre.engine.commands import Report, Submit
+from spectre.link.sockets import Socket
+from spectre.planner.paced import paced_engine
+from spectre.planner.profile import Profile, StepTimes
+from spectre.planner.steady import Figures, SteadyLoad, figures
+from spectre.planner.trace import Trace
+from spectre.protocol.messages import encode
+from spectre.settings import PolicyName, Settings
+from spectre.speculation.journal import Round
+
+DRAFTER = "drafter"
+WARM_ROUNDS, MIN_ROUNDS = 40, 80
+MIN_TOKENS = 12_000  # of all targets: enough to see most of a trace
+NATIVE_REQUESTS = 24
+# Nothing is learned past this, and a queue that only grows would fill memory.
+MAX_NATIVE_BACKLOG = 2048
+
+
+@dataclass(frozen=True)
+class Load:
+    concurrency: int = 32  # of each target
+    prompt: int = 384
+    answer: int = 256
+    native_rate: float = 0.0  # requests a second to the drafter, with the same lengths
+    round_trip: float = 0.0002
+    policy: PolicyName = "auto"
+    depth: int | None = None
+
+
+class Prediction(NamedTuple):
+    target: Figures  # the mean over the targets
+    native_rate: float  # tokens a second
+    native_token: float  # seconds between them
+    native_first: float  # and to the first
+    lent: float  # the share of the drafter's time
+    rounds: list[Round]  # of the first target
+
+
+class Node:
+    """An engine, its own clock, and its end of the link."""
+
+    sockets: Sequence[Socket] = ()
+
+    def __init__(
+        self,
+        settings: Settings,
+        times: StepTimes,
+        trace: Trace,
+        fleet: dict[str, "Node"],
+        delay: float,
+    ) -> None:
+        self.now = self.due = 0.0
+        self.name, self._fleet, self._delay = settings.model, fleet, delay
+        self.engine, self._device = paced_engine(
+            settings, times, trace, lambda: self.now, self._pass
+        )
+        self.engine.links.append(self)
+        self.on_report: Callable[[Report], None] = lambda report: None
+        self._inbox: list[tuple[float, int, str, bytes]] = []
+        self._order = itertools.count()
+        fleet[self.name] = self
+        if self.engine.borrower:
+            self.engine.borrower.roster.add_drafter(DRAFTER)
+
+    def _pass(self, until: float) -> None:
+        self.now = until
+
+    def deliver(self, at: float, source: str, frame: bytes) -> None:
+        heapq.heappush(self._inbox, (at, next(self._order), source, frame))
+        self.due = min(self.due, at)
+
+    def receive(self, now: float) -> None:
+        while self._inbox and self._inbox[0][0] <= now:
+            _, _, source, frame = heapq.heappop(self._inbox)
+            if self.engine.borrower:
+                self.engine.borrower.receive(source, frame, now)
+            elif self.engine.lender:
+                self.engine.lender.receive(source.encode(), "", frame, now)
+
+    def send(self, now: float) -> None:
+        if borrower := self.engine.borrower:
+            for message in borrower.roster.take_messages(DRAFTER):
+                self._fleet[DRAFTER].deliver(now + self._delay, self.name, encode(message))
+        elif lender := self.engine.lender:
+            for address, reply in lender.take_messages(now):
+                self._fleet[address.decode()].deliver(now + self._delay, DRAFTER, encode(reply))
+
+    def close(self) -> None:
+        self._inbox.clear()
+
+    def act(self) -> None:
+        self.now, events = max(self.now, self.due), self._device.events
+        sleep = self.engine.step()
+        if self.engine.rounds:
+            self.on_report(self.engine.report())
+        wakes = [self.now + max(sleep, 1e-6) if sleep or not self._device.ends else math.inf]
+        wakes += self._device.ends[:1] + [entry[0] for entry in self._inbox[:1]]
+        self.due = self.now if self._device.events != events else max(min(wakes), self.now)
+
+
+class NativeLoad:
+    """Poisson arrivals at the drafter."""
+
+    def __init__(self, node: Node, trace: Trace, load: Load) -> None:
+        self._node, self._trace, self._load = node, trace, load
+        self._rng, self._ids = random.Random(0), itertools.count()
+        self.due = 0.0 if load.native_rate else math.inf
+        self._heard: dict[int, float] = {}
+        self._unstarted: set[int] = set()
+        self.restart_count()
+        node.on_report = self._take
+
+    def restart_count(self) -> None:
+        self.gaps, self.tokens, self._waits = 0.0, 0, list[float]()
+
+    def act(self) -> None:
+        if len(self._heard) < MAX_NATIVE_BACKLOG:
+            key, load = next(self._ids), self._load
+            prompt = self._trace.prompt(key, load.prompt)
+            self._node.engine.handle(Submit(key, prompt, load.answer, ignore_eos=True))
+            self._heard[key], self._node.due = self.due, min(self._node.due, self.due)
+            self._unstarted.add(key)
+        self.due += self._rng.expovariate(self._load.native_rate)
+
+    def _take(self, report: Report) -> None:
+        for output in report.outputs:
+            gap, self._heard[output.id] = self._node.now - self._heard[output.id], self._node.now
+            if output.id in self._unstarted:
+                self._unstarted.remove(output.id)
+                self._waits.append(gap)
+            else:
+                self.gaps, self.tokens = self.gaps + gap, self.tokens + len(output.tokens)
+            if output.finish:
+                del self._heard[output.id]
+
+    @property
+    def first_token(self) -> float:
+        """A request that is still in the queue counts with its wait so far."""
+        queued = [self._node.now - self._heard[key] for key in self._unstarted]
+        return statistics.fmean(self._waits + queued or [0.0])
+
+
+def _events(actors: Sequence[Node | NativeLoad]) -> Iterator[float]:
+    while True:
+        actor = min(actors, key=lambda each: each.due)
+        yield actor.due
+        actor.act()
+
+
+def simulate(
+    profile: Profile, load: Load, targets: int, prepare: Callable[[Node], None] | None = None
+) -> Prediction:
+    """With the policy `off`, the drafter serves only its own users."""
+    trace, fleet, delay = profile.trace(), dict[str, Node](), load.round_trip / 2
+    base = Settings(
+        DRAFTER, enable_prefix_caching=False, max_model_len=load.prompt + load.answer + 64
+    )
+    drafter = Node(replace(base, lend="simulated"), profile.drafter, trace, fleet, delay)
+    native, loads = NativeLoad(drafter, trace, load), []
+    base = replace(base, drafter=(DRAFTER,), policy=load.policy, num_speculative_tokens=load.depth)
+    for index in range(targets):
+        own = replace(base, model=f"target {index}", max_num_seqs=load.concurrency)
+        node = Node(own, profile.target, trace, fleet, delay)
+        if prepare:
+            prepare(node)
+        node.due = 0.007 * index  # or they would march in step
+        steady = SteadyLoad(
+            node.engine, trace, load.concurrency, load.prompt, load.answer, index << 16
+        )
+        node.on_report = steady.take
+        loads.append(steady)
+
+    events = _events([*fleet.values(), native])
+
+    def run(enough: Callable[[SteadyLoad], bool], until: float = 0.0) -> float:
+        return next(now for now in events if now >= until and all(map(enough, loads)))
+
+    run(lambda each: each.started)
+    warm = len(loads[0].rounds) + WARM_ROUNDS
+    began = run(lambda each: len(each.rounds) >= warm)
+    lent, least = drafter.engine.stats.lent_seconds, MIN_TOKENS // targets
+    native.restart_count()
+    for each in loads:
+        each.restart_count()
+    until = began + min(NATIVE_REQUESTS / load.native_rate, 30) if load.native_rate else 0
+    ended = run(lambda each: len(each.rounds) > MIN_ROUNDS and each.committed >= least, until)
+    mean = Figures(
+        *map(statistics.fmean, zip(*(figures(each.rounds) for each in loads), strict=True))
+    )
+    lent = (drafter.engine.stats.lent_seconds - lent) / (ended - began)
+    # Whether it keeps up is all that a short run can tell: its arrivals are a matter of luck.
+    served, offered = native.tokens / (ended - began), load.native_rate * load.answer
+    rate = served if native.first_token > (ended - began) / 10 else offered
+    token = native.gaps / max(native.tokens, 1)
+    return Prediction(mean, min(rate, offered), token, native.first_token, lent, loads[0].rounds)

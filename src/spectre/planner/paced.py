@@ -1,0 +1,109 @@
+"""The real engine on a device that computes nothing: it follows a trace, at measured times."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from spectre.engine.build import assemble
+from spectre.engine.device.interface import Capacity, Hooks
+from spectre.engine.device.sizing import STEP_TOKENS
+from spectre.engine.engine import Engine
+from spectre.engine.sequence import NO_SAMPLES, Row, Samples, describe_step
+from spectre.kernels.layout import PAGE
+from spectre.models.checkpoint import Checkpoint
+from spectre.planner.profile import StepTimes
+from spectre.planner.trace import Trace
+from spectre.settings import Settings
+from spectre.speculation.drafter.outcomes import CANDIDATES
+
+KV_TOKENS = 1 << 22  # so many that memory never limits a run
+
+
+class _Ticket(NamedTuple):
+    samples: Samples
+    seconds: float
+    done: Callable[[], bool]
+
+
+class PacedDevice:
+    def __init__(
+        self,
+        settings: Settings,
+        times: StepTimes,
+        trace: Trace,
+        clock: Callable[[], float],
+        wait_until: Callable[[float], None],
+    ) -> None:
+        """It is the drafter if the settings lend, and else the target."""
+        lanes = settings.max_num_seqs + settings.lend_max_sessions
+        tokens = max(STEP_TOKENS["cuda" if times.queued else "cpu"], settings.max_num_seqs)
+        self.capacity = Capacity(
+            settings.max_model_len or 1 << 16, KV_TOKENS // PAGE, lanes, tokens
+        )
+        self.vocab_size, self.overlaps = trace.vocab_size, times.queued
+        self._times, self._cost, self._trace = times, times.cost_curve().without_hope(), trace
+        self._clock, self._wait_until = clock, wait_until
+        ids, shares = trace.candidates()
+        if not settings.lend:
+            ids[:, 0] = np.arange(len(trace))
+        bits = shares.astype(np.float32).view(np.int32)
+        self._results = np.vstack([np.zeros(len(trace)), ids.T, bits.T]).astype(np.int32)
+        self._unseen: dict[int, list[int]] = {}  # each lane's last samples
+        self.ends: list[float] = []  # of the steps that have not been collected
+        self.events = 0
+
+    def launch(self, rows: list[Row], hooks: Hooks | None = None, steps: int = 1) -> _Ticket:
+        times, step = self._times, describe_step(rows)
+        ready = self._clock() + times.host + times.host_per_row * len(rows)
+        seconds = steps * times.seconds(self._cost(step.tokens), step)
+        self.ends.append(end := max([ready, *self.ends]) + seconds)
+        self.events += 1
+        samples = self._sample([row for row in rows if row.sampled], steps)
+        self._wait_until(ready if self.overlaps else end)
+        return _Ticket(samples, seconds, lambda: self._clock() >= end)
+
+    def _sample(self, rows: list[Row], steps: int) -> Samples:
+        if not rows:
+            return NO_SAMPLES
+        inputs: list[int] = []
+        for sequence, start, size, sampled, drafts, _ in rows:
+            known = sequence.tokens[start + size - sampled : start + size]
+            inputs += (known or self._unseen[sequence.lane]) + (drafts or [])
+        results, tokens = [], np.array(inputs)
+        for _ in range(steps):
+            results.append(self._results[:, self._trace.following(tokens)])
+            tokens = results[-1][1]
+        results[0][0, :-1] = results[0][1, :-1] == inputs[1:]
+        at, last = 0, tokens.tolist()
+        for row in rows:
+            self._unseen[row.sequence.lane] = last[at : (at := at + row.sampled)]
+        return Samples.of(np.concatenate(results, axis=1).reshape(1 + 2 * CANDIDATES, -1))
+
+    def collect(self, ticket: _Ticket) -> tuple[Samples, float]:
+        self.ends.pop(0)
+        self.events += 1
+        return ticket.samples, ticket.seconds
+
+
+class _Vocabulary(NamedTuple):
+    """All that the handshake asks of a tokenizer."""
+
+    size: int
+
+    def get_vocab(self) -> dict[str, int]:
+        return {f"t{index}": index for index in range(self.size)}
+
+
+def paced_engine(
+    settings: Settings,
+    times: StepTimes,
+    trace: Trace,
+    clock: Callable[[], float],
+    wait_until: Callable[[float], None],
+) -> tuple[Engine, PacedDevice]:
+    checkpoint = Checkpoint(
+        settings.model, cast(Any, None), _Vocabulary(len(trace)), frozenset(), list
+    )
+    device = PacedDevice(settings, times, trace, clock, wait_until)
+    return assemble(settings, checkpoint, device, times.cost_curve(), clock=clock), device

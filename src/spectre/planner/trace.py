@@ -1,0 +1,50 @@
+"""A recording of how a drafter agreed with its target, joined in a ring.
+
+Token i stands for position i, so a target always follows i with i+1. The drafter has four
+candidates at each position: the right token at its recorded rank, and spare ids beside it.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spectre.speculation.drafter.outcomes import CANDIDATES
+
+GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True)
+class Trace:
+    rank: NDArray[np.int64]
+    confidence: NDArray[np.float64]
+
+    def __len__(self) -> int:
+        return len(self.rank)
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self) * (CANDIDATES + 1)
+
+    def prompt(self, index: int, length: int) -> list[int]:
+        """The index-th request's prompt. Any run of indices ends evenly over the ring."""
+        end = int(index * GOLDEN % 1 * len(self))
+        tokens: list[int] = (np.arange(end - length, end) % len(self)).tolist()
+        return tokens
+
+    def following(self, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A spare id stands for the position whose token it displaces."""
+        spare = (tokens - len(self)) // CANDIDATES
+        return np.asarray((np.where(tokens < len(self), tokens, spare) + 1) % len(self))
+
+    def candidates(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The drafter's four ids at each position, and their probabilities.
+
+        The probabilities depend on the recorded confidence alone, so they leak no oracle.
+        """
+        position, place = np.arange(len(self))[:, None], np.arange(CANDIDATES)
+        spare = len(self) + CANDIDATES * position + place
+        first = self.confidence.clip(0.02, 0.999)[:, None]
+        others = np.minimum(first * 0.8 ** place[1:], (1 - first) * np.array([0.45, 0.2, 0.1]))
+        return np.where(self.rank[:, None] == place, position, spare), np.hstack([first, others])

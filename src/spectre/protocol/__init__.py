@@ -1,0 +1,1 @@
+"""What a target and a drafter must agree on. docs/protocol.md is the specification."""

@@ -1,0 +1,163 @@
+"""From the engine's outputs to an OpenAI response, whole or streamed."""
+
+import asyncio
+import time
+
+import msgspec
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from spectre.engine.process.client import EngineClient, EngineDiedError
+from spectre.metrics.requests import RequestMetrics, Stopwatch
+from spectre.serving.dialects.prompts import Job
+from spectre.serving.dialects.schemas import ChatRequest
+from spectre.serving.dialects.shapes import Json, choice_of, usage_of
+from spectre.serving.errors import ApiError
+from spectre.serving.generation.transcript import Piece, Transcript, transcripts_of
+from spectre.serving.http.gate import Visit
+
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+# Past this many tokens with logprobs, a choice is written in a thread, beside the other streams.
+MANY_SCORES = 256
+# A reader that has fallen behind gives way after this many outputs.
+CATCH_UP = 64
+
+
+class Answer(Response):
+    """Generates from the moment it is made, and stops as soon as the client leaves."""
+
+    def __init__(
+        self, job: Job, model: str, engine: EngineClient, metrics: RequestMetrics, visit: Visit
+    ) -> None:
+        super().__init__()
+        self._job, self._metrics, self._visit = job, metrics, visit
+        self._transcripts, self._usage = transcripts_of(job)
+        self._watches = {key: Stopwatch(metrics, visit.arrived_at) for key in self._transcripts}
+        chat = isinstance(job.body, ChatRequest)
+        self._envelope: Json = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{visit.id}",
+            "object": "chat.completion" + ".chunk" * job.body.stream if chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._outputs = 0
+        self._stream = engine.open(job.submits)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def client_left() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                answering = group.create_task(self._answer(scope, receive, send))
+                watching = group.create_task(client_left())
+                answering.add_done_callback(lambda _: watching.cancel())
+                watching.add_done_callback(lambda _: answering.cancel())
+        finally:
+            self._stream.close()
+            self._record()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            # The status waits for the first token, so that an early error is a plain one.
+            first = await self._next()
+            if self._job.body.stream:
+                await self._send_events(first, send)
+                return
+            response = await self._whole()
+        except ApiError as error:
+            response = error.response()
+        await response(scope, receive, send)
+
+    async def _next(self) -> Transcript:
+        """The next choice to have something new."""
+        self._outputs += 1
+        if self._outputs % CATCH_UP == 0:
+            await asyncio.sleep(0)
+        try:
+            output = await self._stream.next()
+            transcript = self._transcripts[output.id]
+            if output.start and transcript.echoes:
+                await asyncio.to_thread(transcript.echo, output.start.scores)
+            transcript.add(output)
+        except (ApiError, EngineDiedError) as error:
+            self._visit.fields["finish"] = "error"
+            raise (
+                error if isinstance(error, ApiError) else ApiError(str(error), status=503)
+            ) from None
+        self._watches[output.id].lap(output)
+        if transcript.finish:
+            self._stream.abort(output.id)
+            self._watches.pop(output.id).stop(
+                transcript.submit, transcript.count, transcript.finish
+            )
+        return transcript
+
+    async def _choice(self, transcript: Transcript, piece: Piece, first: bool) -> msgspec.Raw:
+        def write() -> msgspec.Raw:
+            choice = choice_of(self._job, transcript, piece, first=first)
+            return msgspec.Raw(msgspec.json.encode(choice))
+
+        return await asyncio.to_thread(write) if len(piece.scored) > MANY_SCORES else write()
+
+    async def _chunk(self, transcript: Transcript, piece: Piece, first: bool) -> Json:
+        choice = (
+            await self._choice(transcript, piece, first)
+            if piece.scored
+            else choice_of(self._job, transcript, piece, first=first)
+        )
+        chunk = {**self._envelope, "choices": [choice]}
+        if self._job.body.stream_options.continuous_usage_stats:
+            chunk["usage"] = usage_of(self._usage)
+        return chunk
+
+    async def _whole(self) -> Response:
+        while self._stream.unfinished:
+            await self._next()
+        choices: list[msgspec.Raw] = []
+        for transcript in self._transcripts.values():
+            if choices:
+                await asyncio.sleep(0)
+            choices.append(await self._choice(transcript, transcript.take(), first=True))
+        body = {**self._envelope, "choices": choices, "usage": usage_of(self._usage)}
+        return Response(msgspec.json.encode(body), media_type="application/json")
+
+    async def _send_events(self, transcript: Transcript, send: Send) -> None:
+        async def event(data: Json) -> None:
+            body = b"data: " + msgspec.json.encode(data) + b"\n\n"
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        several, begun = len(self._transcripts) > 1, set()
+        try:
+            while True:
+                first = transcript.index not in begun
+                # When this process or its reader is behind, what has piled up goes as one chunk.
+                if first or transcript.finish or several or self._stream.queue.empty():
+                    begun.add(transcript.index)
+                    piece = transcript.take()
+                    if piece or first or transcript.finish:
+                        await event(await self._chunk(transcript, piece, first))
+                if not self._stream.unfinished:
+                    break
+                transcript = await self._next()
+            if self._job.body.stream_options.include_usage:
+                await event({**self._envelope, "choices": [], "usage": usage_of(self._usage)})
+        except ApiError as error:
+            await event(error.body())
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    def _record(self) -> None:
+        fields, usage, transcripts = self._visit.fields, self._usage, self._transcripts.values()
+        cut = str(fields.pop("finish", "abort"))
+        self._metrics.finished.labels(cut).inc(len(self._watches))
+        self._metrics.n.observe(self._job.body.n)
+        self._metrics.longest.observe(max(transcript.count for transcript in transcripts))
+        fields.update(
+            finish=",".join(sorted({transcript.finish or cut for transcript in transcripts})),
+            prompt_tokens=usage.prompt,
+            cached_tokens=usage.cached,
+            completion_tokens=usage.completion,
+            accepted_tokens=usage.accepted,
+        )

@@ -1,0 +1,223 @@
+"""The routes."""
+
+import ipaddress
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from spectre import __version__
+from spectre.engine.commands import SetPolicy, SetTerms
+from spectre.engine.process.client import STOPPED, EngineClient, EngineDiedError
+from spectre.metrics.requests import RequestMetrics
+from spectre.metrics.stats import Labelled, StatsCollector
+from spectre.models.checkpoint import Checkpoint
+from spectre.serving.dialects.answers import Answer
+from spectre.serving.dialects.prompts import Prompter
+from spectre.serving.dialects.schemas import (
+    Addressed,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    LendingChange,
+    PolicyChange,
+    TokenizeRequest,
+)
+from spectre.serving.errors import ApiError
+from spectre.serving.http import bodies, openapi
+from spectre.serving.http.admission import Admission
+from spectre.serving.http.gate import Gate
+from spectre.settings import Settings
+from spectre.speculation.drafter.lender import Terms
+
+A = TypeVar("A", bound=Addressed)
+T = TypeVar("T")
+
+
+def make_app(settings: Settings, checkpoint: Checkpoint, engine: EngineClient) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.add_middleware(Gate, settings.api_key)
+    metrics = RequestMetrics(engine.ready.result().window)
+
+    @app.exception_handler(ApiError)
+    async def refuse(_: Request, error: ApiError) -> Response:
+        return error.response()
+
+    @app.exception_handler(EngineDiedError)
+    async def unavailable(_: Request, error: EngineDiedError) -> Response:
+        return ApiError(str(error), status=503).response()
+
+    @app.exception_handler(HTTPException)
+    async def no_route(_: Request, error: HTTPException) -> Response:
+        response = ApiError(error.detail, status=error.status_code).response()
+        response.headers.update(error.headers or {})
+        return response
+
+    _add_model(app, settings, checkpoint, engine, metrics)
+    _add_status(app, settings, engine, metrics)
+    if settings.lend:
+        _add_lending(app, settings, engine)
+    if settings.borrows:
+        _add_policy(app, settings, engine)
+    return app
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")
+
+
+def _add_model(
+    app: FastAPI,
+    settings: Settings,
+    checkpoint: Checkpoint,
+    engine: EngineClient,
+    metrics: RequestMetrics,
+) -> None:
+    ready, started = engine.ready.result(), int(time.time())
+    prompter, admission = (
+        Prompter(settings, checkpoint, ready),
+        Admission(settings, engine, metrics),
+    )
+    tokenizer = prompter.vocabulary.backend
+
+    def served(name: str | None) -> str:
+        if name is not None and name not in settings.names:
+            message = f"model: this server has only {', '.join(settings.names)}"
+            raise ApiError(message, "model", 404, "model_not_found")
+        return name or settings.names[0]
+
+    async def prepared(request: Request, schema: type[A], work: Callable[[A], T]) -> T:
+        def parse_and_work() -> T:
+            body = bodies.parse(raw, schema)
+            served(body.model)
+            return work(body)
+
+        admission.check()  # a full server does not even read the body
+        raw = await bodies.read(request)
+        return await admission.prepare(len(raw), parse_and_work)
+
+    async def answer(request: Request, schema: type[ChatRequest | CompletionRequest]) -> Response:
+        job = await prepared(request, schema, lambda body: prompter.prepare(body, engine.new_id))
+        admission.check(len(job.submits))
+        return Answer(job, served(job.body.model), engine, metrics, request.scope["visit"])
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await answer(request, ChatRequest)
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await answer(request, CompletionRequest)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        def work(body: TokenizeRequest) -> Response:
+            tokens = prompter.tokenize(body)
+            pieces = [tokenizer.id_to_token(t) for t in tokens] if body.return_token_strs else None
+            sizes = {"count": len(tokens), "max_model_len": ready.window}
+            return _json({**sizes, "tokens": tokens, "token_strs": pieces})
+
+        return await prepared(request, TokenizeRequest, work)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        def work(body: DetokenizeRequest) -> Response:
+            prompter.check_ids(body.tokens, "tokens")
+            [text] = tokenizer.decode_batch([body.tokens], skip_special_tokens=False)
+            return _json({"prompt": text})
+
+        return await prepared(request, DetokenizeRequest, work)
+
+    def card(name: str) -> dict[str, Any]:
+        named = {"id": name, "object": "model", "created": started, "owned_by": "spectre"}
+        return {**named, "root": settings.model, "max_model_len": ready.window}
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return _json({"object": "list", "data": [card(name) for name in settings.names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return _json(card(served(name)))
+
+
+def _add_status(
+    app: FastAPI, settings: Settings, engine: EngineClient, requests: RequestMetrics
+) -> None:
+    labels = {"model_name": settings.names[0], "engine": "0"}
+    collectors = StatsCollector(lambda: engine.stats), requests
+    labelled = Labelled(collectors, settings.metrics_prefix, labels)
+    schema = cache(lambda: openapi.describe(app, keyed=bool(settings.api_key)))
+
+    @app.get("/health")
+    async def health() -> Response:
+        if engine.died.is_set():
+            raise EngineDiedError(STOPPED)
+        return Response()
+
+    @app.get("/version")
+    async def version() -> Response:
+        return _json({"version": __version__})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(labelled), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/rounds")
+    async def rounds() -> Response:
+        """The latest rounds, oldest first, for `spectre bench`."""
+        return _json({"version": 1, "rounds": list(engine.rounds)})
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def described() -> Response:
+        return _json(schema())
+
+
+def _add_lending(app: FastAPI, settings: Settings, engine: EngineClient) -> None:
+    terms = Terms(time_share=settings.lend_time_share, kv_share=settings.lend_kv_share)
+
+    @app.get("/lending")
+    async def show() -> dict[str, Any]:
+        return {**msgspec.structs.asdict(terms), "sessions": engine.stats.lent_sessions}
+
+    @app.put("/lending")
+    async def change(request: Request) -> dict[str, Any]:
+        nonlocal terms
+        if not _is_local(request):
+            raise ApiError("Lending can be changed only from the server's own host", status=403)
+        wanted = bodies.parse(await bodies.read(request), LendingChange)
+        terms = msgspec.structs.replace(terms, **wanted.model_dump(exclude_none=True))
+        engine.send(SetTerms(terms))
+        return await show()
+
+
+def _add_policy(app: FastAPI, settings: Settings, engine: EngineClient) -> None:
+    current = PolicyChange(
+        policy=settings.policy, num_speculative_tokens=settings.num_speculative_tokens
+    )
+
+    @app.get("/policy")
+    async def show_policy() -> dict[str, Any]:
+        return current.model_dump()
+
+    @app.put("/policy")
+    async def change_policy(request: Request) -> dict[str, Any]:
+        nonlocal current
+        if not _is_local(request):
+            raise ApiError("The policy can be changed only from the server's own host", status=403)
+        current = bodies.parse(await bodies.read(request), PolicyChange)
+        engine.send(SetPolicy(current.policy, current.num_speculative_tokens))
+        return current.model_dump()
+
+
+def _is_local(request: Request) -> bool:
+    """A proxy on this host connects from loopback too, but says whom it speaks for."""
+    if request.client is None or {"forwarded", "x-forwarded-for"} & set(request.headers):
+        return False
+    address = ipaddress.ip_address(request.client.host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

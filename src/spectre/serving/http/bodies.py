@@ -1,0 +1,52 @@
+"""Reads and parses a request's body, within the limits."""
+
+from typing import TypeVar
+
+import numpy as np
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
+
+from spectre.serving import limits
+from spectre.serving.errors import ApiError
+
+B = TypeVar("B", bound=BaseModel)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+async def read(request: Request) -> bytes:
+    body, declared = bytearray(), int(request.headers.get("content-length", 0))
+    try:
+        if declared <= limits.BODY_BYTES:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limits.BODY_BYTES:
+                    break
+    except ClientDisconnect:
+        raise ApiError("The body was cut short") from None
+    if max(declared, len(body)) > limits.BODY_BYTES:
+        raise ApiError(f"The body is over {limits.BODY_BYTES} bytes", status=413)
+    return bytes(body)
+
+
+def parse(body: bytes, schema: type[B]) -> B:
+    _check_shape(body)
+    try:
+        return schema.model_validate_json(body)
+    except ValidationError as error:
+        raise ApiError.invalid(error) from None
+
+
+def _check_shape(body: bytes) -> None:
+    """Before it is parsed, because the parser holds the GIL while it builds millions of lists."""
+    if body.count(b"[") + body.count(b"{") <= limits.DEPTH:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(quotes | np.logical_xor.accumulate(quotes))]
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    if np.count_nonzero(opens) > limits.CONTAINERS:
+        raise ApiError(f"The body has over {limits.CONTAINERS} arrays and objects")
+    if np.where(opens[: 2 * limits.CONTAINERS], 1, -1).cumsum().max(initial=0) > limits.DEPTH:
+        raise ApiError(f"The body nests over {limits.DEPTH} deep")

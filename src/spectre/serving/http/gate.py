@@ -1,0 +1,68 @@
+"""What every request passes first: it gets an id, shows its key, and leaves a line in the log."""
+
+import hmac
+import logging
+import re
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from spectre.serving.errors import ApiError
+
+log = logging.getLogger(__name__)
+
+OPEN_PATHS = ("/health", "/metrics")
+_POLLED_PATHS = (*OPEN_PATHS, "/rounds")
+_ID = re.compile(rb"[\w.:-]{1,128}")
+CLIENT_LEFT = 499  # as nginx logs it
+
+
+@dataclass(slots=True)
+class Visit:
+    id: str
+    arrived_at: float
+    fields: dict[str, object] = field(default_factory=dict)  # for the log, so never a user's text
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app, self._keys = app, [key.encode() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, status = dict(scope["headers"]), CLIENT_LEFT
+        given = headers.get(b"x-request-id", b"")
+        name = given.decode() if _ID.fullmatch(given) else uuid.uuid4().hex
+        visit = scope["visit"] = Visit(name, time.monotonic())
+
+        async def send_named(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", name.encode())]
+            await send(message)
+
+        app = self._app
+        if scope["path"] not in OPEN_PATHS and not self._admits(headers.get(b"authorization", b"")):
+            problem = "Send this server's API key, as `Authorization: Bearer KEY`"
+            app = ApiError(problem, status=401, code="invalid_api_key").response()
+        try:
+            await app(scope, receive, send_named)
+        except Exception:
+            log.exception("A request failed", extra={"fields": {"request_id": name}})
+            if status == CLIENT_LEFT:
+                failure = ApiError(f"The server failed; its log has request {name}", status=500)
+                await failure.response()(scope, receive, send_named)
+        if scope["path"] not in _POLLED_PATHS:
+            # The route's pattern and not the path, which is the client's text.
+            route = getattr(scope.get("route"), "path", "-")
+            seconds = round(time.monotonic() - visit.arrived_at, 3)
+            fields = {"request_id": name, "route": route, "status": status, "seconds": seconds}
+            log.info("Request", extra={"fields": fields | visit.fields})
+
+    def _admits(self, authorization: bytes) -> bool:
+        scheme, _, token = authorization.partition(b" ")
+        matches = [hmac.compare_digest(token.strip(), key) for key in self._keys]
+        return not self._keys or (scheme.lower() == b"bearer" and any(matches))

@@ -1,0 +1,234 @@
+"""`spectre.LLM`: offline batches, with the server's engine, drafters and request fields."""
+
+import asyncio
+import contextlib
+import json
+import os
+import threading
+import weakref
+from collections.abc import Coroutine, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypedDict, TypeVar, Unpack
+
+from spectre.engine.process.client import EngineClient, start_engine
+from spectre.errors import SetupError
+from spectre.models.checkpoint import open_models
+from spectre.serving.dialects import shapes
+from spectre.serving.dialects.prompts import Job, Prompter
+from spectre.serving.dialects.schemas import ChatRequest, CompletionRequest
+from spectre.serving.errors import ApiError
+from spectre.serving.generation.transcript import Transcript, Usage
+from spectre.serving.http.bodies import parse
+from spectre.settings import PolicyName, Settings
+
+T = TypeVar("T")
+# A batch may be short, so a drafter gets this long to answer before the first one starts.
+DRAFTER_SECONDS = 2.0
+
+
+class Options(TypedDict, total=False):
+    """The fields of an HTTP request, with the same meanings and defaults."""
+
+    max_tokens: int
+    min_tokens: int
+    n: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    seed: int
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    response_format: Mapping[str, Any]
+
+
+class GenerateOptions(Options, total=False):
+    logprobs: int
+    echo: bool
+
+
+class ChatOptions(Options, total=False):
+    logprobs: bool
+    top_logprobs: int
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """`tool_calls` and `logprobs` have the shapes that they have over HTTP."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+    logprobs: dict[str, Any] | None
+    prompt_tokens: int
+    accepted_tokens: int
+    rejected_tokens: int
+
+
+class LLM:
+    """Loads a model in a process of its own, which ends with `close`, the `with` or the program.
+
+    Any flag of `spectre serve` is a keyword too. A model or setting that cannot be used raises
+    `SetupError`, a bad prompt or option `ValueError`, and a dead engine `RuntimeError`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        drafter: str | Sequence[str] = (),
+        draft_model: str | os.PathLike[str] | None = None,
+        policy: PolicyName = "auto",
+        num_speculative_tokens: int | None = None,
+        **flags: Any,
+    ) -> None:
+        settings = Settings(
+            os.fspath(model),
+            drafter=(drafter,) if isinstance(drafter, str) else tuple(drafter),
+            draft_model=os.fspath(draft_model) if draft_model else None,
+            policy=policy,
+            num_speculative_tokens=num_speculative_tokens,
+            **flags,
+        )
+        if settings.engine != "spectre":
+            raise SetupError("spectre.LLM runs only Spectre's own engine")
+        checkpoint, draft = open_models(settings)
+        # A loop of its own, so that it works where one is already running, as in a notebook.
+        self._loop, stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
+        thread = threading.Thread(target=_spin, args=(self._loop, stack), daemon=True)
+        thread.start()
+        self._closer = weakref.finalize(self, _stop, self._loop, thread)
+        try:
+            starting = stack.enter_async_context(start_engine(settings, checkpoint, draft))
+            self._engine = self._wait(starting)
+            self._prompter = Prompter(settings, checkpoint, self._engine.ready.result())
+            if settings.borrows:
+                self._wait(self._engine.await_drafter(DRAFTER_SECONDS))
+        except BaseException:
+            self.close()
+            raise
+        self._width = 2 * settings.max_num_seqs
+
+    def generate(
+        self, prompts: str | Sequence[str | Sequence[int]], **options: Unpack[GenerateOptions]
+    ) -> list[Completion]:
+        """Continues each text or list of token ids. Returns `n` completions for each, in order."""
+        listed = [prompts] if isinstance(prompts, str) else prompts
+        return self._run(CompletionRequest, [{**options, "prompt": [each]} for each in listed])
+
+    def chat(
+        self,
+        conversations: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        **options: Unpack[ChatOptions],
+    ) -> list[Completion]:
+        """Answers one list of messages, or each of several. Returns `n` answers for each."""
+        single = conversations and isinstance(conversations[0], Mapping)
+        listed = [conversations] if single else conversations
+        return self._run(ChatRequest, [{**options, "messages": each} for each in listed])
+
+    def close(self) -> None:
+        self._closer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self, schema: type[ChatRequest | CompletionRequest], bodies: list[dict[str, Any]]
+    ) -> list[Completion]:
+        if not self._closer.alive:
+            raise RuntimeError("This LLM is closed")
+        jobs = []
+        # All are checked before any runs, so that a bad one does not waste an hour's work.
+        for index, body in enumerate(bodies):
+            try:
+                parsed = parse(
+                    json.dumps(body | {"stream": False}, default=_plain).encode(), schema
+                )
+                jobs.append(self._prompter.prepare(parsed, self._engine.new_id))
+            except ApiError as error:
+                raise ValueError(f"Input {index}: {error}") from None
+        try:
+            return self._wait(_complete_all(self._engine, jobs, self._width))
+        except ApiError as error:
+            raise ValueError(str(error)) from None
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+
+def _plain(value: Any) -> Any:
+    """For what JSON does not know: other mappings and sequences, and numpy's numbers."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else list(value)
+
+
+def _spin(loop: asyncio.AbstractEventLoop, stack: contextlib.AsyncExitStack) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:  # it cancels what is left
+        runner.get_loop().run_forever()
+        runner.run(stack.aclose())
+
+
+def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+    loop.call_soon_threadsafe(loop.stop)
+    if thread is not threading.current_thread():
+        thread.join()
+
+
+async def _complete_all(engine: EngineClient, jobs: list[Job], width: int) -> list[Completion]:
+    choices = [(job, index) for job in jobs for index in range(len(job.submits))]
+    remaining, done = enumerate(choices), {}
+
+    async def work() -> None:
+        for place, (job, index) in remaining:
+            done[place] = await _complete(engine, job, index)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(width, len(choices))):
+                group.create_task(work())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [done[place] for place in range(len(choices))]
+
+
+async def _complete(engine: EngineClient, job: Job, index: int) -> Completion:
+    submit, tokens = job.submits[index], []
+    transcript = Transcript(job, index, usage := Usage(len(submit.prompt)))
+    with contextlib.closing(engine.open([submit])) as stream:
+        while not transcript.finish:
+            output = await stream.next()
+            if output.start and transcript.echoes:
+                transcript.echo(output.start.scores)
+            transcript.add(output)
+            tokens += output.tokens
+    choice = shapes.choice_of(job, transcript, piece := transcript.take())
+    return Completion(
+        piece.text,
+        tokens[: transcript.count],
+        transcript.finish,
+        piece.reasoning,
+        choice.get("message", {}).get("tool_calls", []),
+        choice["logprobs"],
+        usage.prompt,
+        usage.accepted,
+        usage.rejected,
+    )

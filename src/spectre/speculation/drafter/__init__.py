@@ -1,0 +1,1 @@
+"""The drafter's side: whom it lends to, and what it drafts for."""

@@ -1,0 +1,277 @@
+"""The drafter's side of speculation: peers, sessions, limits and fair shares.
+
+An engine takes `asked` and `released`, does the jobs, and calls `answer` for each.
+"""
+
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from spectre.protocol import messages as wire
+
+log = logging.getLogger(__name__)
+
+EXPIRY = 30.0
+MAX_PEERS = 256
+# Unused time can be saved up for this long, so that a cap is met on average and not every step.
+BURST = 0.25
+# Positions that a session may use past its committed tokens, counted against the KV share.
+SESSION_MARGIN = 48
+
+
+class Terms(msgspec.Struct, frozen=True):
+    """What the owner lends. It can change while the server runs."""
+
+    enabled: bool = True
+    time_share: float = 1.0
+    kv_share: float = 0.5
+
+
+@dataclass(slots=True, eq=False)
+class Peer:
+    address: bytes
+    trust: str  # peers with the same key share cached prefixes, and no others do
+    heard_at: float
+    sessions: dict[int, "Session"] = field(default_factory=dict)
+    tokens: int = 0
+    credit: float = 0.0  # seconds of drafting it may still take under a cap
+    served_at: float = -math.inf
+    verdict_at: float = -math.inf
+    asked_at: float = 0.0  # when the ask behind the last reply arrived
+    replies: list[wire.Reply] = field(default_factory=list)
+    ended: list[wire.Ended] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    id: int
+    peer: Peer
+    opening: wire.Open
+    heard_at: float
+    tokens: list[int] = field(default_factory=list)  # committed by the target
+    round: int = -1
+    job: wire.Ask | None = None
+
+
+class Lender:
+    def __init__(
+        self, welcome: wire.Welcome, terms: Terms, max_sessions: int, kv_tokens: int
+    ) -> None:
+        self._welcome = welcome
+        self._max_sessions = max_sessions
+        self._kv_tokens = kv_tokens
+        self._outbox: list[tuple[bytes, wire.ToTarget]] = []
+        self._complaints: dict[bytes, None] = {}
+        self._ticked_at = self._swept_at = -math.inf
+        self._tokens = 0
+        self.terms = terms
+        self.peers: dict[bytes, Peer] = {}
+        self.session_count = 0
+        self.asked: dict[Session, None] = {}
+        self.released: list[Session] = []
+
+    @property
+    def _capacity(self) -> int:
+        return int(self._kv_tokens * self.terms.kv_share)
+
+    @property
+    def _window(self) -> int:
+        return max(min(self._welcome.window, self._capacity - SESSION_MARGIN), 0)
+
+    @property
+    def headroom(self) -> int:
+        """Positions past its committed tokens that each session could use within the KV share."""
+        return SESSION_MARGIN + max(self._capacity - self._tokens, 0) // max(self.session_count, 1)
+
+    def set_terms(self, terms: Terms) -> None:
+        if terms.enabled != self.terms.enabled:
+            log.info("Lending %s", "resumed" if terms.enabled else "stopped by the owner")
+        self.terms = terms
+        while self.session_count and (not terms.enabled or self._tokens > self._capacity):
+            self.evict(wire.FULL if terms.enabled else wire.PAUSED)
+        self._outbox += [(address, self._status()) for address in self.peers]
+
+    def _status(self) -> wire.Welcome:
+        load = max(self.session_count / self._max_sessions, self._tokens / max(self._capacity, 1))
+        return msgspec.structs.replace(
+            self._welcome, window=self._window, lending=self.terms.enabled, load=min(load, 1.0)
+        )
+
+    def receive(self, address: bytes, trust: str, frame: bytes, now: float) -> None:
+        try:
+            message = wire.decode_for_drafter(frame)
+        except wire.MalformedError as error:
+            self._complain(address, f"Ignoring a malformed message from a target: {error}")
+            return
+        peer = self.peers.get(address)
+        if peer and peer.trust != trust:
+            return  # another key has taken this routing id
+        if isinstance(message, wire.Hello):
+            self._greet(address, trust, message, now)
+        elif peer:
+            self._take_round(peer, message, now)
+        elif message.asks:
+            ended = [wire.Ended(ask.session, wire.UNKNOWN) for ask in message.asks]
+            self._outbox.append((address, wire.Drafts(ended=ended)))
+
+    def _greet(self, address: bytes, trust: str, hello: wire.Hello, now: float) -> None:
+        reason = wire.mismatch(hello, self._welcome)
+        if address not in self.peers and len(self.peers) >= MAX_PEERS:
+            reason = reason or f"the drafter already has its limit of {MAX_PEERS} targets"
+        if reason:
+            self._complain(address, f"Refused a target: {reason}")
+            self._outbox.append((address, wire.Refuse(reason)))
+            return
+        if address not in self.peers:
+            log.info("Lending to target %a", hello.model)
+            self.peers[address] = Peer(address, trust, now)
+        self.peers[address].heard_at = now
+        self._outbox.append((address, self._status()))
+
+    def _complain(self, address: bytes, text: str) -> None:
+        """Logs once for each peer."""
+        if address not in self._complaints:
+            log.warning("%s", text)
+            self._complaints[address] = None
+            if len(self._complaints) > MAX_PEERS:
+                del self._complaints[next(iter(self._complaints))]
+
+    def _take_round(self, peer: Peer, message: wire.Asks, now: float) -> None:
+        peer.heard_at = now
+        peer.verdict_at = now + message.verdict_in if message.verdict_in else -math.inf
+        for closed in message.closed:
+            if session := peer.sessions.get(closed):
+                self._release(session)
+        for ask in message.asks:
+            session = peer.sessions.get(ask.session)
+            if session and message.round <= session.round:
+                continue  # a repeat, or overtaken by a later one
+            if cause := self._objection(peer, session, ask):
+                if session:
+                    self._release(session)
+                peer.ended.append(wire.Ended(ask.session, cause))
+                continue
+            if session is None:
+                assert ask.open is not None
+                session = peer.sessions[ask.session] = Session(ask.session, peer, ask.open, now)
+                self.session_count += 1
+                self._account(peer, SESSION_MARGIN)
+            session.tokens += ask.tokens
+            self._account(peer, len(ask.tokens))
+            session.round, session.heard_at, session.job = message.round, now, ask
+            if ask.depth and not self.has_time(peer):
+                self.answer(session, [])  # at once, so that the target loses no time waiting
+            self.asked[session] = None
+
+    def _objection(self, peer: Peer, session: Session | None, ask: wire.Ask) -> str | None:
+        if not self.terms.enabled:
+            return wire.PAUSED
+        held = len(session.tokens) if session else 0
+        if ask.start != held or not (session or (ask.open and ask.tokens)):
+            return wire.UNKNOWN  # a message was lost; the target opens a new session
+        if held + len(ask.tokens) + len(ask.pending) + ask.depth + 1 > self._window:
+            return wire.TOO_LONG
+        tokens = len(ask.tokens) + (0 if session else SESSION_MARGIN)
+        return None if self._make_room(peer, tokens, new=session is None) else wire.FULL
+
+    def _make_room(self, peer: Peer, tokens: int, *, new: bool) -> bool:
+        """When all is taken, a target gets room only from one that would still hold more."""
+        while self.session_count + new > self._max_sessions:
+            largest = max(self.peers.values(), key=lambda other: len(other.sessions))
+            if len(largest.sessions) <= len(peer.sessions) + 1:
+                return False
+            self.end(_newest(largest), wire.FULL)
+        while self._tokens + tokens > self._capacity:
+            largest = max(self.peers.values(), key=lambda other: other.tokens)
+            if largest.tokens <= peer.tokens + tokens:
+                return False
+            self.end(_newest(largest), wire.FULL)
+        return True
+
+    def _account(self, peer: Peer, tokens: int) -> None:
+        peer.tokens += tokens
+        self._tokens += tokens
+
+    def _release(self, session: Session) -> None:
+        del session.peer.sessions[session.id]
+        self._account(session.peer, -len(session.tokens) - SESSION_MARGIN)
+        self.session_count -= 1
+        session.job = None
+        self.asked.pop(session, None)
+        self.released.append(session)
+
+    def end(self, session: Session, cause: str) -> None:
+        self._release(session)
+        session.peer.ended.append(wire.Ended(session.id, cause))
+
+    def evict(self, cause: str = wire.FULL) -> bool:
+        """Ends a session of the target that holds most. False if there is none."""
+        if not self.session_count:
+            return False
+        self.end(_newest(max(self.peers.values(), key=lambda peer: peer.tokens)), cause)
+        return True
+
+    def answer(self, session: Session, branches: list[wire.Branch]) -> None:
+        session.job, session.peer.asked_at = None, session.heard_at
+        session.peer.replies.append(wire.Reply(session.id, session.round, branches))
+
+    def targets_busy(self, now: float) -> bool:
+        """Whether one is verifying. A verdict can come later than was announced."""
+        return any(now < peer.verdict_at + 1 for peer in self.peers.values())
+
+    def has_time(self, peer: Peer) -> bool:
+        return self.terms.time_share >= 1 or peer.credit >= 0
+
+    def in_turn(self, sessions: Iterable[Session]) -> list[Session]:
+        """Orders jobs so that the target that has waited longest comes first."""
+        return sorted(sessions, key=lambda session: session.peer.served_at)
+
+    def served(self, sessions: Iterable[Session], now: float) -> None:
+        # The first in a full step goes to the back, behind one that got only what was left.
+        for rank, peer in enumerate(dict.fromkeys(session.peer for session in sessions)):
+            peer.served_at = now - rank * 1e-9
+
+    def charge(self, tokens: dict[Peer, int], seconds_per_token: float) -> None:
+        if self.terms.time_share < 1:
+            for peer, count in tokens.items():
+                peer.credit -= count * seconds_per_token
+
+    def tick(self, now: float) -> None:
+        elapsed, self._ticked_at = min(now - self._ticked_at, EXPIRY), now
+        if self.terms.time_share < 1:
+            active = sum(bool(peer.sessions) for peer in self.peers.values())
+            rate = self.terms.time_share / max(active, 1)
+            for peer in self.peers.values():
+                peer.credit = min(peer.credit + elapsed * rate, BURST * rate)
+        if now - self._swept_at >= 1:
+            self._swept_at = now
+            self._expire(now - EXPIRY)
+
+    def _expire(self, cutoff: float) -> None:
+        for peer in list(self.peers.values()):
+            for session in [s for s in peer.sessions.values() if s.heard_at < cutoff]:
+                self.end(session, wire.UNKNOWN)
+            if peer.heard_at < cutoff:
+                del self.peers[peer.address]
+
+    @property
+    def has_messages(self) -> bool:
+        return bool(self._outbox) or any(p.replies or p.ended for p in self.peers.values())
+
+    def take_messages(self, now: float) -> list[tuple[bytes, wire.ToTarget]]:
+        messages, self._outbox = self._outbox, []
+        most = 1024  # keeps a message of full replies under the size limit
+        for peer in self.peers.values():
+            for at in range(0, max(len(peer.replies), len(peer.ended)), most):
+                replies, ended = peer.replies[at : at + most], peer.ended[at : at + most]
+                seconds = min(max(now - peer.asked_at, 0.0), EXPIRY)
+                messages.append((peer.address, wire.Drafts(replies, ended, seconds)))
+            peer.replies, peer.ended = [], []
+        return messages
+
+
+def _newest(peer: Peer) -> Session:
+    return next(reversed(peer.sessions.values()))

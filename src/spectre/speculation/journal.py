@@ -1,0 +1,67 @@
+"""What a server tells its operator about its steps and its policy's choices."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from spectre.protocol.messages import Branch
+
+SAMPLED_REQUESTS = 8
+WARM_UP = "warm-up"
+
+
+class Judged(msgspec.Struct, gc=False):
+    """One request's drafts in a round, up to the first that was wrong."""
+
+    request: int
+    confidences: list[float]
+    missed: bool
+
+
+class Round(msgspec.Struct, omit_defaults=True):
+    """One launch on the device. docs/bench.md explains the fields. Times are in seconds."""
+
+    mode: str = "plain"
+    ended: float = 0.0
+    seconds: float = 0.0
+    steps: int = 1
+    rows: int = 0
+    tokens: int = 0
+    context: int = 0
+    attended: int = 0
+    prefill: int = 0
+    batch: int = 0
+    committed: int = 0
+    drafts: int = 0
+    rolled_back: int = 0
+    repaired: int = 0
+    repair_depth: int = 0
+    repair: float = 0.0
+    ahead_depth: int = 0
+    outcomes: int = 0
+    ahead: float = 0.0
+    judged: list[Judged] = []
+
+
+class Choices(msgspec.Struct):
+    """What the policy last chose, and the estimates behind it."""
+
+    plan: str = ""
+    reason: str = ""
+    chosen: dict[str, float] = {}
+    speedups: dict[str, float] = {}  # that it expects of each plan
+    estimates: dict[str, float] = {}
+
+
+def sample(
+    keys: Sequence[int], offers: Sequence[Branch], committed: Sequence[list[int]]
+) -> list[Judged]:
+    """A few requests' drafts. They are the same requests from round to round."""
+    every, judged = 1 << (len(keys) // SAMPLED_REQUESTS).bit_length() >> 1 or 1, []
+    for at, key in enumerate(keys):
+        if key % every == 0 and (count := min(len(offers[at].confidences), len(committed[at]))):
+            drafts = offers[at].drafts[:count]
+            if len(drafts) == count:
+                missed = drafts[-1] != committed[at][count - 1]
+                judged.append(Judged(key, offers[at].confidences[:count], missed))
+    return judged

@@ -1,0 +1,1 @@
+"""What to ask for, wait for and verify, and the estimates that decide it."""

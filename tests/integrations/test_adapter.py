@@ -1,0 +1,119 @@
+"""What both plugins share, driven by a loop of transformers' against a real drafter."""
+
+import os
+import random
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+from prometheus_client.multiprocess import MultiProcessCollector
+
+from benchmarks.rigs.servers import Server, free_port, wait_until
+from spectre.integrations.adapter import Speculation
+from spectre.settings import Settings
+from spectre.speculation.target.sessions import first_difference
+from tests.support.models import VOCAB, blurred, byte_tokenizer, random_prompt, save
+
+PROMPT, LIMIT = 12, 60
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]
+    ended: bool = False
+
+
+@pytest.fixture(scope="module")
+def lender(model, tmp_path_factory):
+    link = f"tcp://127.0.0.1:{free_port()}"
+    folder = save(blurred(model, 0.02), tmp_path_factory.mktemp("drafter"))
+    with Server(folder, "--lend", link) as server:
+        server.link = link
+        yield server.ready()
+
+
+@pytest.fixture
+def speculation(lender, request):
+    policy, width = getattr(request, "param", ("ordinary", 0))
+    settings = Settings("target", drafter=(lender.link,), policy=policy, num_speculative_tokens=3)
+    made = Speculation(settings, byte_tokenizer(), VOCAB, lambda each: each.ended, width)
+    wait_until(
+        lambda: any(made.stats.drafters.values()), "it connects with no call from the engine"
+    )
+    made.width = width
+    yield made
+    made.shutdown()
+
+
+@torch.no_grad()
+def decode(speculation, model, requests):
+    """Returns how many rounds of a request there were, and the drafts verified and accepted."""
+    rounds = verified = accepted = 0
+    for request in requests:
+        speculation.open(request, request.tokens, PROMPT, LIMIT)
+    while running := [request for request in requests if len(request.tokens) < LIMIT]:
+        offered = speculation.drafts(running)
+        drafts, committed = {request: offered.get(request, []) for request in running}, {}
+        tokens = len(running) * speculation.width or len(running) + sum(map(len, drafts.values()))
+        speculation.launched(drafts, tokens)
+        for request, own in drafts.items():
+            logits = model(torch.tensor([request.tokens + own])).logits[0, -len(own) - 1 :]
+            truth = logits.argmax(-1).tolist()
+            committed[request] = new = truth[: first_difference(own, truth) + 1]
+            request.tokens += new
+            rounds, verified, accepted = rounds + 1, verified + len(own), accepted + len(new) - 1
+            if len(request.tokens) >= LIMIT:
+                speculation.close(request)  # before the verdict is told, as vLLM does
+        speculation.commit(committed)
+    return rounds, verified, accepted
+
+
+@pytest.mark.parametrize(
+    "speculation",
+    [("ordinary", 0), ("parallel", 0), ("hybrid", 0), ("auto", 0), ("auto", 4)],
+    indirect=True,
+    ids=str,
+)
+def test_drafts_arrive_fit_the_limit_and_are_counted(speculation, model):
+    rng, totals, stats = random.Random(0), [], speculation.stats
+
+    def accepts():
+        requests = [Request(random_prompt(rng, PROMPT)) for _ in range(3)]
+        totals.append(decode(speculation, model, requests))
+        assert [len(request.tokens) for request in requests] == [LIMIT] * 3
+        return totals[-1][2]
+
+    wait_until(accepts, "drafts are accepted")
+    rounds, verified, accepted = map(sum, zip(*totals, strict=True))
+    assert (stats.draft_tokens, stats.accepted_tokens) == (verified, accepted)
+    assert stats.request_rounds == rounds - 3 * len(totals)
+    assert stats.generated_tokens == 3 * len(totals) * (LIMIT - PROMPT)
+
+
+def test_a_request_that_ends_while_the_engine_idles_is_freed(speculation, lender):
+    request = Request([1] * PROMPT)
+    speculation.open(request, request.tokens, PROMPT, LIMIT)
+    speculation.launched({request: []}, PROMPT)
+    wait_until(lambda: lender.metric("draft_sessions") == 1, "it has a session")
+    request.ended = True
+    wait_until(lambda: lender.metric("draft_sessions") == 0, "it is freed before it expires", 10)
+    assert request not in speculation.requests
+
+
+def test_metrics_reach_a_page_that_another_process_serves(tmp_path):
+    publish = """if True:
+        from spectre.engine.commands import Stats
+        from spectre.metrics.shared import SharedMetrics
+        metrics = SharedMetrics(stats := Stats(accepted_tokens=2, drafters={"old": True}))
+        metrics.publish()
+        stats.accepted_tokens, stats.drafters = 5, {"new": True}
+        metrics.publish()"""
+    environment = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", publish], env=environment, check=True)
+    families = MultiProcessCollector(None, str(tmp_path)).collect()
+    page = {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
+    assert page["spectre:spec_decode_num_accepted_tokens_total",] == 5
+    assert (page["spectre:drafter_up", "old"], page["spectre:drafter_up", "new"]) == (0, 1)
+    assert ("spectre:num_requests_running",) not in page  # only the engine knows it

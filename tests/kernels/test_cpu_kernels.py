@@ -1,0 +1,90 @@
+"""The C kernels against plain torch."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from spectre.kernels import ops_for
+from spectre.kernels.cpu import ops as native
+from spectre.kernels.reference.ops import TorchOps
+from spectre.kernels.weights import Dimensions, Linear
+from tests.support.models import checkpoint_of, random_model, random_prompt
+from tests.support.rig import BASE, Rig
+from tests.support.steps import DEVICE, STEPS, WINDOW, check_attention
+
+SIZE = Dimensions(1, 96, 160, 2, 2, 32, 64, 128, 1e-5)
+CPU = torch.device("cpu")
+BUILDS = native.instruction_sets()
+pytestmark = pytest.mark.skipif(DEVICE != CPU or not BUILDS, reason="for a CPU with AVX2")
+
+
+@pytest.fixture(autouse=True, params=BUILDS, ids="".join)
+def _build(request, monkeypatch):
+    monkeypatch.setattr(native, "instruction_sets", lambda: [request.param])
+
+
+@pytest.fixture(autouse=True, params=[1, 5], ids=["one thread", "five threads"])
+def _threads(request):
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_products_match_torch_and_do_not_depend_on_the_batch(biased):
+    torch.manual_seed(0)
+    ops, plain = ops_for(SIZE, CPU, torch.bfloat16), TorchOps(SIZE)
+    assert isinstance(ops, native.NativeOps)
+    # Several blocks of rows, and a last stretch of columns that is cut short.
+    x, norm, inner = (torch.randn(*shape).bfloat16() for shape in [(110, 96), (96,), (110, 608)])
+    for name, other, shape in [
+        ("norm_linear", norm, (64, 96)),
+        ("norm_gate", 30 * norm, (320, 96)),  # large enough to reach both tails of the gate
+        ("add_linear", inner, (96, 608)),
+    ]:
+        weight, bias = torch.randn(shape).bfloat16(), torch.randn(shape[0]).bfloat16() * biased
+        expected = getattr(plain, name)(
+            x.float(), other.float(), Linear(weight.float(), bias.float())
+        )
+        linear = Linear(weight, bias if biased else None)
+        ops.prepare(linear)
+        whole = getattr(ops, name)(x.clone(), other, linear)
+        assert ((whole - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.01
+        for rows in (*range(1, 14), 47, 49):
+            part = other[:rows] if other.ndim == 2 else other
+            assert torch.equal(getattr(ops, name)(x[:rows].clone(), part, linear), whole[:rows])
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("heads", "head", "window", "normed"),
+    [(2, 64, 0, False), (6, 32, 50, True), (16, 128, 0, True)],
+)
+def test_attention_matches_torch(step, heads, head, window, normed):
+    torch.manual_seed(0)
+    size = Dimensions(1, 32, 32, heads, 2, head, 32, WINDOW, 1e-6)
+    check_attention(native.native_ops(size), size, STEPS[step], window, normed, torch.bfloat16)
+
+
+def test_bfloat16_answers_do_not_depend_on_drafts_batches_or_chunks():
+    model = random_model("qwen3", vocab_size=288, hidden_size=64, intermediate_size=96, head_dim=32)
+    checkpoint, base = checkpoint_of(model), dataclasses.replace(BASE, dtype="bfloat16")
+    alone, together = Rig(base=base), Rig(base=base)
+    alone.add("target", checkpoint)
+    together.pair(checkpoint, checkpoint, policy="hybrid", max_num_batched_tokens=23)
+    prompts = [random_prompt(alone.rng, length) for length in (1, 30, 77, 200)]
+    assert together.answers(prompts, 300) == [alone.answers([p], 300)[0] for p in prompts]
+
+
+def test_a_shape_that_the_kernels_cannot_take_is_left_to_torch():
+    for change in ({"heads": 34}, {"inner": 168}, {"head": 512}):
+        size = dataclasses.replace(SIZE, **change)
+        assert type(ops_for(size, CPU, torch.bfloat16)) is TorchOps
+
+
+def test_with_no_compiler_torch_does_the_work(monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(native, "load_kernels", native.load_kernels.__wrapped__)
+    assert type(ops_for(SIZE, CPU, torch.bfloat16)) is TorchOps

@@ -1,0 +1,73 @@
+import asyncio
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import spectre
+from spectre.serving.dialects.schemas import ChatRequest, CompletionRequest
+from spectre.serving.llm import ChatOptions, GenerateOptions
+from tests.support.models import greedy_answer, save
+from tests.support.taught import TOOLS, taught_model, tokenizer_for
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save(taught_model(), tmp_path_factory.mktemp("model"), tokenizer_for("qwen"))
+
+
+def test_batches_come_back_in_order_and_a_bad_one_costs_nothing(folder):
+    before = psutil.Process().children()
+    with spectre.LLM(folder, draft_model=folder, policy="ordinary", max_num_seqs=2) as llm:
+        prompts = [[token] * (token + 1) for token in range(7)]
+        results = llm.generate(prompts, max_tokens=9, temperature=0, ignore_eos=True, n=2)
+        expected = [greedy_answer(taught_model(), prompt, 9) for prompt in prompts]
+        assert [result.token_ids for result in results] == [e for e in expected for _ in range(2)]
+        assert sum(result.accepted_tokens for result in results) > 0
+
+        with pytest.raises(ValueError, match="Input 1: prompt: it has 5000 tokens"):
+            llm.generate(["a", "a" * 5000])
+        with pytest.raises(ValueError, match="temprature: this field is not supported"):
+            llm.generate("a", temprature=0)
+        banana = {"type": "json_schema", "json_schema": {"schema": {"type": "banana"}}}
+        with pytest.raises(ValueError, match="response_format"):
+            llm.generate(["a", "b"], response_format=banana)
+        assert llm.generate([]) == []
+
+        async def as_in_a_notebook():
+            return llm.chat([{"role": "user", "content": "both"}], tools=TOOLS, temperature=0)
+
+        [answer] = asyncio.run(as_in_a_notebook())
+        assert (answer.reasoning, answer.text, answer.finish_reason) == (
+            "Hm.",
+            "On it.",
+            "tool_calls",
+        )
+        assert [call["function"]["name"] for call in answer.tool_calls] == ["add", "say"]
+    assert psutil.Process().children() == before
+    with pytest.raises(RuntimeError, match="closed"):
+        llm.generate("a")
+
+
+def test_a_script_needs_no_main_guard_and_no_close(folder, tmp_path):
+    (script := tmp_path / "batch.py").write_text(
+        f"import spectre\nllm = spectre.LLM({folder!r})\n"
+        "print(llm.generate('why:<think></think>', temperature=0)[0].text)"
+    )
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout, result.stderr.count("Traceback")) == (
+        0,
+        "No idea.\n",
+        0,
+    )
+
+
+def test_a_bad_setting_is_a_setup_error(folder):
+    with pytest.raises(spectre.SetupError, match="--dtype must be one of"):
+        spectre.LLM(folder, dtype="int4")
+
+
+def test_the_typed_options_are_request_fields():
+    assert GenerateOptions.__optional_keys__ <= CompletionRequest.model_fields.keys()
+    assert ChatOptions.__optional_keys__ <= ChatRequest.model_fields.keys()

@@ -1,0 +1,122 @@
+"""Fleets under seeded schedules of every fault."""
+
+import logging
+
+import msgspec
+import pytest
+
+from spectre.protocol import messages as wire
+from spectre.speculation.drafter.lender import EXPIRY, Terms
+from spectre.speculation.sources.drafters import longest_wait
+from tests.support.network import Weather
+from tests.support.simulation import VOCAB, Drafter, Target, World, true_answer
+
+SCHEDULES, PARTS = 2000, 8
+
+
+def corrupt(rng, message):
+    if rng.random() < 0.3:
+        return rng.randbytes(rng.randrange(30))
+    if not isinstance(message, wire.Drafts):
+        return message
+    message = msgspec.convert(msgspec.to_builtins(message), wire.Drafts)
+    for reply in message.replies:
+        reply.session += rng.random() < 0.1
+        for branch in reply.branches:
+            branch.drafts = [
+                rng.choice([token, VOCAB, 2**31 - 1, 0]) for token in branch.drafts * 2
+            ]
+            branch.confidences = branch.confidences[: rng.randrange(4)]
+    return message
+
+
+def strike(world, targets, drafters, liars):
+    rng, network = world.rng, world.network
+    drafter, target = rng.choice(drafters), rng.choice(targets)
+    match rng.choice(["freeze", "kill", "cut", "lie", "pause", "cap", "abort", "preempt", "crash"]):
+        case "freeze":
+            drafter.frozen = not drafter.frozen
+        case "kill":
+            drafter.restart()
+        case "cut":
+            network.cut ^= {rng.choice([drafter, target]).name}
+        case "lie":
+            liars ^= {drafter.name}
+        case "pause":
+            drafter.lender.set_terms(Terms(enabled=not drafter.lender.terms.enabled))
+        case "cap":
+            drafter.lender.set_terms(Terms(True, rng.uniform(0.05, 1), rng.choice([2e-4, 0.5])))
+        case "abort" if target.running:
+            target.stop(rng.choice(list(target.running)))
+        case "preempt" if target.running:
+            target.queue.append(target.stop(rng.choice(list(target.running))))
+        case "crash" if len(targets) > 1:  # its sessions are never closed
+            targets.remove(target)
+            world.actors.remove(target)
+
+
+def play(seed):
+    world, liars = World(seed), set()
+    rng, network = world.rng, world.network
+    network.weather = Weather(*(rng.choice([0, top]) for top in (0.1, 0.1, 0.01, 0.08)))
+    network.tamper = lambda source, message: corrupt(rng, message) if source in liars else message
+    drafters = [
+        world.add(
+            Drafter,
+            f"drafter{index}",
+            agreement=rng.choice([0, 0.6, 0.9, 1]),
+            step=rng.choice([0.002, 0.005, 0.03]),
+            window=rng.choice([48, 4096]),
+            sessions=rng.choice([2, 64]),
+        )
+        for index in range(rng.randint(1, 3))
+    ]
+    targets = [
+        world.add(
+            Target,
+            f"target{index}",
+            [drafter.name for drafter in drafters],
+            policy=rng.choice(["ordinary", "parallel", "hybrid", "auto"]),
+            num_speculative_tokens=rng.choice([1, 3, 6]),
+            breaker_rounds=rng.choice([2, 32]),
+            draft_context_keep=rng.choice(["auto", "0.1"]),
+        )
+        for index in range(rng.randint(1, 3))
+    ]
+    for _ in range(5):
+        for target in targets:
+            world.load(target, 1, rng.randint(1, 40), rng.choice([1, 12, 300]))
+        rng.choice(drafters).native_prefill = rng.random() < 0.3
+        world.run(rng.uniform(0.01, 0.25))
+        strike(world, targets, drafters, liars)
+    for drafter in drafters:
+        drafter.native_prefill = False
+    while any(target.queue or target.running for target in targets):
+        world.run(0.2)
+        assert world.clock.now < 120, "a request stalled"
+
+    for target in targets:
+        assert all(r.answer == true_answer(r.prompt, r.count) for r in target.done)
+        # One wait for drafts made ahead, and one for repairs.
+        assert target.longest_wait <= 2 * longest_wait(0.02) + 1e-6
+        assert not target.borrower.roster.sessions
+        assert not any(target.sessions.values())
+    for drafter in drafters:
+        assert drafter.longest_run <= 10, "native work starved"
+        drafter.lender.tick(world.clock.now + EXPIRY + 1)
+        assert (drafter.lender.session_count, drafter.lender.peers) == (0, {})
+    return sum(target.accepted for target in targets), sum(len(t.done) for t in targets)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_answer_is_exact_and_nothing_starves_or_leaks(part, caplog):
+    caplog.set_level(logging.CRITICAL, "spectre")
+    accepted = finished = 0
+    for seed in range(part, SCHEDULES, PARTS):
+        try:
+            more_accepted, more_finished = play(seed)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        accepted, finished = accepted + more_accepted, finished + more_finished
+    assert accepted > finished > SCHEDULES / PARTS  # so that the schedules did speculate
