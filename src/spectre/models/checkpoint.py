@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,7 +25,7 @@ ARCHITECTURES = {
 }
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+_DOWNLOADS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -57,30 +58,44 @@ def open_checkpoint(name: str) -> Checkpoint:
     """Checks the architecture before it downloads any weights."""
     from transformers import AutoConfig, AutoTokenizer
 
-    _check_supported(name, _read_json(_fetch(name, ["config.json"]) / "config.json"))
-    folder = _fetch(name, [*_SMALL_FILES, "model*.safetensors"])
-    files = _weight_files(name, folder)
+    _check_supported(name, _read_json(_fetch(name, "config.json")))
+    files = _weight_files(name)
+    source = folder if (folder := Path(name).expanduser()).is_dir() else name
     try:
-        config = AutoConfig.from_pretrained(folder)
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        config = AutoConfig.from_pretrained(source)
+        tokenizer = AutoTokenizer.from_pretrained(source)
     except Exception as error:  # transformers raises a dozen kinds for a bad file
         raise SetupError(f"Cannot read the config or tokenizer of {name}: {error}") from None
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):
         raise SetupError(f"{name} has no tokenizer files")
-    generation = _read_json(path) if (path := folder / "generation_config.json").exists() else {}
+    generation = _read_json(path) if (path := _find(name, "generation_config.json")) else {}
     ends: list[Any] = [config.eos_token_id, tokenizer.eos_token_id, generation.get("eos_token_id")]
     eos = {token for end in ends for token in (end if isinstance(end, list) else [end])}
     tensors = partial(_read, files)
     return Checkpoint(name, config, tokenizer, frozenset(eos - {None}), tensors, generation)
 
 
-def _fetch(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def _find(name: str, file: str) -> Path | None:
+    """A file that the model need not have."""
+    from huggingface_hub import errors
 
-    if (path := Path(name).expanduser()).is_dir():
-        return path
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        path = _fetch(name, file)
+    except SetupError as error:
+        if isinstance(error.__context__, errors.EntryNotFoundError):
+            return None
+        raise
+    return path if path.exists() else None
+
+
+def _fetch(name: str, file: str) -> Path:
+    """Asks for the file by name, because a mirror or an offline cache cannot list a model."""
+    from huggingface_hub import errors, hf_hub_download
+
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder / file
+    try:
+        return Path(hf_hub_download(name, file))
     except errors.GatedRepoError:
         raise SetupError(
             f"{name} is gated: accept its terms on huggingface.co, then run `hf auth login`"
@@ -127,13 +142,16 @@ def _check_supported(name: str, config: dict[str, Any]) -> None:
     raise SetupError(f"{name} {problem}")
 
 
-def _weight_files(name: str, folder: Path) -> list[Path]:
-    names = {"model.safetensors"}
-    if (folder / _INDEX).exists():
-        names = set(_read_json(folder / _INDEX).get("weight_map", {}).values())
-    if missing := sorted(file for file in names if not (folder / file).exists()):
-        raise SetupError(f"{name} lacks {missing[0]}; Spectre reads safetensors weights")
-    return [folder / file for file in sorted(names)]
+def _weight_files(name: str) -> list[Path]:
+    names = ["model.safetensors"]
+    if index := _find(name, _INDEX):
+        names = sorted(set(_read_json(index).get("weight_map", {}).values()))
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        paths = list(pool.map(partial(_find, name), names))
+    if None in paths:
+        missing = names[paths.index(None)]
+        raise SetupError(f"{name} lacks {missing}; Spectre reads safetensors weights")
+    return list(filter(None, paths))
 
 
 def _read(files: list[Path]) -> Iterator[tuple[str, "Tensor"]]:

@@ -4,7 +4,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from benchmarks.rigs.servers import Server, free_port
 from benchmarks.rigs.stock import ENVIRONMENTS, ROOT, program
@@ -19,6 +19,10 @@ PROMPTS = (
 )
 ANSWER = 36
 # vLLM's KV cache has room for half of the prompts at once, but not for all.
+MODEL_FILES = [
+    "config.json", "generation_config.json", "model.safetensors", "tokenizer.json",
+    "tokenizer_config.json", "special_tokens_map.json",
+]  # fmt: skip
 CPU_FLAGS = {
     "vllm": "--enforce-eager --kv-cache-memory-bytes 20000000 --gpu-memory-utilization 0.05 "
     "--block-size 32 --num-gpu-blocks-override 8 --max-num-batched-tokens 64 "
@@ -45,7 +49,7 @@ class Process(Server):
 def stock(engine, model, *flags, ranks=1, engine_flags=(), env=None):
     """`spectre serve --engine`. Without --drafter, that is the engine as its makers ship it."""
     # From a folder, because the engines spend many seconds asking the hub for optional files.
-    folder = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    [folder] = {os.path.dirname(hf_hub_download(model, name)) for name in MODEL_FILES}
     command = [program(engine, "spectre"), "serve", folder, "--engine", engine]
     command += ["--dtype", "float32"]
     command += ["--max-model-len", 128, "--max-num-seqs", 8, *flags, "--"]
