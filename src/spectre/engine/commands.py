@@ -34,6 +34,8 @@ class Submit(msgspec.Struct, tag=True):
     stop_tokens: list[int] = []
     logprobs: int | None = None  # how many of the likeliest tokens to score, beside the sample
     score_prompt: bool = False
+    # The choices of one API request share a group, and groups take turns at admission.
+    group: int | None = None
 
 
 class Abort(msgspec.Struct, tag=True):

@@ -12,6 +12,8 @@ from spectre.protocol.messages import MAX_BRANCHES, MAX_DEPTH
 SETTINGS = 8
 TAIL = (MAX_BRANCHES + 1) * (MAX_DEPTH + 1)  # room past the window for drafts and branches
 PAGE = 16
+# What sampling reports, in place of whether a token agreed, for logits that hold NaN or overflow.
+NOT_FINITE = -1
 
 
 def pages_for(tokens: int) -> int:

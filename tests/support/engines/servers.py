@@ -18,11 +18,11 @@ PROMPTS = (
     "Dear neighbour,\n\nI am writing to",
 )
 ANSWER = 36
-# vLLM's KV cache has room for half of the prompts at once, but not for all.
 MODEL_FILES = [
     "config.json", "generation_config.json", "model.safetensors", "tokenizer.json",
     "tokenizer_config.json", "special_tokens_map.json",
 ]  # fmt: skip
+# vLLM's KV cache has room for half of the prompts at once, but not for all.
 CPU_FLAGS = {
     "vllm": "--enforce-eager --kv-cache-memory-bytes 20000000 --gpu-memory-utilization 0.05 "
     "--block-size 32 --num-gpu-blocks-override 8 --max-num-batched-tokens 64 "
