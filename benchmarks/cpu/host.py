@@ -1,68 +1,98 @@
-"""The host's own work: what `auto` costs a round, and how time and memory grow with the job.
+"""The host's own work: between a verdict and the next launch, and as the job grows.
 
 Both engines' code is real. Their devices and the clock are simulated, so only the host counts.
 """
 
 import argparse
+import statistics
 import time
 import tracemalloc
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-from benchmarks.rigs.common import Meter, spread
+import msgspec
+import torch
+
+from benchmarks.rigs.common import spread
 from spectre.engine.commands import Submit
+from spectre.engine.device import batch as batches
 from spectre.engine.process.loop import quiet_collector
+from spectre.engine.sequence import NO_DECODES, Decodes, Row, Samples
+from spectre.kernels.layout import Shape, Tables
 from spectre.planner.fleet import DRAFTER, Load, Node, simulate
-from spectre.planner.profile import Profile, load_profile
+from spectre.planner.paced import PacedDevice
+from spectre.planner.profile import Profile, StepTimes, load_profile
 from spectre.settings import Settings
 
 ANSWER = 48
-BETWEEN_STEPS = "repair_depth", "select", "expect", "worth_a_session"
-BESIDE_A_STEP = "timed", "learn", "replied", "ahead", "expected_seconds"
+TILE, WORKERS = 8, 64  # about what a GPU's attention asks for
 
 
-class Job(NamedTuple):
+class Size(NamedTuple):
     running: int = 32
     context: int = 512
     requests: int = 64
 
 
 GROWN = {
-    "requests in flight": Job(running=320, requests=640),
-    "context": Job(context=5120),
-    "queue": Job(requests=640),
+    "requests in flight": Size(running=320, requests=640),
+    "context": Size(context=5120),
+    "queue": Size(requests=640),
 }
 
 
-def policy_cost(profile: Profile, batch: int) -> tuple[float, float]:
-    """Percent of the simulated time: in all, and while the device waits."""
-    meter, nodes = Meter(), []
+class GapTimer(PacedDevice):
+    """Times each gap from a verdict until the next verification is described for the device."""
 
-    def prepare(node: Node) -> None:
-        nodes.append(node)
-        for part, names in (("between", BETWEEN_STEPS), ("beside", BESIDE_A_STEP)):
-            for name in names:
-                meter.count(node.engine.borrower.policy, name, part=part)
+    def __init__(self, gaps: list[float], *args: Any) -> None:
+        super().__init__(*args)
+        self._gaps, self._verdict = gaps, (0.0, 0.0)
+        self._tables = Tables(self.capacity.lanes, self.capacity.window, torch.device("cpu"))
 
-    rounds = simulate(profile, Load(batch), 1, prepare).rounds
-    decoding = [each.seconds for each in rounds if not each.prefill]
-    # Against rounds with no prefill, which are the shortest.
-    seconds = nodes[0].engine.borrower.rounds.total() * sum(decoding) / len(decoding)
-    return 100 * meter.seconds.total() / seconds, 100 * meter.seconds["between"] / seconds
+    def collect(self, ticket: Any) -> tuple[Samples, float]:
+        self._verdict = self._clock(), time.perf_counter()
+        return super().collect(ticket)
+
+    def launch(
+        self, rows: list[Row], hooks: Any = None, steps: int = 1, decodes: Decodes = NO_DECODES
+    ) -> Any:
+        tokens = decodes.size + sum(row.size for row in rows)
+        batches.kind_of(rows, tokens, decodes)
+        batches.describe(rows, Shape(tokens, TILE), self._tables.padding_lane, WORKERS, decodes)
+        batches.changes_for(self._tables, rows, decodes)
+        simulated, real = self._verdict
+        # If the simulated clock has moved, the round waited and the drafter's code ran meanwhile.
+        if decodes.size > len(decodes.lanes) and simulated == self._clock():
+            self._gaps.append(time.perf_counter() - real)
+        return super().launch(rows, hooks, steps, decodes)
 
 
-def serve(profile: Profile, job: Job) -> tuple[float, int]:
+def gap_ms(profile: Profile, batch: int) -> float:
+    """The median gap. Both devices grow with the batch, so each request gets as many drafts."""
+    gaps: list[float] = []
+    growth = max(batch // 64, 1)
+    target, drafter = (
+        StepTimes({size * growth: seconds for size, seconds in times.curve.items()})
+        for times in (profile.target, profile.drafter)
+    )
+    grown = msgspec.structs.replace(profile, target=target, drafter=drafter)
+    simulate(grown, Load(batch, 64, 512), 1, make_device=partial(GapTimer, gaps))
+    return 1000 * statistics.median(gaps)
+
+
+def serve(profile: Profile, size: Size) -> tuple[float, int]:
     """CPU seconds, and the peak of the bytes that are being traced."""
     trace, fleet = profile.trace(), dict[str, Node]()
-    base = Settings(DRAFTER, max_model_len=job.context + 2 * ANSWER, max_num_seqs=job.running)
+    base = Settings(DRAFTER, max_model_len=size.context + 2 * ANSWER, max_num_seqs=size.running)
     Node(replace(base, lend="simulated"), profile.drafter, trace, fleet, 0)
     own = replace(base, model="target", drafter=(DRAFTER,), policy="hybrid")
     target = Node(own, profile.target, trace, fleet, 0)
     tracemalloc.clear_traces()
     began = time.process_time()
-    for key in range(job.requests):
+    for key in range(size.requests):
         # A first token of its own, or the prefix cache would spare the larger job some work.
-        prompt = [key, *trace.prompt(key, job.context - 1)]
+        prompt = [key, *trace.prompt(key, size.context - 1)]
         target.engine.handle(Submit(key, prompt, ANSWER, ignore_eos=True))
     while not target.engine.idle:
         min(fleet.values(), key=lambda node: node.due).act()
@@ -72,16 +102,17 @@ def serve(profile: Profile, job: Job) -> tuple[float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--profile", default="qwen3-32b-h200")
-    parser.add_argument("--batch", type=int, default=128)
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 64, 128, 256, 512])
     args = parser.parse_args()
     profile = load_profile(args.profile)
     quiet_collector()
-    whole, between = zip(*(policy_cost(profile, args.batch) for _ in range(3)), strict=True)
-    print(f"auto: {spread(whole)}% of a step, {spread(between)}% while the device waits")
-    for name, job in GROWN.items():
-        times = [serve(profile, job)[0] / serve(profile, Job())[0] for _ in range(3)]
+    for batch in args.batches:
+        gaps = [gap_ms(profile, batch) for _ in range(3)]
+        print(f"batch {batch}: {spread(gaps)} ms from a verdict to the next launch", flush=True)
+    for name, size in GROWN.items():
+        times = [serve(profile, size)[0] / serve(profile, Size())[0] for _ in range(3)]
         tracemalloc.start()
-        memory = serve(profile, job)[1] / serve(profile, Job())[1]
+        memory = serve(profile, size)[1] / serve(profile, Size())[1]
         tracemalloc.stop()
         print(f"ten times the {name}: {spread(times, 1)} the time, {memory:.1f} the memory")
 

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.rigs.common import DRAFTER, TARGET, first_prompts, save, spread
+from benchmarks.rigs.common import DRAFTER, TARGET, save, spread
 from benchmarks.rigs.handicaps import delayed, save_useless
 from benchmarks.rigs.servers import Server, free_port
 from spectre.bench.pair import parse_policy
+from spectre.bench.prompts import OWN, read_prompts
 
 COUNTERS = ("spec_decode_num_accepted_tokens_total", "request_rounds_total")
 
@@ -53,18 +54,14 @@ def set_policy(server: Server, text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompts", type=Path, help="JSONL with `category` and `prompt`")
+    parser.add_argument("--prompts", type=Path, default=OWN, help="as for `spectre bench`")
     parser.add_argument("--target", default=TARGET)
     parser.add_argument("--drafter", default=DRAFTER)
     parser.add_argument("--useless", action="store_true", help="shuffle the drafter's head")
     parser.add_argument("--round-trip-ms", type=float, default=0)
     parser.add_argument("--policies", nargs="+", default=["auto"])
     parser.add_argument("--once", nargs="*", default=[], help="policies for the first repeat only")
-    parser.add_argument(
-        "--categories", nargs="+", default=["chat", "code", "math", "qa", "translation"]
-    )
-    parser.add_argument("--each", type=int, default=3, help="prompts from each category")
-    parser.add_argument("--requests", type=int, help="of those prompts, at most")
+    parser.add_argument("--requests", type=int, default=8, help="the first so many prompts")
     parser.add_argument("--concurrency", type=int, default=1)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0, help="above 0, top-p is 0.95")
@@ -72,7 +69,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
 
-    prompts = first_prompts(args.prompts, args.categories, args.each)[: args.requests]
+    prompts = [each.messages[-1]["content"] for each in read_prompts(args.prompts)[: args.requests]]
     results: dict[str, list[list[dict]]] = {
         policy: [] for policy in ["off", *args.policies, *args.once]
     }

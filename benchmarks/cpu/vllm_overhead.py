@@ -19,8 +19,8 @@ from typing import Any
 from benchmarks.rigs.common import Meter, save, spread
 from benchmarks.rigs.servers import Server, free_port, wait_until
 from benchmarks.rigs.stock import ENVIRONMENTS
+from spectre.engine.sequence import first_difference
 from spectre.settings import Settings
-from spectre.speculation.target.sessions import first_difference
 
 PROMPT, WARM_ROUNDS = 32, 20
 
@@ -78,16 +78,16 @@ def measure(
         },
     ).llm_engine  # fmt: skip
     scheduler = engine.engine_core.engine_core.scheduler
-    speculation = scheduler._speculation
+    adapter = scheduler._adapter
     pace(scheduler, texts, args.step_ms / 1000)
-    clock = time.pthread_getcpuclockid(speculation._thread.ident)
-    wait_until(lambda: any(speculation.stats.drafters.values()), "the drafter is in use")
+    clock = time.pthread_getcpuclockid(adapter._thread.ident)
+    wait_until(lambda: any(adapter.stats.drafters.values()), "the drafter is in use")
     sampling = SamplingParams(temperature=0, max_tokens=len(texts[0]) - PROMPT, ignore_eos=True)
     for index, text in enumerate(texts):
         engine.add_request(str(index), {"prompt_token_ids": text[:PROMPT]}, sampling)
     for _ in range(WARM_ROUNDS):
         engine.step()
-    stats, rounds = speculation.stats, []
+    stats, rounds = adapter.stats, []
     before = stats.draft_tokens, time.clock_gettime(clock), time.monotonic()
     for _ in range(args.rounds):
         meter.seconds.clear()

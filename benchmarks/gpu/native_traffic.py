@@ -13,8 +13,9 @@ from pathlib import Path
 
 from benchmarks.rigs.common import save, spread
 from benchmarks.rigs.paced import paced_target
-from benchmarks.rigs.planted import SHAPES, planted, read_trace
+from benchmarks.rigs.planted import SHAPES, planted
 from benchmarks.rigs.steady import Workload, run
+from benchmarks.rigs.traces import load_trace
 from spectre.engine.commands import Submit
 from spectre.engine.engine import Engine
 from spectre.engine.process.client import EngineClient, start_engine
@@ -28,13 +29,13 @@ KV_BYTES = 20 << 30  # enough for a full batch of native requests beside the ses
 
 
 @cache
-def _target(settings: Settings, profile: str, trace: Path) -> tuple[Engine, Trace]:
-    ring = read_trace(trace)
+def _target(settings: Settings, profile: str) -> tuple[Engine, Trace]:
+    ring = load_trace()
     return paced_target(settings, load_profile(profile).target, ring), ring
 
 
 def run_target(settings: Settings, args: argparse.Namespace, first: int, tokens: int) -> Figures:
-    engine, trace = _target(settings, args.profile, args.trace)
+    engine, trace = _target(settings, args.profile)
     return figures(run(engine, trace, Workload(args.batch), first, tokens=tokens))
 
 
@@ -75,7 +76,7 @@ async def native_load(
 
 
 async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[str, float]]]:
-    trace = read_trace(args.trace)
+    trace = load_trace()
     checkpoint = planted(args.drafter, trace, drafter=True)
     target = Settings("paced 32B", drafter=(link,), policy=args.policy, enable_prefix_caching=False)
     paced = partial(run_target, target, args)
@@ -90,7 +91,7 @@ async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[st
     results: dict[str, list[dict[str, float]]] = {str(rate): [] for rate in [0, *args.rates]}
     loop = asyncio.get_running_loop()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        started = loop.run_in_executor(pool, read_trace, args.trace)
+        started = loop.run_in_executor(pool, load_trace)
         async with start_engine(settings, checkpoint) as engine:
             await started
             await loop.run_in_executor(pool, paced, 0, args.tokens // 4)
@@ -112,7 +113,6 @@ async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path, help="JSONL with `rank` and `confidence` lists")
     parser.add_argument("--profile", default="qwen3-32b-h200", help="gives the target's times")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
     parser.add_argument("--policy", default="auto")

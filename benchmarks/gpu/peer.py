@@ -7,7 +7,6 @@ import argparse
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 
 import torch
 from transformers import (
@@ -19,8 +18,9 @@ from transformers import (
 
 from benchmarks.rigs.common import spread
 from benchmarks.rigs.gpu import Planted
-from benchmarks.rigs.planted import SHAPES, planted, read_trace
+from benchmarks.rigs.planted import SHAPES, planted
 from benchmarks.rigs.steady import Workload
+from benchmarks.rigs.traces import load_trace
 from spectre.engine.commands import Submit
 from spectre.engine.engine import Engine
 from spectre.engine.process.loop import quiet_collector
@@ -126,13 +126,12 @@ def tokens_a_second(answer: Contender, trace: Trace, work: Workload, repeat: int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path, help="JSONL with `rank` and `confidence` lists")
     parser.add_argument("way", choices=WAYS)
     parser.add_argument("--target", choices=SHAPES, default="8B")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
     parser.add_argument("--batch", type=int, default=1, help="`assisted` takes only 1")
     args = parser.parse_args()
-    trace, work = read_trace(args.trace), Workload(args.batch)
+    trace, work = load_trace(), Workload(args.batch)
     with ExitStack() as stack:
         answer = contender(args, trace, stack)
         tokens_a_second(answer, trace, work, 3)  # compiles

@@ -8,23 +8,23 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.gpu.decode import Case
-from benchmarks.rigs.planted import with_agreement
+from benchmarks.gpu.experiments import AUTO, PLAIN, Case
 from benchmarks.rigs.steady import Workload
+from benchmarks.rigs.traces import MAIN
 from spectre.planner.fit import fit_profile
 from spectre.planner.fleet import Load, simulate
 from spectre.planner.profile import Profile
 from spectre.speculation.journal import WARM_UP, Round
 
-FITTED_CASES = ("off", "auto@0")
+FITTED_CASES = PLAIN, AUTO
 
 
-def _cells(results: dict) -> Iterator[tuple[Workload, str, list[dict]]]:
-    for experiment in results["experiments"]:
-        work = Workload(*experiment["workload"])
-        for name, runs in experiment["runs"].items():
-            if work.context == 512 and (name == "off" or "@" in name):
-                yield work, name, runs
+def _cells(results: dict) -> Iterator[tuple[Workload, Case, list[dict]]]:
+    """Those that the planner models: the usual context, and a drafter on a device of its own."""
+    for cell in results["cells"]:
+        work, case = Workload(*cell["workload"]), msgspec.convert(cell["case"], Case)
+        if work.context == 512 and case.drafter == "paced":
+            yield work, case, cell["runs"]
 
 
 def _warm_up(curve: dict[str, float]) -> list[Round]:
@@ -33,21 +33,21 @@ def _warm_up(curve: dict[str, float]) -> list[Round]:
 
 def fit(results: dict, batches: list[int], description: str) -> Profile:
     runs, lent = [_warm_up(results["target"])], _warm_up(results["drafter"]["curve"])
-    for work, name, own in _cells(results):
-        for run in own if work.batch in batches and name in FITTED_CASES else ():
+    for work, case, own in _cells(results):
+        for run in own if work.batch in batches and case in FITTED_CASES else ():
             runs.append(msgspec.convert(run["rounds"], list[Round]))
             lent += msgspec.convert(run["lent"], list[Round])
     return fit_profile(description, runs, lent)
 
 
 def predict(profile: Profile, work: Workload, case: Case) -> tuple[float, float]:
-    if case.agreement is not None:
-        trace = with_agreement(profile.trace(), case.agreement)
+    if case.agreement is not None or case.trace != MAIN:
+        trace = case.agreement_trace()
         rank, confidence = trace.rank.tolist(), trace.confidence.tolist()
         profile = msgspec.structs.replace(profile, rank=rank, confidence=confidence)
-    policy, round_trip = case.settings["policy"], case.round_trip or 0
-    load = Load(work.batch, work.prompt, work.answer, 0, round_trip, policy, case.depth)
-    figures = simulate(profile, load, 1, lambda node: case.ablate(node.engine)).target
+    round_trip = case.round_trip_ms / 1000
+    load = Load(work.batch, work.prompt, work.answer, 0, round_trip, case.policy, case.depth)
+    figures = simulate(profile, load, 1, policies=case.policies).target
     return figures.decode, figures.overall
 
 
@@ -62,13 +62,13 @@ def main() -> None:
     profile, errors = fit(results, args.fit, args.description), []
     if args.save:
         profile.save(args.save)
-    for work, name, runs in _cells(results):
-        if work.batch in args.fit and name in FITTED_CASES:
+    for work, case, runs in _cells(results):
+        if work.batch in args.fit and case in FITTED_CASES:
             continue
         measured = [statistics.mean(run[key] for run in runs) for key in ("decode", "overall")]
-        predicted = predict(profile, work, Case.parse(name))
+        predicted = predict(profile, work, case)
         errors.append([100 * (a / b - 1) for a, b in zip(predicted, measured, strict=True)])
-        print(f"{work.batch} {name}: {errors[-1][0]:+.1f}%, with prefill {errors[-1][1]:+.1f}%")
+        print(f"{work.batch} {case}: {errors[-1][0]:+.1f}%, with prefill {errors[-1][1]:+.1f}%")
     for label, own in zip(("decoding", "with prefill"), zip(*errors, strict=True), strict=True):
         sizes = sorted(map(abs, own))
         within = sum(size <= 10 for size in sizes)

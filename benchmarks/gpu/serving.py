@@ -11,11 +11,11 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 from benchmarks.rigs.common import spread
-from benchmarks.rigs.planted import SHAPES, read_trace
+from benchmarks.rigs.planted import SHAPES
 from benchmarks.rigs.steady import Workload
+from benchmarks.rigs.traces import load_trace
 from spectre.bench.pair import set_policy
 from spectre.bench.server import Server, open_session
 from spectre.planner.steady import figures
@@ -87,10 +87,9 @@ async def drive(args: argparse.Namespace) -> None:
         sys.executable,
         "-m",
         "benchmarks.rigs.planted_server",
-        args.trace,
         json.dumps(settings),
     ]
-    trace, began = read_trace(args.trace), time.monotonic()
+    trace, began = load_trace(), time.monotonic()
     with subprocess.Popen(command) as process:
         try:
             async with open_session(None, 60) as session:
@@ -110,7 +109,6 @@ async def drive(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path, help="JSONL with `rank` and `confidence` lists")
     parser.add_argument("--target", choices=SHAPES, default="8B")
     parser.add_argument("--drafter", choices=SHAPES, help="as --draft-model")
     parser.add_argument("--batch", type=int, default=128)

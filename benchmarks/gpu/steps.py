@@ -4,14 +4,14 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
 from benchmarks.rigs.common import spread
 from benchmarks.rigs.gpu import Planted, make_rows, time_rows
-from benchmarks.rigs.planted import SHAPES, read_trace
+from benchmarks.rigs.planted import SHAPES
+from benchmarks.rigs.traces import load_trace
 from spectre.engine.commands import Submit
 from spectre.engine.device import batch as batches
 from spectre.engine.device.runner import Runner
@@ -126,11 +126,10 @@ def report(planted: Planted) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path, help="JSONL with `rank` and `confidence` lists")
     parser.add_argument("--target", choices=SHAPES, default="32B")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
     args = parser.parse_args()
-    report(Planted(read_trace(args.trace), args.target, args.drafter))
+    report(Planted(load_trace(), args.target, args.drafter))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Planted models on one GPU, and what their steps cost."""
 
-import copy
 import dataclasses
 import time
 
@@ -16,6 +15,7 @@ from spectre.engine.sequence import Row, Sequence, Tree, describe_step
 from spectre.kernels.layout import pages_for
 from spectre.planner.fit import fit_steps
 from spectre.planner.profile import StepTimes
+from spectre.planner.steady import HeadStartPool
 from spectre.planner.trace import Trace
 from spectre.protocol.messages import Sampling
 from spectre.settings import Settings
@@ -75,7 +75,7 @@ def measure_drafter(runner: Runner, curve: dict[int, float]) -> tuple[StepTimes,
     times = fit_steps([Round(WARM_UP, seconds=s, tokens=t) for t, s in curve.items()] + rounds)
     # The paced engine spends its own host time, but not the runner's.
     times.host = sorted(delays)[len(delays) // 2]
-    cost = times.cost_curve().without_hope()
+    cost = times.cost_curve()
     errors = [abs(times.seconds(cost(r.tokens), r) * r.steps / r.seconds - 1) for r in rounds]
     return times, sum(errors) / len(errors)
 
@@ -121,9 +121,11 @@ class Planted:
             self._trace = trace
             self._synchronize()
 
-    def engine(self, *, private: bool, **changes: object) -> Engine:
+    def engine(self, options: dict | None = None, *, private: bool, **changes: object) -> Engine:
+        """`options` go to `assemble`, and `changes` to the settings."""
         settings = dataclasses.replace(
             self.settings, draft_model=self._drafter if private else None, **changes
         )
         pair = (self._draft, self.draft_runner) if private else None
-        return assemble(settings, self.checkpoint, self.runner, copy.deepcopy(self.cost), pair)
+        options = {"make_pool": HeadStartPool, **(options or {})}
+        return assemble(settings, self.checkpoint, self.runner, self.cost, pair, **options)

@@ -6,12 +6,13 @@ import multiprocessing
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 
 import msgspec
 import zmq
 
+from spectre.engine.build import Connect
 from spectre.engine.engine import Engine
 from spectre.engine.process.loop import quiet_collector
 from spectre.link.address import parse
@@ -24,6 +25,7 @@ from spectre.planner.trace import Trace
 from spectre.settings import Settings
 from spectre.speculation.drafter.lender import Lender
 from spectre.speculation.journal import Round
+from spectre.speculation.target.speculator import Speculator
 
 
 def spin_until(deadline: float) -> None:
@@ -31,14 +33,18 @@ def spin_until(deadline: float) -> None:
         pass
 
 
-def connect(engine: Engine, address: str) -> None:
-    engine.links.append(TargetLink(engine.borrower, Resolver([parse(address)]), None))
+def connect(addresses: Sequence[str]) -> Connect:
+    def links(speculator: Speculator | None, lender: Lender | None) -> list[TargetLink]:
+        if not (speculator and addresses):
+            return []
+        return [TargetLink(speculator, Resolver(list(map(parse, addresses))), None)]
+
+    return links
 
 
 def paced_target(settings: Settings, times: StepTimes, trace: Trace) -> Engine:
-    engine, _ = paced_engine(settings, times, trace, time.monotonic, spin_until)
-    for address in settings.drafter if engine.borrower else ():
-        connect(engine, address)
+    links = connect(settings.drafter)
+    engine, _ = paced_engine(settings, times, trace, time.monotonic, spin_until, connect=links)
     quiet_collector()
     return engine
 
@@ -53,11 +59,13 @@ class PacedPair:
         )
         self._trace, self.cost = trace, self._times.cost_curve()
 
-    def engine(self, *, private: bool, **changes: object) -> Engine:
+    def engine(self, options: dict, *, private: bool, **changes: object) -> Engine:
         if private:
-            raise SystemExit("A private drafter needs a GPU. Give each case a round trip, as @0")
+            raise SystemExit("A private drafter needs a GPU")
         settings = Settings("paced target", enable_prefix_caching=False, **changes)
-        return paced_engine(settings, self._times, self._trace, time.monotonic, spin_until)[0]
+        return paced_engine(
+            settings, self._times, self._trace, time.monotonic, spin_until, **options
+        )[0]
 
 
 class _FarLender:
@@ -84,9 +92,15 @@ def _lend(address: str, orders: Connection) -> None:
     settings = Settings("paced drafter", lend=address, enable_prefix_caching=False)
     while order := orders.recv():
         times, trace, round_trip = order
-        engine, _ = paced_engine(settings, times, trace, time.monotonic, spin_until)
-        far = _FarLender(engine.lender, round_trip)
-        engine.links.append(DrafterLink(far if round_trip else engine.lender, listener))
+        far: list[_FarLender] = []
+
+        def links(
+            _: object, lender: Lender, round_trip: float = round_trip, far: list = far
+        ) -> list:
+            far.append(_FarLender(lender, round_trip))
+            return [DrafterLink(far[0] if round_trip else lender, listener)]
+
+        engine, _ = paced_engine(settings, times, trace, time.monotonic, spin_until, connect=links)
         quiet_collector()
         orders.send("lending")
         rounds: list[Round] = []
@@ -94,7 +108,7 @@ def _lend(address: str, orders: Connection) -> None:
             sleep = engine.step()
             if engine.rounds:
                 rounds += engine.report().rounds
-            if sleep and not (far.coming or far.going or engine.lender.asked):
+            if sleep and not (far[0].coming or far[0].going or engine.lender.asked):
                 zmq.zmq_poll([(listener.socket, zmq.POLLIN)], 1)
             if turn % 64 == 0 and orders.poll():
                 break

@@ -6,7 +6,6 @@ engine is unmodified: it does all of its work, and meets real agreement.
 
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,7 +14,6 @@ from tokenizers import Tokenizer, models
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Qwen3Config
 
-from benchmarks.rigs.common import read_jsonl
 from spectre.models.checkpoint import Checkpoint
 from spectre.planner.trace import Trace
 from spectre.speculation.drafter.outcomes import CANDIDATES
@@ -28,11 +26,6 @@ SHAPES = {
     "tiny": (1, 256, 64, 8),
 }
 KV_HEADS, HEAD, VOCAB = 8, 128, 151_936
-
-
-def read_trace(path: Path) -> Trace:
-    rows = read_jsonl(path)
-    return Trace(*(np.concatenate([row[key] for row in rows]) for key in ("rank", "confidence")))
 
 
 def with_agreement(trace: Trace, agreement: float) -> Trace:

@@ -10,8 +10,10 @@ from spectre.engine.engine import Engine
 from spectre.planner.steady import SteadyLoad
 from spectre.planner.trace import Trace
 from spectre.speculation.journal import Round
+from spectre.speculation.target.states import State
 
 WARM_ROUNDS = 16
+SETTLE_SECONDS = 3
 
 
 class Workload(NamedTuple):
@@ -41,17 +43,18 @@ class Workload(NamedTuple):
 
 def _settle(engine: Engine, batch: int) -> None:
     """Holds the target until its drafter has caught up, so that every run starts alike."""
-    borrower, deadline = engine.borrower, time.monotonic() + 3
-    while borrower and borrower.roster.drafters and time.monotonic() < deadline:
-        engine.exchange()
-        borrower.tick(time.monotonic())
+    speculator, deadline = engine.speculator, time.monotonic() + SETTLE_SECONDS
+    while speculator and time.monotonic() < deadline:
+        engine.receive()
+        speculator.tick(time.monotonic())
         for link in engine.links:
             link.send(time.monotonic())
-        if engine.companion:
-            engine.companion(True)
-        sessions = borrower.roster.sessions.values()
-        ready = sum(each.ready for each in sessions) >= min(batch, borrower.policy.max_sessions)
-        if ready and any(each.usable for each in borrower.roster.drafters.values()):
+        if engine.private:
+            engine.private.work(waiting=True)
+        states = speculator.table.state[speculator.sessions.slots()]
+        wanted = min(batch, speculator.planning.plan.most_sessions)
+        usable = any(source.usable for source in speculator.sources.values())
+        if usable and (states != State.SYNCING).sum() >= wanted:
             return
 
 
@@ -63,7 +66,6 @@ def run(
     *,
     tokens: int,
     drafting: bool = True,
-    reopen: bool = False,
 ) -> list[Round]:
     """The rounds of one measured stretch. `first` chooses the requests."""
 
@@ -74,20 +76,12 @@ def run(
                 load.take(report := engine.report())
                 msgspec.msgpack.encode(report)  # as the engine's process does
 
-    def warm() -> None:
-        if drafting:
-            _settle(engine, len(engine.scheduler.running))
-        load.restart_count()
-        until(lambda: len(load.rounds) > WARM_ROUNDS)
-
     load = SteadyLoad(engine, trace, work.batch, work.prompt, work.answer, first)
     until(lambda: load.started)
-    warm()
-    if drafting and reopen:
-        # The first sessions were opened before anything was known about the drafter's speed.
-        for drafter in engine.borrower.roster.drafters.values():
-            engine.borrower.roster.vacate(drafter)
-        warm()
+    if drafting:
+        _settle(engine, len(engine.scheduler.running))
+    load.restart_count()
+    until(lambda: len(load.rounds) > WARM_ROUNDS)
     if work.batch == 1:  # every policy is to meet the same requests
         until(lambda: load.issued > first + 1)
     load.restart_count()

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from spectre.errors import SetupError
 from spectre.speculation.journal import Round
-from spectre.speculation.sources.drafters import PRIVATE
+from spectre.speculation.sources.remote import PRIVATE
 
 POLL_SECONDS = 1.0
 MAX_ROUNDS = 200_000

@@ -120,7 +120,7 @@ async def _run(
 
 
 def _verdict(fast: list[int], plain: list[int]) -> str:
-    from spectre.speculation.target.sessions import first_difference
+    from spectre.engine.sequence import first_difference
 
     if fast == plain:
         return "The answer matches plain decoding, token for token."

@@ -4,33 +4,41 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from spectre.engine.device.cores import SharedCores
 from spectre.engine.device.interface import Device
 from spectre.engine.device.runner import Runner
 from spectre.engine.device.sizing import choose_device, choose_dtype, plan_capacity
 from spectre.engine.device.warmup import warm_up
 from spectre.engine.engine import Engine
 from spectre.engine.lending.private import PrivateLink
+from spectre.engine.schedule.pages import PagePool
 from spectre.errors import SetupError
 from spectre.kernels.layout import PAGE
 from spectre.link import address
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.keys import load_key
 from spectre.link.resolver import Resolver
+from spectre.link.sockets import Link
 from spectre.link.target import TargetLink
 from spectre.models.checkpoint import Checkpoint
 from spectre.models.decoder import Model
 from spectre.protocol import messages as wire
-from spectre.settings import Settings
+from spectre.settings import PolicyName, Settings
 from spectre.speculation.drafter.lender import Lender, Terms
 from spectre.speculation.journal import WARM_UP, Round
-from spectre.speculation.policy.estimates import CostCurve
-from spectre.speculation.target.borrower import Borrower
+from spectre.speculation.policy import POLICIES
+from spectre.speculation.policy.contention import Sharing
+from spectre.speculation.policy.cost import CostCurve
+from spectre.speculation.policy.plan import Policy
+from spectre.speculation.target.speculator import Speculator
 
 log = logging.getLogger(__name__)
+
+Connect = Callable[[Speculator | None, Lender | None], Sequence[Link]]
 
 
 def welcome_of(checkpoint: Checkpoint, window: int = 0) -> wire.Welcome:
@@ -73,39 +81,51 @@ def assemble(
     runner: Device,
     cost: CostCurve | None = None,
     private: tuple[Checkpoint, Runner] | None = None,
+    *,
+    connect: Connect = lambda speculator, lender: (),
     clock: Callable[[], float] = time.monotonic,
+    make_pool: Callable[..., PagePool] = PagePool,
+    policies: Mapping[PolicyName, Policy] = POLICIES,
+    shares_cores: bool = False,
 ) -> Engine:
-    """An engine with its roles, and no socket yet."""
-    borrower = None
+    """An engine with its roles. `connect` makes their links."""
+
+    def pool_for(device: Device) -> PagePool:
+        capacity = device.capacity
+        return make_pool(capacity.pages, capacity.lanes, caching=settings.enable_prefix_caching)
+
+    speculator = private_link = None
     if settings.borrows:
-        borrower = Borrower(settings, checkpoint.hello, runner.vocab_size, cost)
-    lender = make_lender(settings, checkpoint, runner) if settings.lend else None
-    engine = Engine(settings, checkpoint, runner, borrower, lender, clock)
-    for tokens, seconds in cost.measured.items() if cost else ():
-        engine.rounds.append(Round(WARM_UP, seconds=seconds, tokens=tokens))
-    if borrower and private:
+        sharing = Sharing.UNKNOWN
+        if private and not settings.drafter:
+            sharing = Sharing.OVERLAPS if runner.overlaps else Sharing.TAKES_TURNS
+        hello = checkpoint.hello
+        speculator = Speculator(settings, hello, runner.vocab_size, cost, sharing, policies)
+    if speculator and private:
         own = dataclasses.replace(
             settings, lend_time_share=1, lend_kv_share=1, lend_max_sessions=settings.max_num_seqs
         )
-        drafter = Engine(own, *private, None, make_lender(own, *private), clock)
-        link = PrivateLink(borrower, drafter)
-        engine.links.append(link)
-        if not settings.drafter:
-            borrower.share_device(overlaps=runner.overlaps)
-        engine.companion = link.work
+        own_lender = make_lender(own, *private)
+        drafter = Engine(own, *private, pool_for(private[1]), lender=own_lender, clock=clock)
+        private_link = PrivateLink(speculator, drafter)
+    lender = make_lender(settings, checkpoint, runner) if settings.lend else None
+    if lender and shares_cores:
+        runner = SharedCores(runner, lender)
+    links = connect(speculator, lender)
+    engine = Engine(
+        settings,
+        checkpoint,
+        runner,
+        pool_for(runner),
+        speculator,
+        lender,
+        links,
+        private_link,
+        clock,
+    )
+    for tokens, seconds in cost.measured.items() if cost else ():
+        engine.rounds.append(Round(WARM_UP, seconds=seconds, tokens=tokens))
     return engine
-
-
-def _core_sharer(lender: Lender) -> Callable[[float], None]:
-    """Two processes that each take every core are slower than two that take half."""
-    every = torch.get_num_threads()
-
-    def share(now: float) -> None:
-        threads = max(every // 2, 1) if lender.targets_busy(now) else every
-        if threads != torch.get_num_threads():
-            torch.set_num_threads(threads)
-
-    return share
 
 
 def build_engine(
@@ -127,13 +147,19 @@ def build_engine(
             warm_up(draft_runner, graphs=not settings.enforce_eager)
         on_failure.pop_all()
     private = (draft, draft_runner) if draft and draft_runner else None
-    engine = assemble(settings, checkpoint, runner, cost, private)
-    if engine.lender and listener:
-        if listener.local and not runner.overlaps:
-            engine.before_step = _core_sharer(engine.lender)
-        engine.links.append(DrafterLink(engine.lender, listener))
-    if engine.borrower and drafters:
-        engine.links.append(TargetLink(engine.borrower, Resolver(drafters), key))
+
+    def connect(speculator: Speculator | None, lender: Lender | None) -> list[Link]:
+        links: list[Link] = []
+        if lender and listener:
+            links.append(DrafterLink(lender, listener))
+        if speculator and drafters:
+            links.append(TargetLink(speculator, Resolver(drafters), key))
+        return links
+
+    shares_cores = listener is not None and listener.local and not runner.overlaps
+    engine = assemble(
+        settings, checkpoint, runner, cost, private, connect=connect, shares_cores=shares_cores
+    )
     model, capacity = runner.model, runner.capacity
     log.info(
         "Loaded %s: %s on %s, window %d, KV cache of %d tokens",

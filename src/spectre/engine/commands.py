@@ -8,7 +8,7 @@ from spectre.protocol.messages import Sampling
 from spectre.settings import PolicyName
 from spectre.speculation.drafter.lender import Terms
 from spectre.speculation.journal import Choices, Round
-from spectre.speculation.target.borrower import Borrower
+from spectre.speculation.target.speculator import Speculator
 
 Finish = Literal["stop", "length", "error"]
 MAX_LOGPROBS = 20
@@ -102,12 +102,12 @@ class Stats(msgspec.Struct):
     lent_seconds: float = 0.0
     choices: Choices = msgspec.field(default_factory=Choices)
 
-    def follow(self, borrower: Borrower) -> None:
-        """Takes over what the core counts."""
-        roster = borrower.roster
-        self.rounds, self.rollbacks = dict(borrower.rounds), borrower.rollbacks
-        self.borrowed_sessions, self.choices = len(roster.sessions), borrower.choices
-        self.drafters = {name: drafter.usable for name, drafter in roster.drafters.items()}
+    def follow(self, speculator: Speculator) -> None:
+        """Takes over what the speculator counts."""
+        self.rounds, self.rollbacks = dict(speculator.rounds), speculator.rollbacks
+        self.borrowed_sessions = speculator.sessions.count
+        self.choices = speculator.planning.plan.choices
+        self.drafters = {name: source.usable for name, source in speculator.sources.items()}
 
 
 class Report(msgspec.Struct, tag=True):

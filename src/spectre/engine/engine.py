@@ -2,29 +2,38 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
-from spectre.engine.commands import Abort, Command, Output, Report, SetPolicy, Stats, Submit
+from spectre.engine.commands import Abort, Command, Report, SetPolicy, Stats, Submit
 from spectre.engine.device.interface import Device, Launched
 from spectre.engine.lending.drafting import Drafting
 from spectre.engine.schedule.intake import Intake
-from spectre.engine.schedule.mixer import Mix, Mixer, size_of
+from spectre.engine.schedule.mixer import Mix, Mixer, Ready, size_of
 from spectre.engine.schedule.pages import PagePool
-from spectre.engine.schedule.scheduler import Scheduler, Work, hooks_for
+from spectre.engine.schedule.scheduler import Scheduler, Work
 from spectre.engine.sequence import describe_step
 from spectre.link.sockets import Link
 from spectre.models.checkpoint import Checkpoint
 from spectre.settings import Settings
 from spectre.speculation import journal
+from spectre.speculation.arrays import StepTime, TokenRows
 from spectre.speculation.drafter.lender import Lender
 from spectre.speculation.drafter.turns import Turn
-from spectre.speculation.target.borrower import Borrower
+from spectre.speculation.target.speculator import Speculator
 
-IDLE_SECONDS = 0.05
+# The longest sleep, in seconds, when idle and when a grammar is being compiled.
+IDLE_SECONDS, COMPILING_SECONDS = 0.05, 0.002
 UNREPORTED_ROUNDS = 256
 # While sessions are open, a prefill is cut to this, which takes about two decode steps.
 LENDING_CHUNK = {"cuda": 256, "cpu": 64}
+
+
+class PrivateDrafter(Link, Protocol):
+    """A drafter that shares the engine's thread, and so needs turns of its own."""
+
+    def work(self, *, waiting: bool) -> bool:
+        """Told whether the engine is waiting. Returns whether it has more to do."""
 
 
 class Flight(NamedTuple):
@@ -32,6 +41,7 @@ class Flight(NamedTuple):
 
     ticket: Launched
     mix: Mix
+    work: Work | None
     record: journal.Round
 
 
@@ -41,35 +51,35 @@ class Engine:
         settings: Settings,
         checkpoint: Checkpoint,
         runner: Device,
-        borrower: Borrower | None = None,
+        pool: PagePool,
+        speculator: Speculator | None = None,
         lender: Lender | None = None,
+        links: Sequence[Link] = (),
+        private: PrivateDrafter | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.runner, self.borrower, self.lender = runner, borrower, lender
-        self.links: list[Link] = []
-        # Work on the same thread, told whether the engine is waiting; True if it has more.
-        self.companion: Callable[[bool], bool] | None = None
-        self.before_step: Callable[[float], None] | None = None
+        self.runner, self.pool, self.speculator, self.lender = runner, pool, speculator, lender
+        self.private = private
+        self.links = (*links, private) if private else tuple(links)
         self.stats = Stats()
         self._clock = clock
         capacity = runner.capacity
-        self.pool = PagePool(capacity.pages, capacity.lanes, caching=settings.enable_prefix_caching)
         chunk = min(LENDING_CHUNK["cuda" if runner.overlaps else "cpu"], capacity.step_tokens)
-        self.drafting = Drafting(lender, self.pool, runner.vocab_size, chunk) if lender else None
+        self.drafting = Drafting(lender, pool, runner.vocab_size, chunk) if lender else None
         evict = self.drafting.evict if self.drafting else lambda: False
         self.scheduler = Scheduler(
-            self.pool, settings.max_num_seqs, checkpoint.eos, self.stats, borrower, evict
-        )
+            pool, settings.max_num_seqs, capacity, runner.vocab_size, checkpoint.eos, self.stats,
+            speculator, evict,
+        )  # fmt: skip
         self._mixer = Mixer(
             self.scheduler,
             self.drafting,
-            capacity.step_tokens,
+            capacity,
             settings.fairness_interval,
             chains=runner.overlaps,
         )
         self._intake = Intake(checkpoint, self.scheduler, capacity.window)
         self._flights: deque[Flight] = deque()
-        self._outputs: list[Output] = []
         self.rounds: deque[journal.Round] = deque(maxlen=UNREPORTED_ROUNDS)
 
     def handle(self, command: Command) -> None:
@@ -78,8 +88,8 @@ class Engine:
         elif isinstance(command, Abort):
             self._intake.abort(command.id)
         elif isinstance(command, SetPolicy):
-            if self.borrower:
-                self.borrower.set_policy(command.policy, command.depth)
+            if self.speculator:
+                self.speculator.set_policy(command.policy, command.depth)
         elif self.lender:
             self.lender.set_terms(command.terms)
 
@@ -90,27 +100,35 @@ class Engine:
 
     def step(self) -> float:
         """Does what can be done now, and returns how long it may sleep if no message comes."""
-        self.exchange()
+        self.receive()
         wake_at = self._launch()
-        collected = bool(self._flights) and self._flights[0].ticket.done()
-        if collected:
+        if collected := bool(self._flights) and self._flights[0].ticket.done():
             self._collect(self._flights.popleft())
+            if self.runner.overlaps:
+                wake_at = self._launch()
+            else:
+                # A CPU's launch would hold back the report, so only the repairs are set going.
+                self.receive()
+                self._ready(self._clock())
         self._send()
-        if collected and self.runner.overlaps:
-            wake_at = self._launch()  # the device should not wait for the report
-        busy = self.companion(wake_at is not None) if self.companion else False
+        busy = self.private is not None and self.private.work(waiting=wake_at is not None)
+        # The device has its next step by now, or is waiting for drafts, so the rest costs nothing.
+        if collected or wake_at is None:
+            self.scheduler.prepare_next_step()
+        if self.speculator and self.speculator.tick(self._clock()):
+            self._send()
         if busy or collected or self._flights or wake_at is None:
             return 0.0
-        longest = 0.002 if self._intake.busy else IDLE_SECONDS
+        longest = COMPILING_SECONDS if self._intake.busy else IDLE_SECONDS
         return min(max(wake_at - self._clock(), 0.0), longest)
 
-    def exchange(self) -> None:
+    def receive(self) -> None:
         """Takes in what the links have brought."""
         now = self._clock()
         for link in self.links:
             link.receive(now)
         if self._intake.busy:
-            self._outputs += self._intake.take_compiled()
+            self.scheduler.outputs += self._intake.take_compiled()
         if self.drafting:
             self.drafting.lender.tick(now)
             self.drafting.take_asks()
@@ -121,95 +139,101 @@ class Engine:
 
     def _launch(self) -> float | None:
         """Launches a step if one is due. Otherwise returns when to try again."""
-        now, borrower = self._clock(), self.borrower
+        now = self._clock()
         later = now + IDLE_SECONDS
-        # Drafts depend on the last verdict, and so does the step after them, even if drafting has
-        # stopped meanwhile. Any other step can queue behind the one under way.
-        speculating = borrower is not None and borrower.speculating
-        speculating |= bool(self._flights and self._flights[-1].record.drafts)
-        if len(self._flights) > (self.runner.overlaps and not speculating):
+        if self._flights and not self._may_queue():
             return later
-        deadline = None
-        if borrower:
-            borrower.tick(now)
-            if not self._flights:
-                deadline = borrower.wait(now)
-            elif borrower.speculating:
-                return later
-        mix = self._mixer.mix(now, queued=len(self._flights), with_native=deadline is None)
-        if mix.lent or mix.native:
+        ready = self._ready(now)
+        if isinstance(ready, Ready):
+            mix = self._mixer.mix(now, len(self._flights), ready)
+        else:
+            mix, later = self._mixer.mix(now, len(self._flights), None), ready
+        if mix.has_native or mix.lent:
             self._start(mix, now)
             return None
-        held = self._mixer.turns.hold_until if mix.turn is Turn.HOLD else later
-        return min(deadline or later, held)
+        return min(later, self._mixer.turns.hold_until) if mix.turn is Turn.HOLD else later
+
+    def _may_queue(self) -> bool:
+        """Whether a step can be launched before the verdict of the one under way.
+
+        Drafts depend on the last verdict. So does the step after them, even if drafting has
+        stopped meanwhile, because that verdict decides where its tokens go.
+        """
+        if len(self._flights) > 1 or not self.runner.overlaps or self._flights[0].record.drafts:
+            return False
+        return not (self.speculator and self.speculator.drafting)
+
+    def _ready(self, now: float) -> Ready | float:
+        """The native requests that can decode, or the time until which they wait for drafts."""
+        table, speculator = self.scheduler.lanes, self.speculator
+        lanes = table.ready(queued=bool(self._flights))
+        if speculator is None or self._flights:
+            return Ready(lanes, TokenRows.empty(len(lanes)))
+        proposal = speculator.propose(table.slot[lanes], now, self.scheduler.prefill_tokens)
+        return Ready(lanes, proposal) if isinstance(proposal, TokenRows) else proposal
 
     def _start(self, mix: Mix, now: float) -> None:
-        rows, lent = mix.rows, size_of(mix.lent)
-        tokens = lent + size_of(mix.native)
-        hooks = hooks_for(mix.native, lent, sum(item.row.sampled for item in mix.lent))
-        if self.before_step:
-            self.before_step(now)
+        rows, overlaps = mix.rows, self.runner.overlaps
+        hooks = self.scheduler.hooks(mix.decodes, mix.chunks) if mix.has_native else None
         # Drafters should start as the step does, and a CPU's launch returns only when it is over.
-        record = None if self.runner.overlaps else self._tell_drafters(mix.native, tokens, now)
-        ticket = self.runner.launch(rows, hooks, mix.steps)
-        record = record or self._tell_drafters(mix.native, tokens, now)
-        describe_step(rows, record).steps = mix.steps
-        self._flights.append(Flight(ticket, mix, record))
+        told = None if overlaps else self._tell_drafters(mix, now)
+        ticket = self.runner.launch(rows, hooks, mix.steps, mix.decodes)
+        work, record = told or self._tell_drafters(mix, self._clock())
+        describe_step(rows, record, mix.decodes).steps = mix.steps
+        self._flights.append(Flight(ticket, mix, work, record))
 
-    def _tell_drafters(self, native: list[Work], tokens: int, now: float) -> journal.Round:
-        verifying, record = [item for item in native if item.row.sampled], journal.Round()
-        if self.borrower:
-            self.borrower.tick(now)  # opens sessions for the requests just admitted
-        if verifying and self.borrower:
-            keys = [item.request.submit.id for item in verifying]
-            self.borrower.launched(keys, [item.row.drafts or [] for item in verifying], tokens, now)
-            record = self.borrower.record
+    def _tell_drafters(self, mix: Mix, now: float) -> tuple[Work | None, journal.Round]:
+        if not mix.has_native:
+            return None, journal.Round()
+        work = self.scheduler.work(mix.decodes, mix.chunks)
+        if self.speculator is None:
+            return work, journal.Round()
+        slots = self.scheduler.lanes.slot[mix.decodes.lanes]
+        tokens = mix.decodes.size + size_of(mix.chunks) + size_of(mix.lent)
+        record = self.speculator.launched(slots, mix.decodes.drafts, tokens, now)
+        if not self.runner.overlaps:
+            self.speculator.tick(now)  # opens sessions for the requests just admitted
         self._send()
-        if self.borrower:
-            self.borrower.reflect()
-        return record
+        return work, record
 
     def _collect(self, flight: Flight) -> None:
-        samples, seconds = self.runner.collect(flight.ticket)
-        now, at, (turn, lent, native, steps), record = self._clock(), 0, flight.mix, flight.record
+        ticket, mix, work, record = flight
+        samples, seconds = self.runner.collect(ticket)
+        now = self._clock()
         if self.drafting:
-            at = self.drafting.commit(lent, steps, samples, seconds / steps / record.tokens)
-            self.stats.lent_seconds += seconds * size_of(lent) / record.tokens
-            if turn is Turn.NATIVE:
-                self._mixer.turns.timed(seconds, prefill=record.tokens > len(native))
-        outputs = self.scheduler.commit(native, samples, at)
-        if self.borrower and outputs:
-            going_on = [output for output in outputs if not output.finish]
-            self.borrower.commit(
-                [output.id for output in going_on],
-                [output.tokens for output in going_on],
-                record.tokens,
-                seconds,
-                now,
-            )
-            if not self._flights:
-                self.exchange()
-                self.borrower.wait(now)  # repairs are on the critical path, so they leave first
-        elif outputs:
-            self.stats.rounds["plain"] = self.stats.rounds.get("plain", 0) + 1
-        self._outputs += outputs
-        record.ended, record.seconds, record.batch = now, seconds, len(outputs)
-        record.committed = sum(len(output.tokens) for output in outputs)
+            native = mix.decodes.size + sum(chunk.row.sampled for chunk in mix.chunks)
+            # Native requests wait for each draft step, so branches then get few of its tokens.
+            has_users = bool(self.scheduler.running or self.scheduler.waiting)
+            room = self.drafting.chunk // 2 if has_users else self.runner.capacity.step_samples
+            token_seconds = seconds / mix.steps / record.tokens
+            self.drafting.commit(mix.lent, mix.steps, samples, native, token_seconds, room)
+            self.stats.lent_seconds += seconds * size_of(mix.lent) / record.tokens
+            if mix.turn is Turn.NATIVE:
+                self._mixer.turns.timed(seconds, prefill=bool(mix.lent or mix.chunks))
+        if work:
+            verdict = self.scheduler.commit(work, samples)
+            record.batch, record.committed = verdict.requests, verdict.tokens
+            if self.speculator:
+                step = StepTime(record.tokens, record.tokens - mix.decodes.size, seconds)
+                self.speculator.commit(verdict.slots, verdict.committed, step, now)
+            elif verdict.requests:
+                self.stats.rounds["plain"] = self.stats.rounds.get("plain", 0) + 1
+        record.ended, record.seconds = now, seconds
         self.rounds.append(record)
 
     @property
     def has_outputs(self) -> bool:
-        return bool(self._outputs)
+        return bool(self.scheduler.outputs)
 
     def report(self) -> Report:
         stats, scheduler = self.stats, self.scheduler
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
         stats.kv_usage = 1 - self.pool.free / self.pool.size
-        if self.borrower:
-            stats.follow(self.borrower)
+        if self.speculator:
+            stats.follow(self.speculator)
         if self.lender:
             stats.lent_sessions = self.lender.session_count
-        outputs, self._outputs = self._outputs, []
+        outputs, scheduler.outputs = scheduler.outputs, []
         rounds = [self.rounds.popleft() for _ in range(len(self.rounds))]
         return Report(outputs, stats, rounds)
 

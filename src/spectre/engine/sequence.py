@@ -1,12 +1,14 @@
 """The engine's unit of work: tokens, and how far their KV has caught up with them."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from spectre.protocol.messages import Sampling
+from spectre.speculation.arrays import Ints, TokenRows
 from spectre.speculation.drafter.outcomes import CANDIDATES
 from spectre.speculation.journal import Round
 
@@ -39,6 +41,12 @@ class Sequence:
         self.epoch += 1
 
 
+def first_difference(held: list[int], wanted: list[int]) -> int:
+    """How many tokens the two have in common at their start."""
+    pairs = enumerate(zip(held, wanted, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(held), len(wanted)))
+
+
 class Tree(NamedTuple):
     """A row with one token for each branch. A branch's tokens are stored a row's size apart."""
 
@@ -57,10 +65,32 @@ class Row(NamedTuple):
     tree: Tree | None = None
 
 
-def describe_step(rows: list[Row], record: Round | None = None) -> Round:
+class Decodes(NamedTuple):
+    """The rows of the requests that are decoding, as arrays. They come first in a step.
+
+    Each has the request's last token, which the device holds already, and then its drafts.
+    """
+
+    lanes: Ints
+    starts: Ints
+    drafts: TokenRows
+    size: int  # all of their tokens, each of which needs a sample
+    new_pages: list[tuple[int, int, int]]  # a lane, a place in its page table, and the page
+
+
+NO_DECODES = Decodes(np.zeros(0, np.int64), np.zeros(0, np.int64), TokenRows.empty(0), 0, [])
+
+
+def describe_step(
+    rows: list[Row], record: Round | None = None, decodes: Decodes = NO_DECODES
+) -> Round:
     """Fills in the sizes that a step's time depends on."""
     record = record or Round()
-    record.rows = len(rows)
+    record.rows = len(rows) + len(decodes.lanes)
+    if decodes.size:
+        sizes = decodes.drafts.counts + 1
+        record.tokens, record.context = decodes.size, int(decodes.starts.sum())
+        record.attended = int(sizes @ (decodes.starts + sizes // 2))
     for _, start, size, sampled, _, _ in rows:
         record.tokens += size
         record.context += start
@@ -69,23 +99,24 @@ def describe_step(rows: list[Row], record: Round | None = None) -> Round:
     return record
 
 
-class Samples(NamedTuple):
+@dataclass
+class Samples:
     """A step's result. Each list has an entry for each sampled token, in the order of the rows."""
 
-    tokens: list[int]
-    agreed: list[int]  # whether the sample equals the draft that follows it
-    confidences: list[float]
     result: NDArray[np.int32]  # as `Ops.sample` returns it
 
-    @classmethod
-    def of(cls, result: NDArray[np.int32]) -> "Samples":
-        confidences = np.fmin(result[1 + CANDIDATES].view(np.float32), 1)
-        return cls(result[1].tolist(), result[0].tolist(), confidences.tolist(), result)
+    @cached_property
+    def tokens(self) -> list[int]:
+        return list(self.result[1].tolist())
 
-    def candidates(self) -> tuple[list[list[int]], list[list[float]]]:
+    @cached_property
+    def confidences(self) -> list[float]:
+        return list(np.fmin(self.result[1 + CANDIDATES].view(np.float32), 1).tolist())
+
+    def candidates(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         """Each sample with its runners-up, and their confidences."""
         tokens, shares = self.result[1 : 1 + CANDIDATES], self.result[1 + CANDIDATES :]
-        return tokens.T.tolist(), shares.view(np.float32).T.tolist()
+        return tokens.T, shares.view(np.float32).T
 
 
-NO_SAMPLES = Samples.of(np.zeros((1 + 2 * CANDIDATES, 0), np.int32))
+NO_SAMPLES = Samples(np.zeros((1 + 2 * CANDIDATES, 0), np.int32))

@@ -12,7 +12,8 @@ from spectre.link.keys import Key
 from spectre.link.resolver import Resolver
 from spectre.link.sockets import Socket, drain, make_socket, offer, readable
 from spectre.protocol.messages import encode
-from spectre.speculation.target.borrower import Borrower
+from spectre.speculation.sources.remote import RemoteDrafter
+from spectre.speculation.target.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +31,13 @@ class _Connection(NamedTuple):
 
 
 class TargetLink:
-    def __init__(self, borrower: Borrower, resolver: Resolver, key: Key | None) -> None:
-        self._borrower = borrower
+    def __init__(self, speculator: Speculator, resolver: Resolver, key: Key | None) -> None:
+        self._speculator = speculator
         self._resolver = resolver
         self._key = key
         self._context: zmq.Context[Socket] = zmq.Context()
         self._connections: dict[str, _Connection] = {}
+        self._drafters: dict[str, RemoteDrafter] = {}
         self._next_check = 0.0
 
     @property
@@ -45,28 +47,27 @@ class TargetLink:
     def receive(self, now: float) -> None:
         if now >= self._next_check:
             self._next_check = now + MONITOR_INTERVAL
-            self._follow_resolver(now)
+            self._follow_resolver()
             self._check_handshakes()
         for endpoint, connection in self._connections.items():
             for frames in drain(connection.socket):
-                self._borrower.receive(endpoint, frames[0].bytes, now)
+                self._speculator.receive(endpoint, frames[0].bytes, now)
 
     def send(self, now: float) -> None:
         for endpoint, connection in self._connections.items():
-            for message in self._borrower.roster.take_messages(endpoint):
+            for message in self._speculator.outgoing(endpoint):
                 offer(connection.socket, encode(message))
 
-    def _follow_resolver(self, now: float) -> None:
+    def _follow_resolver(self) -> None:
         endpoints = self._resolver.endpoints
         for endpoint in sorted(endpoints - self._connections.keys()):
             self._connections[endpoint] = self._connect(endpoint)
-            self._borrower.roster.add_drafter(endpoint)
+            self._drafters[endpoint] = self._speculator.add_drafter(endpoint)
         for endpoint in self._connections.keys() - endpoints:
             log.info("Drafter %s has left DNS", endpoint)
-            roster = self._borrower.roster
-            roster.vacate(roster.drafters[endpoint])
-            self.send(now)
-            roster.remove_drafter(endpoint)
+            self._speculator.remove_source(endpoint)
+            for message in self._drafters.pop(endpoint).outgoing():  # the closes of its sessions
+                offer(self._connections[endpoint].socket, encode(message))
             self._disconnect(endpoint)
 
     def _connect(self, endpoint: str) -> _Connection:
@@ -89,7 +90,7 @@ class TargetLink:
                 events.add(recv_monitor_message(monitor)["event"])
             if not events:
                 continue
-            drafter = self._borrower.roster.drafters[endpoint]
+            drafter = self._drafters[endpoint]
             if zmq.EVENT_HANDSHAKE_FAILED_AUTH in events:
                 drafter.refused("it does not admit this --link-key")
             else:

@@ -7,8 +7,8 @@ import numpy as np
 
 from spectre.errors import SetupError
 from spectre.planner.profile import Profile, StepTimes
+from spectre.speculation.arrays import Floats
 from spectre.speculation.journal import WARM_UP, Judged, Round
-from spectre.speculation.policy.chances import Floats
 
 MAX_POSITIONS, MIN_POSITIONS = 16_384, 16
 # A target never learns where a drafter ranked a token that it missed. These are the shares of
@@ -39,7 +39,7 @@ def fit_steps(rounds: Sequence[Round]) -> StepTimes:
     if not curve or not steps:
         raise SetupError("A server recorded no steps, so there is no profile to save")
     times = StepTimes(curve, queued=max(curve) > CPU_LARGEST_STEP)
-    cost = times.cost_curve().without_hope()
+    cost = times.cost_curve()
     base, unit = cost.exact([each.tokens for each in steps]), cost(int(LARGE[1]))
     sizes = np.array([(1, r.rows, r.context, r.prefill, r.attended) for r in steps]) / LARGE
     terms = np.column_stack([base, sizes * unit]) / base[:, None]
@@ -105,7 +105,7 @@ def fit_profile(
         if each.mode in ("ordinary", "parallel") and each.ahead < before.seconds * 0.8
     ]
     _fit_host(target, gaps)
-    cost, delays = drafter.cost_curve().without_hope(), []
+    cost, delays = drafter.cost_curve(), []
     for each in rounds:
         if (rows := each.repaired) and each.repair and not each.ahead_depth * each.prefill:
             context = each.context * rows // each.rows

@@ -7,7 +7,7 @@ import random
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spectre.engine.commands import Report, Submit
 from spectre.link.sockets import Socket
@@ -17,12 +17,13 @@ from spectre.planner.steady import Figures, SteadyLoad, figures
 from spectre.planner.trace import Trace
 from spectre.protocol.messages import encode
 from spectre.settings import PolicyName, Settings
-from spectre.speculation.journal import Round
+from spectre.speculation.journal import Choices, Round
 
 DRAFTER = "drafter"
 WARM_ROUNDS, MIN_ROUNDS = 40, 80
 MIN_TOKENS = 12_000  # of all targets: enough to see most of a trace
 NATIVE_REQUESTS = 24
+STAGGER_SECONDS = 0.007
 # Nothing is learned past this, and a queue that only grows would fill memory.
 MAX_NATIVE_BACKLOG = 2048
 
@@ -45,6 +46,7 @@ class Prediction(NamedTuple):
     native_first: float  # and to the first
     lent: float  # the share of the drafter's time
     rounds: list[Round]  # of the first target
+    choices: Choices  # of its policy, at the end
 
 
 class Node:
@@ -59,38 +61,42 @@ class Node:
         trace: Trace,
         fleet: dict[str, "Node"],
         delay: float,
+        start: float = 0.0,
+        **options: Any,
     ) -> None:
-        self.now = self.due = 0.0
+        self.now, self.due = 0.0, start
         self.name, self._fleet, self._delay = settings.model, fleet, delay
         self.engine, self._device = paced_engine(
-            settings, times, trace, lambda: self.now, self._pass
-        )
-        self.engine.links.append(self)
-        self.on_report: Callable[[Report], None] = lambda report: None
+            settings, times, trace, lambda: self.now, self._pass,
+            connect=lambda speculator, lender: [self], **options,
+        )  # fmt: skip
         self._inbox: list[tuple[float, int, str, bytes]] = []
         self._order = itertools.count()
         fleet[self.name] = self
-        if self.engine.borrower:
-            self.engine.borrower.roster.add_drafter(DRAFTER)
+        if self.engine.speculator:
+            self.engine.speculator.add_drafter(DRAFTER)
 
     def _pass(self, until: float) -> None:
         self.now = until
 
     def deliver(self, at: float, source: str, frame: bytes) -> None:
         heapq.heappush(self._inbox, (at, next(self._order), source, frame))
+        self.wake(at)
+
+    def wake(self, at: float) -> None:
         self.due = min(self.due, at)
 
     def receive(self, now: float) -> None:
         while self._inbox and self._inbox[0][0] <= now:
             _, _, source, frame = heapq.heappop(self._inbox)
-            if self.engine.borrower:
-                self.engine.borrower.receive(source, frame, now)
+            if self.engine.speculator:
+                self.engine.speculator.receive(source, frame, now)
             elif self.engine.lender:
                 self.engine.lender.receive(source.encode(), "", frame, now)
 
     def send(self, now: float) -> None:
-        if borrower := self.engine.borrower:
-            for message in borrower.roster.take_messages(DRAFTER):
+        if speculator := self.engine.speculator:
+            for message in speculator.outgoing(DRAFTER):
                 self._fleet[DRAFTER].deliver(now + self._delay, self.name, encode(message))
         elif lender := self.engine.lender:
             for address, reply in lender.take_messages(now):
@@ -99,11 +105,11 @@ class Node:
     def close(self) -> None:
         self._inbox.clear()
 
-    def act(self) -> None:
+    def act(self, on_report: Callable[[Report], None] = lambda report: None) -> None:
         self.now, events = max(self.now, self.due), self._device.events
         sleep = self.engine.step()
         if self.engine.rounds:
-            self.on_report(self.engine.report())
+            on_report(self.engine.report())
         wakes = [self.now + max(sleep, 1e-6) if sleep or not self._device.ends else math.inf]
         wakes += self._device.ends[:1] + [entry[0] for entry in self._inbox[:1]]
         self.due = self.now if self._device.events != events else max(min(wakes), self.now)
@@ -119,7 +125,6 @@ class NativeLoad:
         self._heard: dict[int, float] = {}
         self._unstarted: set[int] = set()
         self.restart_count()
-        node.on_report = self._take
 
     def restart_count(self) -> None:
         self.gaps, self.tokens, self._waits = 0.0, 0, list[float]()
@@ -129,11 +134,12 @@ class NativeLoad:
             key, load = next(self._ids), self._load
             prompt = self._trace.prompt(key, load.prompt)
             self._node.engine.handle(Submit(key, prompt, load.answer, ignore_eos=True))
-            self._heard[key], self._node.due = self.due, min(self._node.due, self.due)
+            self._heard[key] = self.due
+            self._node.wake(self.due)
             self._unstarted.add(key)
         self.due += self._rng.expovariate(self._load.native_rate)
 
-    def _take(self, report: Report) -> None:
+    def take(self, report: Report) -> None:
         for output in report.outputs:
             gap, self._heard[output.id] = self._node.now - self._heard[output.id], self._node.now
             if output.id in self._unstarted:
@@ -151,37 +157,41 @@ class NativeLoad:
         return statistics.fmean(self._waits + queued or [0.0])
 
 
-def _events(actors: Sequence[Node | NativeLoad]) -> Iterator[float]:
+def _events(nodes: dict[Node, Callable[[Report], None]], native: NativeLoad) -> Iterator[float]:
+    """Runs whichever is due next. Each node comes with what takes its reports."""
     while True:
-        actor = min(actors, key=lambda each: each.due)
-        yield actor.due
-        actor.act()
+        node = min(nodes, key=lambda each: each.due)
+        yield min(node.due, native.due)
+        if native.due < node.due:
+            native.act()
+        else:
+            node.act(nodes[node])
 
 
-def simulate(
-    profile: Profile, load: Load, targets: int, prepare: Callable[[Node], None] | None = None
-) -> Prediction:
-    """With the policy `off`, the drafter serves only its own users."""
+def simulate(profile: Profile, load: Load, targets: int, **options: Any) -> Prediction:
+    """With the policy `off`, the drafter serves only its own users.
+
+    `options` go to each target's `paced_engine`.
+    """
     trace, fleet, delay = profile.trace(), dict[str, Node](), load.round_trip / 2
     base = Settings(
         DRAFTER, enable_prefix_caching=False, max_model_len=load.prompt + load.answer + 64
     )
     drafter = Node(replace(base, lend="simulated"), profile.drafter, trace, fleet, delay)
     native, loads = NativeLoad(drafter, trace, load), []
+    nodes: dict[Node, Callable[[Report], None]] = {drafter: native.take}
     base = replace(base, drafter=(DRAFTER,), policy=load.policy, num_speculative_tokens=load.depth)
     for index in range(targets):
         own = replace(base, model=f"target {index}", max_num_seqs=load.concurrency)
-        node = Node(own, profile.target, trace, fleet, delay)
-        if prepare:
-            prepare(node)
-        node.due = 0.007 * index  # or they would march in step
+        # Each starts a little later than the last, or they would march in step.
+        node = Node(own, profile.target, trace, fleet, delay, STAGGER_SECONDS * index, **options)
         steady = SteadyLoad(
             node.engine, trace, load.concurrency, load.prompt, load.answer, index << 16
         )
-        node.on_report = steady.take
+        nodes[node] = steady.take
         loads.append(steady)
 
-    events = _events([*fleet.values(), native])
+    events = _events(nodes, native)
 
     def run(enough: Callable[[SteadyLoad], bool], until: float = 0.0) -> float:
         return next(now for now in events if now >= until and all(map(enough, loads)))
@@ -203,4 +213,5 @@ def simulate(
     served, offered = native.tokens / (ended - began), load.native_rate * load.answer
     rate = served if native.first_token > (ended - began) / 10 else offered
     token = native.gaps / max(native.tokens, 1)
-    return Prediction(mean, min(rate, offered), token, native.first_token, lent, loads[0].rounds)
+    rounds, choices = loads[0].rounds, fleet["target 0"].engine.stats.choices
+    return Prediction(mean, min(rate, offered), token, native.first_token, lent, rounds, choices)

@@ -10,7 +10,7 @@ from msgspec import Meta
 from spectre.errors import SetupError
 from spectre.planner.trace import Trace
 from spectre.speculation.journal import Round
-from spectre.speculation.policy.estimates import CostCurve
+from spectre.speculation.policy.cost import CostCurve
 
 BUNDLED = Path(__file__).with_name("profiles")
 Seconds = Annotated[float, Meta(ge=-3600, le=3600)]

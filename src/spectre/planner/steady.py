@@ -7,6 +7,7 @@ from typing import NamedTuple
 from spectre.engine import sequence as sequences
 from spectre.engine.commands import Abort, Report, Submit
 from spectre.engine.engine import Engine
+from spectre.engine.schedule.pages import PagePool
 from spectre.planner.trace import Trace
 from spectre.speculation.journal import WARM_UP, Round
 
@@ -40,22 +41,19 @@ def figures(rounds: Sequence[Round]) -> Figures:
     )
 
 
-def _skip_prefill(engine: Engine, count: int) -> None:
-    """Takes the first prompts as computed, or their requests would end in bunches ever after.
+class HeadStartPool(PagePool):
+    """Can take some prompts as computed already. That is safe where a trace decides the tokens."""
 
-    A trace does not depend on its KV.
-    """
-    pool, admit = engine.pool, engine.pool.admit
+    _head_starts = 0
 
-    def skipping(sequence: sequences.Sequence, spare: int = 0) -> bool:
-        nonlocal count
-        if admitted := admit(sequence, spare):
-            sequence.computed, count = len(sequence.tokens) - 1, count - 1
-            if not count:
-                del pool.admit
+    def give_head_start(self, requests: int) -> None:
+        self._head_starts = requests
+
+    def admit(self, sequence: sequences.Sequence, spare: int = 0) -> bool:
+        if (admitted := super().admit(sequence, spare)) and self._head_starts:
+            sequence.computed = len(sequence.tokens) - 1
+            self._head_starts -= 1
         return admitted
-
-    pool.admit = skipping  # type: ignore[method-assign]
 
 
 class SteadyLoad:
@@ -70,7 +68,9 @@ class SteadyLoad:
         self._last: dict[int, int] = {}
         self.rounds: list[Round] = []
         self.committed = 0
-        _skip_prefill(engine, batch)
+        # If the first prompts were computed together, requests would end in bunches ever after.
+        assert isinstance(engine.pool, HeadStartPool)
+        engine.pool.give_head_start(batch)
         # The first ones start part-way through their answers, as in a server that has been running.
         for index in range(batch):
             self._submit(max(answer * (index + 1) // batch, 1))

@@ -11,11 +11,14 @@ MAX_MESSAGE_TOKENS = 1 << 20
 MAX_SESSIONS = 4096
 MAX_DEPTH = 16
 MAX_BRANCHES = 16
+MAX_SECONDS = 3600
+# A feature that a target may list in its hello: it reads replies packed as arrays.
+PACKED = "packed"
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Serial = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
-Seconds = Annotated[float, Meta(ge=0, le=3600)]
+Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 Text = Annotated[str, Meta(max_length=512)]
 
 
@@ -37,6 +40,7 @@ class Hello(Wire, tag="hello"):
     version: int
     model: Text = ""
     fingerprint: Text = ""
+    features: Annotated[list[Text], Meta(max_length=64)] = []
 
 
 class Welcome(Wire, tag="welcome"):
@@ -46,7 +50,7 @@ class Welcome(Wire, tag="welcome"):
     window: Count = 0
     lending: bool = True
     load: Share = 0.0
-    stops: bool = False  # whether it heeds `Ask.least`
+    stops: bool = False  # whether it stops drafting early, as `Ask.least` allows
 
 
 class Refuse(Wire, tag="refuse"):
@@ -98,6 +102,19 @@ class Reply(Wire):
     branches: Annotated[list[Branch], Meta(max_length=MAX_BRANCHES)] = []
 
 
+class Packed(Wire):
+    """The replies to one round's asks, as arrays. `protocol/packing.py` writes and reads them."""
+
+    round: Serial
+    branches: Annotated[int, Meta(ge=0, le=MAX_BRANCHES)]
+    depth: Annotated[int, Meta(ge=0, le=MAX_DEPTH)]
+    sessions: Annotated[bytes, Meta(max_length=8 * MAX_SESSIONS)]
+    starts: bytes
+    assumed: bytes
+    tokens: bytes
+    confidences: bytes
+
+
 class Ended(Wire):
     session: Serial
     cause: Text
@@ -107,6 +124,7 @@ class Drafts(Wire, tag="drafts"):
     replies: Annotated[list[Reply], Meta(max_length=MAX_SESSIONS)] = []
     ended: Annotated[list[Ended], Meta(max_length=MAX_SESSIONS)] = []
     seconds: Seconds = 0.0  # since the last of these asks arrived
+    packed: Annotated[list[Packed], Meta(max_length=MAX_SESSIONS)] = []
 
 
 UNKNOWN, FULL, TOO_LONG, PAUSED = "unknown", "full", "too_long", "paused"

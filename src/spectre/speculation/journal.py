@@ -1,12 +1,7 @@
 """What a server tells its operator about its steps and its policy's choices."""
 
-from collections.abc import Sequence
-
 import msgspec
 
-from spectre.protocol.messages import Branch
-
-SAMPLED_REQUESTS = 8
 WARM_UP = "warm-up"
 
 
@@ -43,7 +38,7 @@ class Round(msgspec.Struct, omit_defaults=True):
     judged: list[Judged] = []
 
 
-class Choices(msgspec.Struct):
+class Choices(msgspec.Struct, frozen=True):
     """What the policy last chose, and the estimates behind it."""
 
     plan: str = ""
@@ -51,17 +46,3 @@ class Choices(msgspec.Struct):
     chosen: dict[str, float] = {}
     speedups: dict[str, float] = {}  # that it expects of each plan
     estimates: dict[str, float] = {}
-
-
-def sample(
-    keys: Sequence[int], offers: Sequence[Branch], committed: Sequence[list[int]]
-) -> list[Judged]:
-    """A few requests' drafts. They are the same requests from round to round."""
-    every, judged = 1 << (len(keys) // SAMPLED_REQUESTS).bit_length() >> 1 or 1, []
-    for at, key in enumerate(keys):
-        if key % every == 0 and (count := min(len(offers[at].confidences), len(committed[at]))):
-            drafts = offers[at].drafts[:count]
-            if len(drafts) == count:
-                missed = drafts[-1] != committed[at][count - 1]
-                judged.append(Judged(key, offers[at].confidences[:count], missed))
-    return judged

@@ -4,25 +4,29 @@ import struct
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from spectre.engine.device.transfer import upload
-from spectre.engine.sequence import Row, Sequence
+from spectre.engine.sequence import NO_DECODES, Decodes, Row, Sequence
 from spectre.kernels.layout import PAGE, SETTINGS, Batch, Rows, Shape, Tables
+from spectre.speculation.arrays import Ints
 
-GREEDY_BELOW = 1e-5
-LONG_ROW = 48
+GREEDY_BELOW = 1e-5  # a temperature
+LONG_ROW = 48  # tokens, from which a row's attention is bound by arithmetic
+LEAST_SPLIT = 4 * PAGE  # attention cuts KV into parts of at least this many tokens
 
 
 class Changes(NamedTuple):
     """Flat places in the tables, and their new values."""
 
-    places: list[int]
-    values: list[int]
+    places: Ints
+    values: Ints
 
 
-def changes_for(tables: Tables, rows: list[Row]) -> Changes:
+NO_CHANGES = Changes(np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+def changes_for(tables: Tables, rows: list[Row], decodes: Decodes = NO_DECODES) -> Changes:
     """What the device does not have yet."""
     places: list[int] = []
     values: list[int] = []
@@ -31,6 +35,9 @@ def changes_for(tables: Tables, rows: list[Row]) -> Changes:
         places.extend(range(at, at + len(new)))
         values.extend(new)
 
+    for lane, index, page in decodes.new_pages:
+        places.append(lane * tables.width + SETTINGS + index)
+        values.append(page)
     for sequence, start, size, _, drafts, _ in rows:
         base = sequence.lane * tables.width
         if (have := sequence.uploaded_pages) < len(sequence.pages):
@@ -42,24 +49,33 @@ def changes_for(tables: Tables, rows: list[Row]) -> Changes:
             put(base + tables.tokens_at + have, sequence.tokens[have:])
             sequence.uploaded_tokens = len(sequence.tokens)
         if drafts:
-            end = base + tables.tokens_at + start + size
-            places += range(end - len(drafts), end)
-            values += drafts
-    return Changes(places, values)
+            put(base + tables.tokens_at + start + size - len(drafts), drafts)
+    changes = Changes(np.array(places, np.int64), np.array(values, np.int64))
+    if decodes.size == len(decodes.lanes):
+        return changes
+    row, column = decodes.drafts.present.nonzero()
+    first_drafts = decodes.lanes * tables.width + decodes.starts + (tables.tokens_at + 1)
+    return Changes(
+        np.concatenate([changes.places, first_drafts[row] + column]),
+        np.concatenate([changes.values, decodes.drafts.tokens[row, column]]),
+    )
 
 
 def apply_changes(tables: Tables, changes: Changes) -> None:
-    if changes.places:
+    if len(changes.places):
         places, values = upload(np.array(changes, np.int64), tables.all.device)
         tables.all.view(-1).scatter_(0, places, values.int())
 
 
-def kind_of(rows: list[Row], tokens: int) -> Rows:
-    if tokens == len(rows):
+def kind_of(rows: list[Row], tokens: int, decodes: Decodes = NO_DECODES) -> Rows:
+    if tokens == len(rows) + len(decodes.lanes):
         return Rows.SINGLE
-    if max(row.size for row in rows) <= LONG_ROW:
+    if all(row.size <= LONG_ROW for row in rows):
         return Rows.SHORT
-    excess = sum((row.size - LONG_ROW) * (row.start + row.size) for row in rows)
+    # Each row has a say in proportion to the KV that it reads.
+    sizes = decodes.drafts.counts + 1
+    excess = int((sizes - LONG_ROW) @ (decodes.starts + sizes))
+    excess += sum((row.size - LONG_ROW) * (row.start + row.size) for row in rows)
     return Rows.LONG if excess > 0 else Rows.SHORT
 
 
@@ -79,53 +95,63 @@ def described_size(shape: Shape) -> int:
     return FIELDS * shape.tokens + 1
 
 
-def view(described: Tensor, shape: Shape, rows: list[Row], step: int = 0) -> Batch:
+def view(
+    described: Tensor, shape: Shape, rows: list[Row], step: int = 0, decodes: Decodes = NO_DECODES
+) -> Batch:
     fields = described[: FIELDS * shape.tokens].view(FIELDS, shape.tokens).unbind()
-    spans = [(row.sequence.lane, row.start + step * row.size, row.size) for row in rows]
+    sizes = decodes.drafts.counts + 1
+    spans = list(zip(decodes.lanes.tolist(), decodes.starts.tolist(), sizes.tolist(), strict=True))
+    spans += [(row.sequence.lane, row.start + step * row.size, row.size) for row in rows]
     return Batch(shape, spans, *fields, described[FIELDS * shape.tokens :])  # type: ignore[call-arg]
 
 
 def describe(
-    rows: list[Row], shape: Shape, padding_lane: int, workers: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    rows: list[Row], shape: Shape, padding_lane: int, workers: int, decodes: Decodes = NO_DECODES
+) -> tuple[Ints, Ints]:
     """The fields of a `Batch` as one array, and which of its tokens need a sample.
 
     Attention would like at least `workers` parts to work on at once.
     """
-    # A round waits for this, and a call into numpy costs as much as ten rows of a loop.
-    columns: list[int] = []
-    firsts: list[int] = []
-    picks: list[int] = []
-    visible_to_branches: list[int] = []
-    end = longest = 0
-    for sequence, start, size, sampled, _, tree in rows:
-        first, end = end, end + size
-        columns += size, sequence.lane, start - first, tree.step if tree else -1
-        firsts += range(first, end, shape.tile)
-        picks += range(end - sampled, end)
-        if tree:
-            visible_to_branches += tree.visible
-        if start + size > longest:
-            longest = start + size
-    table = np.array(columns, np.int64).reshape(-1, 4)
-    sizes, lanes, offsets, steps = table.repeat(table[:, 0], axis=0).T
+    lanes, starts, sizes = decodes.lanes, decodes.starts, decodes.drafts.counts + 1
+    end, picks = decodes.size, np.arange(decodes.size)
+    branches: list[tuple[int, int, int, int]] = []
+    if rows:
+        columns, more_picks = [], list[int]()
+        for sequence, start, size, sampled, _, tree in rows:
+            columns.append((sequence.lane, start, size))
+            if tree:
+                branches += (
+                    (end + at, seen, size, tree.step) for at, seen in enumerate(tree.visible)
+                )
+            end += size
+            more_picks += range(end - sampled, end)
+        lanes, starts, sizes = np.hstack([[lanes, starts, sizes], np.array(columns).T])
+        picks = np.concatenate([picks, np.array(more_picks, np.int64)])
     described = np.zeros(described_size(shape), np.int64)
     fields = described[:-1].reshape(FIELDS, shape.tokens)
     lane, slot, position, visible, stride, following, tile_first, tile_size = fields
-    lane[:end], lane[end:] = lanes, padding_lane
-    slot[:end] = position[:end] = offsets + np.arange(end)
+    in_row = np.arange(end) - (sizes.cumsum() - sizes).repeat(sizes)
+    lane[:end], lane[end:] = lanes.repeat(sizes), padding_lane
+    slot[:end] = position[:end] = starts.repeat(sizes) + in_row
     visible[:] = following[:] = slot + 1
-    if visible_to_branches:
-        at = np.flatnonzero(steps >= 0)
-        visible[at], stride[at] = visible_to_branches, sizes[at]
-        position[at], following[at] = visible[at] + steps[at], slot[at] + stride[at]
-    edges = np.array([*firsts, end])
-    tile_first[: len(firsts)], tile_size[: len(firsts)] = edges[:-1], edges[1:] - edges[:-1]
-    described[-1] = max(1, min(workers // max(len(firsts), 1), longest // (4 * PAGE)))
-    return described, np.array(picks, np.int64)
+    if branches:
+        at, seen, width, step = np.array(branches).T
+        visible[at], stride[at], position[at], following[at] = (
+            seen,
+            width,
+            seen + step,
+            slot[at] + width,
+        )
+    firsts = (in_row % shape.tile == 0).nonzero()[0]
+    if tiles := len(firsts):
+        tile_first[:tiles] = firsts
+        tile_size[: tiles - 1], tile_size[tiles - 1] = firsts[1:] - firsts[:-1], end - firsts[-1]
+    longest = int(slot[slot.argmax()]) + 1
+    described[-1] = max(1, min(workers // max(tiles, 1), longest // LEAST_SPLIT))
+    return described, picks
 
 
-def advance(described: NDArray[np.int64], tokens: int) -> NDArray[np.int64]:
+def advance(described: Ints, tokens: int) -> Ints:
     """The step that feeds each of the first `tokens` tokens' samples back in."""
     later = described.copy()
     _, slot, position, visible, stride, following, _, _ = later[:-1].reshape(FIELDS, -1)[:, :tokens]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from spectre.engine.sequence import Row, Samples
+from spectre.engine.sequence import NO_DECODES, Decodes, Row, Samples
 
 
 class Capacity(NamedTuple):
@@ -13,6 +13,7 @@ class Capacity(NamedTuple):
     pages: int
     lanes: int
     step_tokens: int
+    step_samples: int  # most tokens of a step's decodes and draft rows, which each need logits
 
 
 class Hooks(Protocol):
@@ -36,7 +37,13 @@ class Device(Protocol):
     vocab_size: int
     overlaps: bool  # whether `launch` leaves the host free, so that a second step can be queued
 
-    def launch(self, rows: list[Row], hooks: Hooks | None = None, steps: int = 1) -> Launched:
+    def launch(
+        self,
+        rows: list[Row],
+        hooks: Hooks | None = None,
+        steps: int = 1,
+        decodes: Decodes = NO_DECODES,
+    ) -> Launched:
         """Starts a step. With more `steps`, each takes the last one's samples as its tokens."""
 
     def collect(self, ticket: Any) -> tuple[Samples, float]:

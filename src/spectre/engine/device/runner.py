@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spectre.engine.device import batch as batches
-from spectre.engine.device.batch import Changes
+from spectre.engine.device.batch import NO_CHANGES
 from spectre.engine.device.graphs import Graph, Record, Stage, inputs_size
 from spectre.engine.device.interface import Capacity, Hooks
 from spectre.engine.device.transfer import upload
-from spectre.engine.sequence import NO_SAMPLES, Row, Samples
+from spectre.engine.sequence import NO_DECODES, NO_SAMPLES, Decodes, Row, Samples
 from spectre.kernels import Memory
 from spectre.kernels.layout import PAGE, TAIL, Batch, Rows, Shape, Tables
 from spectre.models.decoder import Model
@@ -59,14 +59,14 @@ class Runner:
         # Whether `launch` leaves the host free, so that a second step can be queued.
         self.overlaps = device.type == "cuda"
         self.vocab_size = size.vocab
+        self._inputs = torch.zeros(inputs_size(BUCKETS[-1]), dtype=torch.int64, device=device)
         self._stream = None
         if device.type == "cuda":
-            torch.cuda.synchronize(device)
+            torch.cuda.synchronize(device)  # the new stream would not wait for what is set up above
             self._stream = torch.cuda.Stream(device, priority=-1 if urgent else 0)
             self._outer_stream = torch.cuda.current_stream(device)
         self._graphs: dict[Shape, Graph] = {}
         self._buckets: list[int] = []
-        self._inputs = torch.zeros(inputs_size(BUCKETS[-1]), dtype=torch.int64, device=device)
         self._stages: list[Stage] = []  # that no step is using
 
     @property
@@ -107,18 +107,25 @@ class Runner:
         self._stages = [Stage(self._inputs) for _ in range(2 * MAX_DEPTH)]
 
     @torch.inference_mode()
-    def launch(self, rows: list[Row], hooks: Hooks | None = None, steps: int = 1) -> Ticket:
+    def launch(
+        self,
+        rows: list[Row],
+        hooks: Hooks | None = None,
+        steps: int = 1,
+        decodes: Decodes = NO_DECODES,
+    ) -> Ticket:
         """Starts a step. With more `steps`, each takes the last one's samples as its tokens."""
-        started, tokens = time.perf_counter(), sum(row.size for row in rows)
+        started, tokens = time.perf_counter(), decodes.size + sum(row.size for row in rows)
         model, tables = self.model, self.memory.tables
-        shape = self._shape(tokens, batches.kind_of(rows, tokens))
-        described, picks = batches.describe(rows, shape, tables.padding_lane, model.ops.workers)
-        graph, changes = self._graphs.get(shape), batches.changes_for(tables, rows)
+        shape = self._shape(tokens, batches.kind_of(rows, tokens, decodes))
+        workers = model.ops.workers
+        described, picks = batches.describe(rows, shape, tables.padding_lane, workers, decodes)
+        graph, changes = self._graphs.get(shape), batches.changes_for(tables, rows, decodes)
         began, results, stages = None, [], []
         with self._on_stream():
             for step in range(steps):
                 if step:
-                    described, changes = batches.advance(described, len(picks)), Changes([], [])
+                    described, changes = batches.advance(described, len(picks)), NO_CHANGES
                 if graph:
                     stages.append(self._stages.pop() if self._stages else Stage(self._inputs))
                     graph.load(stages[-1], described, picks, changes)
@@ -130,7 +137,9 @@ class Runner:
                         result = self._sample(graph.hidden, picked, graph.batch, hooks)
                 else:
                     batches.apply_changes(tables, changes)
-                    batch = batches.view(upload(described, model.device), shape, rows, step)
+                    batch = batches.view(
+                        upload(described, model.device), shape, rows, step, decodes
+                    )
                     picked, began = upload(picks, model.device), began or self._mark()
                     result = self._sample(model.forward(batch, self.memory), picked, batch, hooks)
                 results.append(result)
@@ -161,6 +170,6 @@ class Runner:
         if ticket.began and ticket.ended:
             ticket.ended.synchronize()
             seconds = ticket.began.elapsed_time(ticket.ended) / 1000
-        samples = Samples.of(np.concatenate(ticket.results, axis=1))
+        samples = Samples(np.concatenate(ticket.results, axis=1))
         self._stages += ticket.stages
         return samples, seconds

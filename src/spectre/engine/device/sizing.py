@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 GIB = 1 << 30
 STEP_TOKENS = {"cuda": 2048, "cpu": 512}
+# Only sampled tokens need logits, and prompts have few. Drafts past this many in a step never pay.
+STEP_SAMPLES = 2048
 
 
 def choose_device(name: str) -> torch.device:
@@ -49,14 +51,14 @@ def choose_dtype(name: str, checkpoint: Checkpoint, device: torch.device) -> tor
     return torch.bfloat16 if fast and stored is not torch.float16 else torch.float16
 
 
-def _step_bytes(model: Model, tokens: int, lanes: int, window: int) -> int:
+def _step_bytes(model: Model, tokens: int, samples: int, lanes: int, window: int) -> int:
     """A generous bound on what a step, the graphs and the tables take beside weights and KV."""
     size = model.size
     widest = 3 * size.inner + 2 * (size.heads + size.kv_heads) * size.head + 3 * size.hidden
     # In a graph, outside one, again in float32 for a bias, and a grammar's mask.
     logits = 9 * size.vocab
     tables = 13 * lanes * window  # tokens and pages, and the penalties' tokens as they are regrown
-    return tokens * (2 * widest * model.dtype.itemsize + logits) + tables + GIB // 2
+    return tokens * 2 * widest * model.dtype.itemsize + samples * logits + tables + GIB // 2
 
 
 def _free_memory(settings: Settings, device: torch.device, needed: int) -> int:
@@ -78,9 +80,11 @@ def plan_capacity(settings: Settings, model: Model, drafter: Model | None) -> Ca
     tokens = settings.max_num_batched_tokens or STEP_TOKENS[model.device.type]
     tokens = max(tokens, settings.max_num_seqs)  # or the last requests would never decode
     models = [model, drafter] if drafter else [model]
-    memory = settings.kv_cache_memory_bytes or _free_memory(
-        settings, model.device, sum(_step_bytes(each, tokens, lanes, window) for each in models)
-    )
+    samples = min(tokens, max(STEP_SAMPLES, lanes))
+    # Each prompt that ends in a step adds one sample to those of the decodes and the drafts.
+    with_prompts = min(samples + settings.max_num_seqs, tokens)
+    needed = sum(_step_bytes(each, tokens, with_prompts, lanes, window) for each in models)
+    memory = settings.kv_cache_memory_bytes or _free_memory(settings, model.device, needed)
     page_bytes = PAGE * sum(each.kv_bytes_per_token for each in models)
     # Twice what the lanes can hold leaves the prefix cache something to keep.
     pages = min(memory // page_bytes, 2 * lanes * pages_for(window) + 64)
@@ -92,4 +96,4 @@ def plan_capacity(settings: Settings, model: Model, drafter: Model | None) -> Ca
             )
         log.warning("The KV cache holds only %d tokens, so that is the window", fits)
         window = fits
-    return Capacity(window, pages, lanes, tokens)
+    return Capacity(window, pages, lanes, tokens, samples)

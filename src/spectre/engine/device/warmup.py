@@ -7,7 +7,7 @@ from spectre.engine.device.runner import BUCKETS, Runner
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
 from spectre.protocol.messages import Sampling
-from spectre.speculation.policy.estimates import CostCurve
+from spectre.speculation.policy.cost import CostCurve
 
 # A CPU takes seconds over a large step, and has nothing to compile for one.
 CPU_SIZES = (1, 4, 8, 16, 32, 64)
@@ -52,5 +52,5 @@ def _rows(runner: Runner, tokens: int) -> list[Row]:
         )
         if not pool.admit(sequence):
             return []
-        rows.append(Row(sequence, 0, size, size))
+        rows.append(Row(sequence, 0, size, size if first + size <= capacity.step_samples else 0))
     return rows

@@ -2,13 +2,16 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from spectre.engine.lending.jobs import Draft
 from spectre.engine.schedule.pages import PagePool
-from spectre.engine.sequence import Row, Samples, Sequence
+from spectre.engine.sequence import Row, Samples, Sequence, first_difference
 from spectre.protocol import messages as wire
+from spectre.protocol.packing import NO_BRANCHES
+from spectre.speculation.arrays import TokenRows
 from spectre.speculation.drafter.lender import Lender, Peer, Session
-from spectre.speculation.drafter.outcomes import likeliest, share_out
-from spectre.speculation.target.sessions import first_difference
+from spectre.speculation.drafter.outcomes import likeliest
 
 SESSION_SALT = b"session:"
 STEPS_BETWEEN_LOOKS = 2  # at a repair that may stop early: enough to keep a GPU busy
@@ -26,7 +29,6 @@ class Drafting:
         self._pool = pool
         self._vocab_size = vocab_size
         self.chunk = chunk
-        self.spare = 0  # tokens of a step that branches may take
         self.drafts: dict[Session, Draft] = {}
         self._drafting: dict[Session, Draft] = {}
         self._prefilling: dict[Session, Draft] = {}
@@ -87,7 +89,7 @@ class Drafting:
         sequence.rewind(min(same, (draft.committed if draft.surveying else draft.trunk) - 1))
         self._drafting.pop(session, None)
         if job and job.depth and sequence.behind > self.chunk + 2 * wire.MAX_DEPTH:
-            self.lender.answer(session, [])  # too far behind to be worth the target's wait
+            self.lender.answer(session, NO_BRANCHES)  # too far behind to be worth the target's wait
             job = None
         if job and job.depth:
             draft.goal = draft.trunk + job.depth + bool(job.outcomes)
@@ -141,10 +143,19 @@ class Drafting:
         return work
 
     def commit(
-        self, work: list[DraftWork], steps: int, samples: Samples, seconds_per_token: float
-    ) -> int:
-        """Applies a step's first samples, answers finished jobs, and says how many it took."""
-        at, each = 0, len(samples.tokens) // steps
+        self,
+        work: list[DraftWork],
+        steps: int,
+        samples: Samples,
+        at: int,
+        seconds_per_token: float,
+        room: int,
+    ) -> None:
+        """Applies a step's samples, which for this work begin at `at`, and answers finished jobs.
+
+        Branches may take `room` tokens of each of the next steps.
+        """
+        each = len(samples.tokens) // steps
         used: dict[Peer, int] = {}
         surveyed = []
         for draft, row, epoch in work:
@@ -155,7 +166,7 @@ class Drafting:
                 continue  # a later ask has replaced this job
             self._pool.publish(sequence, draft.committed)
             if row.sampled and draft.surveying:
-                surveyed.append((draft, slice(first, at)))
+                surveyed.append((draft, first))
                 continue
             if row.sampled:
                 for start in range(first, len(samples.tokens), each):
@@ -166,22 +177,26 @@ class Drafting:
             done = row.start + steps * row.size + row.sampled == draft.goal
             if session.job and (done or draft.stop_if_unlikely()):
                 self._drafting.pop(session, None)
-                self.lender.answer(session, draft.branches(session.job.depth))
+                self.lender.answer(session, draft.branches(session.job))
         if surveyed:
-            self._fork(surveyed, samples)
+            self._fork(surveyed, samples, room)
         self.lender.charge(used, seconds_per_token)
-        return at
 
-    def _fork(self, surveyed: list[tuple[Draft, slice]], samples: Samples) -> None:
-        candidates, shares = samples.candidates()
-        jobs = [(draft, job, own) for draft, own in surveyed if (job := draft.session.job)]
-        wanted, headroom = [], self.lender.headroom
-        for _, job, own in jobs:
-            most = min(job.outcomes, (headroom - len(job.pending)) // job.depth, self.chunk)
-            wanted.append(likeliest(job.pending, candidates[own], shares[own], most))
-        room = self.spare * len(surveyed) // (len(surveyed) + len(self._drafting))
-        for (draft, job, _), outcomes in zip(jobs, share_out(wanted, room), strict=True):
-            if not self._pool.reserve(draft.sequence, draft.trunk + len(outcomes) * job.depth):
-                del outcomes[1:]  # the job reserved enough for one
-            draft.fork(outcomes, job.depth)
+    def _fork(self, surveyed: list[tuple[Draft, int]], samples: Samples, room: int) -> None:
+        """Each of `surveyed` comes with the place of its first sample."""
+        jobs = [(draft, job, first) for draft, first in surveyed if (job := draft.session.job)]
+        if not jobs:
+            return
+        headroom = self.lender.headroom
+        most = [
+            min(j.outcomes, (headroom - len(j.pending)) // j.depth, self.chunk) for _, j, _ in jobs
+        ]
+        pending = TokenRows.of([job.pending for _, job, _ in jobs])
+        firsts = np.array([first for _, _, first in jobs])
+        room = room * len(jobs) // (len(jobs) + len(self._drafting))
+        accepted, guesses = likeliest(pending, firsts, *samples.candidates(), np.array(most), room)
+        for (draft, job, _), kept, own in zip(jobs, accepted.lists(), guesses.lists(), strict=True):
+            if not self._pool.reserve(draft.sequence, draft.trunk + len(own) * job.depth):
+                del kept[1:], own[1:]  # the job reserved enough for one
+            draft.fork(kept, own, job.depth)
             self._drafting[draft.session] = draft

@@ -10,19 +10,21 @@ from dataclasses import dataclass, field
 
 from spectre.engine.sequence import Row, Sequence, Tree
 from spectre.protocol import messages as wire
+from spectre.protocol.packing import NO_BRANCHES, Branches
 from spectre.speculation.drafter.lender import Session
-from spectre.speculation.drafter.outcomes import Outcome
 
 
 @dataclass(slots=True, eq=False)
 class Draft:
+    """A session's tokens and KV, and how far its job has come."""
+
     session: Session
     sequence: Sequence
     committed: int = 0
     trunk: int = 0  # committed and pending tokens
     goal: int = 0  # the sequence's length when its job is done
     surveying: bool = False
-    forks: list[Outcome] = field(default_factory=list)
+    forks: list[int] = field(default_factory=list)  # pending drafts that each branch keeps
     confidences: list[float] = field(default_factory=list)
 
     @property
@@ -51,29 +53,21 @@ class Draft:
             return Row(sequence, start, size, 0) if size > 0 else None
         if not forks:
             return Row(sequence, start, behind, sampled)
-        visible = [self.committed + fork.accepted for fork in forks]
+        visible = [self.committed + accepted for accepted in forks]
         tree = Tree(visible, (start - self.trunk) // sampled)
         return Row(sequence, start, sampled, sampled, tree=tree)
 
-    def fork(self, outcomes: list[Outcome], depth: int) -> None:
-        self.forks, self.surveying = outcomes, False
-        self.sequence.tokens += [outcome.token for outcome in outcomes]
-        self.goal = self.trunk + len(outcomes) * (depth + 1)
+    def fork(self, accepted: list[int], guesses: list[int], depth: int) -> None:
+        self.forks, self.surveying = accepted, False
+        self.sequence.tokens += guesses
+        self.goal = self.trunk + len(guesses) * (depth + 1)
 
-    def branches(self, depth: int) -> list[wire.Branch]:
-        tokens, start, width = self.sequence.tokens, self.committed, len(self.forks)
-        if not depth:
-            return []
-        if not width:
-            depth = min(depth, len(self.confidences))
-            drafts, confidences = tokens[-depth:], self.confidences[-depth:]
-            return [wire.Branch(start, tokens[start:-depth], drafts, confidences)]
-        return [
-            wire.Branch(
-                start,
-                [*tokens[start : start + accepted], token],
-                tokens[self.trunk + width + index :: width],
-                self.confidences[index::width],
-            )
-            for index, (_, accepted, token) in enumerate(self.forks)
-        ]
+    def branches(self, job: wire.Ask) -> Branches:
+        if not job.depth:
+            return NO_BRANCHES
+        new = self.sequence.tokens[self.trunk :]
+        if self.forks:
+            return Branches([accepted + 1 for accepted in self.forks], new, self.confidences)
+        if job.outcomes:  # its first token is the guess that follows all the pending drafts
+            return Branches([len(job.pending) + 1], new, self.confidences[1:])
+        return Branches.single([], new, self.confidences)

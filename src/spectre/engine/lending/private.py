@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from spectre.engine.engine import Engine
 from spectre.link.sockets import Socket
 from spectre.protocol.messages import encode
-from spectre.speculation.sources.drafters import PRIVATE
-from spectre.speculation.target.borrower import Borrower
+from spectre.speculation.sources.remote import PRIVATE
+from spectre.speculation.target.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
@@ -20,24 +20,24 @@ _ADDRESS = b"owner"
 class PrivateLink:
     sockets: Sequence[Socket] = ()
 
-    def __init__(self, borrower: Borrower, drafter: Engine) -> None:
+    def __init__(self, speculator: Speculator, drafter: Engine) -> None:
         assert drafter.drafting is not None
-        self._borrower = borrower
+        self._speculator = speculator
         self._drafter = drafter
         self._drafting = drafter.drafting
         self._failed = False
-        borrower.roster.add_drafter(PRIVATE)
+        speculator.add_drafter(PRIVATE)
 
     def receive(self, now: float) -> None:
         for _, message in self._drafting.lender.take_messages(now):
             if not self._failed:
-                self._borrower.receive(PRIVATE, encode(message), now)
+                self._speculator.receive(PRIVATE, encode(message), now)
 
     def send(self, now: float) -> None:
-        for message in () if self._failed else self._borrower.roster.take_messages(PRIVATE):
+        for message in () if self._failed else self._speculator.outgoing(PRIVATE):
             self._drafting.lender.receive(_ADDRESS, "", encode(message), now)
 
-    def work(self, waiting: bool) -> bool:
+    def work(self, *, waiting: bool) -> bool:
         """Steps the drafter, and says whether there is more to do."""
         if self._failed:
             return False
@@ -47,7 +47,7 @@ class PrivateLink:
                 return drafter.step() == 0 or drafting.lender.has_messages
             # Nothing overlaps on a CPU, so a draft is left until a round waits for it. By then
             # the verdict has replaced most of those that were going to be wrong.
-            drafter.exchange()
+            drafter.receive()
             while (waiting or drafting.has_prefill) and drafting.has_drafts:
                 drafter.step()
             if drafting.has_prefill:
@@ -55,7 +55,7 @@ class PrivateLink:
         except Exception:
             log.exception("The private drafter failed; serving goes on without it")
             self._failed = True
-            self._borrower.roster.remove_drafter(PRIVATE)
+            self._speculator.remove_source(PRIVATE)
         return self._drafting.lender.has_messages
 
     def close(self) -> None:

@@ -1,41 +1,53 @@
-"""The server's own requests: which run, which wait, and what each adds to a step.
-
-There is no prefill phase and no decode phase. Computed tokens catch up with known ones, which
-covers chunked prefill, verification and resuming after a preemption alike.
-"""
+"""The server's own requests: which run, which wait, and what each adds to a step."""
 
 import time
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from spectre.engine.commands import Finish, Output, Start, Stats, Submit
+import numpy as np
+
+from spectre.engine.commands import Output, Start, Stats, Submit
+from spectre.engine.device.interface import Capacity
 from spectre.engine.logits.constraints import Constraint
 from spectre.engine.logits.hooks import Placed, StepHooks
+from spectre.engine.schedule.lanes import Judged, Lanes, Sampled
 from spectre.engine.schedule.pages import PagePool
-from spectre.engine.sequence import Row, Samples, Sequence
-from spectre.speculation.target.borrower import Borrower
+from spectre.engine.schedule.queue import Queue
+from spectre.engine.schedule.request import NOT_FINITE_ERROR, Request
+from spectre.engine.sequence import NO_DECODES, Decodes, Row, Samples, Sequence
+from spectre.kernels.layout import NOT_FINITE, PAGE, pages_for
+from spectre.protocol.messages import MAX_DEPTH
+from spectre.speculation.arrays import Bools, Ints, TokenRows
+from spectre.speculation.target.speculator import Speculator
 
 NATIVE_SALT = b"native"
 # No page is ever cached under this.
 UNCACHED_SALT = b"uncached"
+# The most that a request can need past its position: the step under way, and then the next.
+LOOKAHEAD = 2 * MAX_DEPTH + 1
 
 
-@dataclass(slots=True, eq=False)
-class Request:
-    submit: Submit
-    sequence: Sequence
-    limit: int  # prompt and answer together
-    constraint: Constraint | None
-    ends: frozenset[int]
-    start: Start | None = None
+class Chunk(NamedTuple):
+    """Part of a prompt, in a step."""
 
-
-class Work(NamedTuple):
     request: Request
     row: Row
     epoch: int
+
+
+class Work(NamedTuple):
+    """What the server's own requests do in a step."""
+
+    chunks: list[Chunk]
+    sampled: Sampled
+
+
+class Verdict(NamedTuple):
+    slots: Ints  # of the requests that go on, in the speculator's table
+    committed: TokenRows
+    requests: int  # that got tokens, with those that have ended
+    tokens: int
 
 
 class Scheduler:
@@ -43,107 +55,140 @@ class Scheduler:
         self,
         pool: PagePool,
         max_running: int,
+        capacity: Capacity,
+        vocab_size: int,
         eos: frozenset[int],
         stats: Stats,
-        borrower: Borrower | None,
+        speculator: Speculator | None,
         evict_session: Callable[[], bool],
     ) -> None:
         self._pool = pool
-        self._max_running = max_running
+        self._max_running, self._step_tokens = max_running, capacity.step_tokens
         self._eos = eos
         self._stats = stats
-        self._borrower = borrower
+        self._speculator = speculator
         self._evict_session = evict_session
+        self.lanes = Lanes(capacity.lanes, vocab_size)
         self.running: dict[int, Request] = {}  # oldest first
-        self.waiting: dict[int, Request] = {}
-        self._queue: deque[Request] = deque()  # may still hold aborted ones
+        self.waiting = Queue()
+        self._prefilling: dict[int, Request] = {}
+        self._group_sizes: Counter[Hashable] = Counter()  # of the running requests
+        self._new_pages: list[tuple[int, int, int]] = []  # as in `Decodes.new_pages`
+        self._unsettled: Judged | None = None
+        self.outputs: list[Output] = []
 
     def add(self, submit: Submit, window: int, constraint: Constraint | None) -> None:
         prompt = len(submit.prompt)
         sequence = Sequence(list(submit.prompt), submit.sampling, prompt, NATIVE_SALT)
         ends = (frozenset() if submit.ignore_eos else self._eos).union(submit.stop_tokens)
         limit = min(prompt + submit.max_tokens, window)
-        request = Request(submit, sequence, limit, constraint, ends)
-        self.waiting[submit.id] = request
-        self._queue.append(request)
+        self.waiting.add(Request(submit, sequence, limit, constraint, ends))
 
     def remove(self, key: int) -> None:
-        if self.waiting.pop(key, None) and len(self._queue) > 2 * len(self.waiting):
-            self._queue = deque(r for r in self._queue if r.submit.id in self.waiting)
-        if request := self.running.pop(key, None):
-            self._pool.release(request.sequence)
-            if self._borrower:
-                self._borrower.close(key)
+        self.settle()
+        self.waiting.remove(key)
+        if request := self.running.get(key):
+            self._release(request, finished=False)
+
+    def _release(self, request: Request, *, finished: bool) -> None:
+        lane = request.sequence.lane
+        del self.running[request.submit.id]
+        self._prefilling.pop(request.submit.id, None)
+        self._group_sizes[request.group] -= 1
+        if not self._group_sizes[request.group]:
+            del self._group_sizes[request.group]
+        self._new_pages = [entry for entry in self._new_pages if entry[0] != lane]
+        if self._speculator:
+            self._speculator.remove(int(self.lanes.slot[lane]), finished=finished)
+        self.lanes.remove(lane)
+        self._pool.release(request.sequence)
+
+    def _preempt(self, request: Request) -> None:
+        self.remove(request.submit.id)
+        self.waiting.add(request, first=True)
+        self._stats.preemptions += 1
 
     @property
-    def has_prefill(self) -> bool:
-        return bool(self.waiting and len(self.running) < self._max_running) or any(
-            request.sequence.behind > 1 for request in self.running.values()
-        )
+    def prefill_tokens(self) -> int:
+        """About how many prompt tokens the next step would have."""
+        tokens = sum(request.sequence.behind for request in self._prefilling.values())
+        if self.waiting and (places := self._max_running - len(self.running)):
+            tokens += self.waiting.tokens * min(places, len(self.waiting)) // len(self.waiting)
+        return min(tokens, self._step_tokens)
 
-    def decodes(self, budget: int) -> list[Work]:
-        """A row for each request that has caught up, with the drafts that fit."""
-        ready: list[Request] = []
-        for request in list(self.running.values()):
-            sequence = request.sequence
-            if sequence.lane < 0 or sequence.behind != 1 or len(ready) == budget:
-                continue
-            if sequence.unseen and (
-                sequence.computed + 1 >= request.limit
-                or (request.constraint and request.constraint.follows_tokens)
-            ):
-                continue
-            if self._make_room(request):
-                ready.append(request)
-        budget -= len(ready)
-        work = []
-        for request, drafts in zip(ready, self._drafts(ready), strict=True):
-            sequence = request.sequence
-            if drafts and request.constraint:
-                drafts = request.constraint.allowed(drafts)
-            # Drafts are not worth an eviction or a preemption.
-            if drafts and not self._pool.reserve(sequence, sequence.computed + 1 + len(drafts)):
-                drafts = []
-            drafts = drafts[:budget]
-            budget -= len(drafts)
-            work.append(_advance(request, 1, drafts))
-        return work
+    # Building a step
 
-    def _drafts(self, ready: list[Request]) -> list[list[int]]:
-        if self._borrower and self._borrower.speculating:
-            keys = [request.submit.id for request in ready]
-            admitting = bool(self.waiting) and len(self.running) < self._max_running
-            return self._borrower.drafts(keys, prefill=admitting or len(ready) < len(self.running))
-        return [[]] * len(ready)
+    def decodes(self, lanes: Ints, drafts: TokenRows, budget: int) -> Decodes:
+        """A row for each of these lanes, with the drafts that fit in memory and in the budget."""
+        table = self.lanes
+        if len(lanes) > budget:
+            lanes, drafts = lanes[:budget], TokenRows.empty(budget)
+        starts, counts = table.position[lanes], drafts.counts.copy()
+        special = (starts + counts >= table.reserved[lanes]) | table.has_grammar[lanes]
+        if np.count_nonzero(special):
+            for row in np.flatnonzero(special).tolist():
+                own = drafts.tokens[row, : counts[row]].tolist()
+                counts[row] = self._drafts_that_fit(int(lanes[row]), own)
+            if not (kept := table.decoding[lanes]).all():  # some were preempted
+                lanes, starts, counts, drafts = (
+                    lanes[kept],
+                    starts[kept],
+                    counts[kept],
+                    drafts.take(kept),
+                )
+        if (size := len(lanes) + sum(counts.tolist())) > budget:
+            counts = np.diff(np.minimum(counts.cumsum(), budget - len(lanes)), prepend=0)
+            size = budget
+        if not len(lanes):
+            return NO_DECODES  # new pages wait for a step that is sure to be launched
+        new_pages, self._new_pages = self._new_pages, []
+        return Decodes(lanes, starts, TokenRows(counts, drafts.tokens), size, new_pages)
 
-    def _make_room(self, request: Request) -> bool:
-        while not self._pool.reserve(request.sequence, request.sequence.computed + 1):
-            if self._evict_session():
-                continue
-            key, newest = next(reversed(self.running.items()))
-            self.remove(key)
-            self.waiting[key] = newest
-            self._queue.appendleft(newest)
-            self._stats.preemptions += 1
-            if newest is request:
-                return False
+    def _drafts_that_fit(self, lane: int, drafts: list[int]) -> int:
+        if (request := self.lanes.requests.get(lane)) is None:
+            return 0
+        needed = int(self.lanes.position[lane]) + 1
+        while not self._reserve(request, needed):
+            if not self._evict_session():
+                self._preempt(newest := next(reversed(self.running.values())))
+                if newest is request:
+                    return 0
+        if drafts and request.constraint:
+            drafts = request.constraint.allowed(drafts)
+        # Drafts are not worth an eviction or a preemption.
+        return len(drafts) if self._reserve(request, needed + len(drafts)) else 0
+
+    def _reserve(self, request: Request, tokens: int) -> bool:
+        sequence = request.sequence
+        if not self._pool.reserve(sequence, tokens):
+            return False
+        for index in range(sequence.uploaded_pages, len(sequence.pages)):
+            self._new_pages.append((sequence.lane, index, sequence.pages[index]))
+        sequence.uploaded_pages = len(sequence.pages)
+        self.lanes.reserved[sequence.lane] = len(sequence.pages) * PAGE
         return True
 
-    def prefills(self, budget: int) -> list[Work]:
+    def prefills(self, budget: int) -> list[Chunk]:
         """Chunks of the prompts under way, then of newly admitted ones."""
-        work = []
-        behind = deque(r for r in self.running.values() if r.sequence.behind > 1)
-        while budget > 0 and (request := behind.popleft() if behind else self._admit()):
-            work.append(_advance(request, min(request.sequence.behind, budget), []))
-            budget -= work[-1].row.size
-        return work
+        chunks = []
+        while budget > 0 and (
+            request := next(iter(self._prefilling.values()), None) or self._admit()
+        ):
+            sequence = request.sequence
+            size = min(sequence.behind, budget)
+            if is_last := size == sequence.behind:
+                del self._prefilling[request.submit.id]
+                self.lanes.begin_decoding(request)
+            row = Row(sequence, sequence.computed, size, int(is_last))
+            chunks.append(Chunk(request, row, sequence.epoch))
+            sequence.computed += size
+            budget -= size
+        return chunks
 
     def _admit(self) -> Request | None:
-        while self._queue and self._queue[0].submit.id not in self.waiting:
-            self._queue.popleft()
-        if not self._queue or len(self.running) >= self._max_running:
+        if not self.waiting or len(self.running) >= self._max_running:
             return None
-        request = self._queue[0]
+        request = self.waiting.head()
         submit, sequence = request.submit, request.sequence
         if (scorer := request.constraint and request.constraint.scorer) and scorer.needs_prompt:
             sequence.salt = UNCACHED_SALT
@@ -152,90 +197,130 @@ class Scheduler:
             if not self._evict_session():
                 return None
         sequence.salt = NATIVE_SALT
-        self._queue.popleft()
-        self.running[submit.id] = self.waiting.pop(submit.id)
+        self.waiting.remove(submit.id)
+        self.running[submit.id] = self._prefilling[submit.id] = request
+        self._group_sizes[request.group] += 1
         if request.start is None:
             request.start = Start(time.monotonic(), sequence.computed)
             self._stats.prompt_tokens += len(sequence.tokens)
             self._stats.cached_tokens += sequence.computed
-        if self._borrower:
+        slot = 0
+        if self._speculator:
             # A request that is to have no drafts is one with no room for any.
             limit = request.limit if submit.speculate else 0
-            self._borrower.open(
-                submit.id, sequence.tokens, sequence.answer_start, limit, submit.sampling
+            slot = self._speculator.add(
+                sequence.tokens, sequence.answer_start, limit, submit.sampling
             )
+        self.lanes.add(request, slot)
         return request
 
-    def commit(self, work: list[Work], samples: Samples, at: int) -> list[Output]:
-        """Applies a step's samples, which for this work begin at `at`."""
-        outputs = []
-        for request, row, epoch in work:
-            sequence, first = row.sequence, at
-            at += row.sampled
-            if epoch != sequence.epoch:
-                continue  # aborted, finished or preempted while the step ran
-            if request.constraint and request.constraint.scorer:
-                request.constraint.scorer.commit_prompt(row)
-            if row.sampled:
-                last = first
-                while last < at - 1 and samples.agreed[last]:
-                    last += 1
-                sequence.unseen -= 1
-                sequence.computed += last - first  # the KV of rejected drafts is rolled back
-                outputs.append(self._extend(request, samples.tokens[first : last + 1], row))
-            self._pool.publish(sequence, len(sequence.tokens))
-            if row.sampled and outputs[-1].finish:
-                self.remove(request.submit.id)
-        return outputs
+    def work(self, decodes: Decodes, chunks: list[Chunk]) -> Work:
+        """Counts these rows as under way."""
+        columns = decodes.lanes, decodes.starts, decodes.drafts.counts
+        last_chunks = [(row.sequence.lane, row.start, 0) for _, row, _ in chunks if row.sampled]
+        if last_chunks:
+            columns = tuple(np.hstack([columns, np.array(last_chunks).T]))
+        return Work(chunks, self.lanes.launch(*columns))
 
-    def _extend(self, request: Request, tokens: list[int], row: Row) -> Output:
-        sequence, stats, accepted = request.sequence, self._stats, len(tokens) - 1
-        finish: Finish | None = None
-        if not request.ends.isdisjoint(tokens):
-            end = next(index for index, token in enumerate(tokens) if token in request.ends) + 1
-            tokens, accepted, finish = tokens[:end], min(accepted, end), "stop"
-        output = Output(request.submit.id, tokens, accepted, finish)
-        if sequence.answer_start < len(sequence.tokens):
-            stats.request_rounds += 1
-        else:
-            output.start = request.start
-        sequence.tokens += tokens
-        sequence.uploaded_tokens = len(sequence.tokens)
-        stats.generated_tokens += len(tokens)
-        if row.drafts:
-            # Drafts after an accepted end-of-text were never part of the answer.
-            output.drafted = accepted if accepted == len(tokens) else len(row.drafts)
-            stats.drafts += 1
-            stats.draft_tokens += output.drafted
-            stats.accepted_tokens += accepted
-        if constraint := request.constraint:
-            constraint.commit(tokens)
-            if error := constraint.error:
-                return Output(request.submit.id, [], finish="error", error=error)
-            if constraint.scorer:
-                output.scores = constraint.scorer.commit_answer(row, len(tokens))
-                if output.start:
-                    output.start.scores = constraint.scorer.prompt_scores
-        if finish is None and len(sequence.tokens) >= request.limit:
-            output.finish = "length"
-        return output
+    def hooks(self, decodes: Decodes, chunks: list[Chunk]) -> StepHooks | None:
+        """For the requests that ask for more than sampling. Their rows begin the step."""
+        placed = []
+        if np.count_nonzero(constrained := self.lanes.constrained[decodes.lanes]):
+            sizes = decodes.drafts.counts + 1
+            firsts = (sizes.cumsum() - sizes)[constrained].tolist()
+            lanes, starts = (
+                decodes.lanes[constrained].tolist(),
+                decodes.starts[constrained].tolist(),
+            )
+            drafts = decodes.drafts.take(constrained).lists()
+            for lane, start, own, first in zip(lanes, starts, drafts, firsts, strict=True):
+                request = self.lanes.requests[lane]
+                assert request.constraint
+                row = Row(request.sequence, start, 1 + len(own), 1 + len(own), own)
+                placed.append(Placed(request.constraint, row, first, first))
+        first_token = first_sample = decodes.size
+        for request, row, _ in chunks:
+            if request.constraint:
+                placed.append(Placed(request.constraint, row, first_token, first_sample))
+            first_token, first_sample = first_token + row.size, first_sample + row.sampled
+        return StepHooks(placed) if placed else None
 
+    # After a step
 
-def hooks_for(work: list[Work], first_token: int, first_sample: int) -> StepHooks | None:
-    """This work's tokens and samples begin at these places in the step."""
-    placed = []
-    for request, row, _ in work:
-        if request.constraint:
-            placed.append(Placed(request.constraint, row, first_token, first_sample))
-        first_token += row.size
-        first_sample += row.sampled
-    return StepHooks(placed) if placed else None
+    def commit(self, work: Work, samples: Samples) -> Verdict:
+        """Does what the next step depends on, and leaves the rest to `settle`."""
+        self.settle()
+        for request, row, epoch in work.chunks:
+            if epoch == row.sequence.epoch:  # else it was aborted or preempted while the step ran
+                if request.constraint and request.constraint.scorer:
+                    request.constraint.scorer.commit_prompt(row)
+                self._pool.publish(row.sequence, len(row.sequence.tokens))
+        self._unsettled = judged = self.lanes.judge(work.sampled, samples)
+        lanes, committed = judged.rows.lanes, judged.committed
+        requests, tokens = len(lanes), sum(committed.counts.tolist())
+        if np.count_nonzero(judged.urgent):
+            tokens -= self._extend(judged, judged.urgent)
+            going_on = self.lanes.decoding[lanes]
+            lanes, committed = lanes[going_on], committed.take(going_on)
+        return Verdict(self.lanes.slot[lanes], committed, requests, tokens)
 
+    def settle(self) -> None:
+        """Gives the last verdict's tokens to their requests. It can wait until after a launch."""
+        if judged := self._unsettled:
+            self._unsettled = None
+            self._extend(judged, ~judged.urgent)
 
-def _advance(request: Request, size: int, drafts: list[int]) -> Work:
-    sequence = request.sequence
-    start, caught_up = sequence.computed, size == sequence.behind
-    sequence.computed += size
-    sequence.unseen += caught_up
-    row = Row(sequence, start, size + len(drafts), caught_up + len(drafts), drafts)
-    return Work(request, row, sequence.epoch)
+    def _extend(self, judged: Judged, rows: Bools) -> int:
+        """Returns how many tokens were dropped, because they came after a request's end."""
+        dropped = 0
+        picked = rows.nonzero()[0]
+        committed = judged.committed.take(picked)
+        last_reports = judged.reports[picked, committed.counts - 1]
+        columns = judged.rows.lanes, judged.rows.starts, judged.rows.drafted
+        for tokens, report, lane, start, drafted in zip(
+            committed.lists(),
+            last_reports.tolist(),
+            *(column[picked].tolist() for column in columns),
+            strict=True,
+        ):
+            request = self.lanes.requests[lane]
+            if report == NOT_FINITE:
+                output = request.failure(NOT_FINITE_ERROR)
+            else:
+                output = request.extend(tokens, drafted, start, self._stats)
+                self._pool.publish(request.sequence, len(request.sequence.tokens))
+            self.outputs.append(output)
+            dropped += len(tokens) - len(output.tokens)
+            if output.finish:
+                self._release(request, finished=output.finish != "error")
+        return dropped
+
+    def prepare_next_step(self) -> None:
+        """Does, while the device is busy, what would otherwise delay the next launch."""
+        self.settle()
+        self._make_a_place()
+        table = self.lanes
+        lookahead = LOOKAHEAD if self._speculator and self._speculator.drafting else 1
+        # When pages are scarce, a request takes one only as it needs it.
+        if self._pool.free > (pages_for(lookahead) + 1) * len(self.running):
+            wanted = np.minimum(table.position + lookahead, table.limit)
+            short = np.flatnonzero(table.decoding & (wanted > table.reserved))
+            for lane, tokens in zip(short.tolist(), wanted[short].tolist(), strict=True):
+                self._reserve(table.requests[lane], tokens)
+
+    def _make_a_place(self) -> None:
+        """A call that holds most of a full server gives up a choice to one that holds nothing."""
+        if not (self.waiting and self.running):
+            return
+        head = self.waiting.head()
+        pages = pages_for(len(head.sequence.tokens)) + len(self.running)
+        if len(self.running) < self._max_running and pages <= self._pool.free:
+            return
+        if head.group in self._group_sizes:
+            self.waiting.send_back(head)
+            return
+        [(group, size)] = self._group_sizes.most_common(1)
+        if size > max(len(self.running) / 2, 1):
+            newest = next(each for each in reversed(self.running.values()) if each.group == group)
+            self._preempt(newest)
+            self.waiting.send_back(newest)

@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_device, get_model, get_parallel, get_
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.ngram_worker import NGRAMWorker
 
-from spectre.integrations.adapter import Speculation
+from spectre.integrations.adapter import Adapter
 from spectre.integrations.sglang.algorithm import settings_of
 
 # Fills the width after a request's drafts. It is verified like one, so any token would do.
@@ -28,33 +28,33 @@ class Worker(NGRAMWorker):
         self.draft_token_num = self.speculative_num_draft_tokens = self._width
         self._chain = np.tri(self._width, dtype=bool).ravel()
         self._window, self._ranks = config.context_len, get_parallel().tp_group
-        self._speculation: Speculation[Req] | None = None
+        self._adapter: Adapter[Req] | None = None
         if self._ranks.rank_in_group == 0:
             settings = settings_of(get_model().model_path, self._width)
-            self._speculation = Speculation(
-                settings, target_worker.tokenizer, config.vocab_size, _ended, self._width
+            self._adapter = Adapter(
+                settings, target_worker.tokenizer, config.vocab_size, _ending, self._width
             )
 
     def forward_batch_generation(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self._prev_decode_rids: set[str] = set()  # the stock worker would tell the corpus of them
-        speculation, decoding = self._speculation, batch.forward_mode.is_decode()
-        if speculation is None or not (decoding or batch.forward_mode.is_extend()):
+        adapter, decoding = self._adapter, batch.forward_mode.is_decode()
+        if adapter is None or not (decoding or batch.forward_mode.is_extend()):
             return super().forward_batch_generation(batch, *args, **kwargs)
         # SGLang reports neither a retraction nor an end at prefill.
-        speculation.close_where(_ended)
+        adapter.remove_ended()
         for request in batch.reqs:
-            if request not in speculation.requests and request.input_embeds is None:
+            if request not in adapter.requests and request.input_embeds is None:
                 prompt = request.origin_input_ids_unpadded
                 limit = min(len(prompt) + request.sampling_params.max_new_tokens, self._window)
-                speculation.open(request, [*prompt, *request.output_ids], len(prompt), limit)
+                adapter.add(request, [*prompt, *request.output_ids], len(prompt), limit)
         chunked = None if decoding else batch.chunked_req
         if not decoding:
             sampled: dict[Req, list[int]] = {each: [] for each in batch.reqs if each is not chunked}
-            speculation.launched(sampled, batch.extend_num_tokens)
+            adapter.launched(sampled, batch.extend_num_tokens, batch.extend_num_tokens)
         result = super().forward_batch_generation(batch, *args, **kwargs)
         rows = result.next_draft_input.accept_tokens.view(-1, self._width).tolist()
         verdicts = zip(batch.reqs, rows, result.accept_lens.tolist(), strict=True)
-        speculation.commit(
+        adapter.commit(
             {each: _kept(each, row[:count]) for each, row, count in verdicts if each is not chunked}
         )
         return result
@@ -62,11 +62,11 @@ class Worker(NGRAMWorker):
     def _prepare_draft_tokens(self, batch: Any) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """For each request, its last token and its drafts, and the mask of a chain."""
         drafts = None
-        if self._speculation is not None:
-            offered = self._speculation.drafts(batch.reqs)
+        if self._adapter is not None:
+            offered = self._adapter.propose(batch.reqs)
             drafts = [offered.get(request, []) for request in batch.reqs]
             tokens = len(drafts) * self._width
-            self._speculation.launched(dict(zip(batch.reqs, drafts, strict=True)), tokens)
+            self._adapter.launched(dict(zip(batch.reqs, drafts, strict=True)), tokens, 0)
         padding = [PADDING] * (self._width - 1)
         rows = [
             [request.output_ids[-1], *own, *padding[len(own) :]]
@@ -80,8 +80,10 @@ class Worker(NGRAMWorker):
     clear_cache_pool = insert_prompt_tails = _update_ngram_corpus = _skip
 
 
-def _ended(request: Req) -> bool:
-    return bool(request.finished() or request.is_retracted)
+def _ending(request: Req) -> bool | None:
+    if request.finished():
+        return bool(request.finished_reason.to_json()["type"] != "abort")
+    return False if request.is_retracted else None
 
 
 def _kept(request: Req, tokens: list[int]) -> list[int]:

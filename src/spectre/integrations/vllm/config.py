@@ -25,7 +25,7 @@ def settings_of(spec: Any) -> Settings:
 
 
 class Config(SpeculatorConfig):
-    speculator_class = f"{__package__}.worker.Speculator"
+    speculator_class = f"{__package__}.worker.NoProposals"
     supported_options = frozenset({"speculator_options"})
 
     @classmethod

@@ -18,7 +18,9 @@ else:
     raise SetupError(f"Spectre's plugin has no worker for {current_platform.device_name}")
 
 
-class Speculator(BaseSpeculator):
+class NoProposals(BaseSpeculator):
+    """vLLM requires a speculator in each worker, but the drafts come from the scheduler."""
+
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         shape = vllm_config.scheduler_config.max_num_seqs, vllm_config.num_speculative_tokens
         self._nothing = torch.full(shape, NO_DRAFT, device=device)

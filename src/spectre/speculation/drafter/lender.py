@@ -11,15 +11,19 @@ from dataclasses import dataclass, field
 import msgspec
 
 from spectre.protocol import messages as wire
+from spectre.protocol.packing import NO_BRANCHES, Branches, Finished, pack, spell_out
 
 log = logging.getLogger(__name__)
 
+# Seconds of silence after which a session, or a whole peer, is freed.
 EXPIRY = 30.0
 MAX_PEERS = 256
 # Unused time can be saved up for this long, so that a cap is met on average and not every step.
-BURST = 0.25
+SAVED_UP_SECONDS = 0.25
 # Positions that a session may use past its committed tokens, counted against the KV share.
 SESSION_MARGIN = 48
+# This many of the largest possible replies still fit in one message.
+REPLIES_IN_A_MESSAGE = 1024
 
 
 class Terms(msgspec.Struct, frozen=True):
@@ -41,7 +45,8 @@ class Peer:
     served_at: float = -math.inf
     verdict_at: float = -math.inf
     asked_at: float = 0.0  # when the ask behind the last reply arrived
-    replies: list[wire.Reply] = field(default_factory=list)
+    reads_packed: bool = False
+    replies: list[Finished] = field(default_factory=list)
     ended: list[wire.Ended] = field(default_factory=list)
 
 
@@ -64,7 +69,7 @@ class Lender:
         self._max_sessions = max_sessions
         self._kv_tokens = kv_tokens
         self._outbox: list[tuple[bytes, wire.ToTarget]] = []
-        self._complaints: dict[bytes, None] = {}
+        self._warned: dict[bytes, None] = {}
         self._ticked_at = self._swept_at = -math.inf
         self._tokens = 0
         self.terms = terms
@@ -104,7 +109,7 @@ class Lender:
         try:
             message = wire.decode_for_drafter(frame)
         except wire.MalformedError as error:
-            self._complain(address, f"Ignoring a malformed message from a target: {error}")
+            self._warn_once(address, f"Ignoring a malformed message from a target: {error}")
             return
         peer = self.peers.get(address)
         if peer and peer.trust != trust:
@@ -112,7 +117,7 @@ class Lender:
         if isinstance(message, wire.Hello):
             self._greet(address, trust, message, now)
         elif peer:
-            self._take_round(peer, message, now)
+            self._take_asks(peer, message, now)
         elif message.asks:
             ended = [wire.Ended(ask.session, wire.UNKNOWN) for ask in message.asks]
             self._outbox.append((address, wire.Drafts(ended=ended)))
@@ -122,24 +127,24 @@ class Lender:
         if address not in self.peers and len(self.peers) >= MAX_PEERS:
             reason = reason or f"the drafter already has its limit of {MAX_PEERS} targets"
         if reason:
-            self._complain(address, f"Refused a target: {reason}")
+            self._warn_once(address, f"Refused a target: {reason}")
             self._outbox.append((address, wire.Refuse(reason)))
             return
         if address not in self.peers:
             log.info("Lending to target %a", hello.model)
             self.peers[address] = Peer(address, trust, now)
         self.peers[address].heard_at = now
+        self.peers[address].reads_packed = wire.PACKED in hello.features
         self._outbox.append((address, self._status()))
 
-    def _complain(self, address: bytes, text: str) -> None:
-        """Logs once for each peer."""
-        if address not in self._complaints:
+    def _warn_once(self, address: bytes, text: str) -> None:
+        if address not in self._warned:
             log.warning("%s", text)
-            self._complaints[address] = None
-            if len(self._complaints) > MAX_PEERS:
-                del self._complaints[next(iter(self._complaints))]
+            self._warned[address] = None
+            if len(self._warned) > MAX_PEERS:
+                del self._warned[next(iter(self._warned))]
 
-    def _take_round(self, peer: Peer, message: wire.Asks, now: float) -> None:
+    def _take_asks(self, peer: Peer, message: wire.Asks, now: float) -> None:
         peer.heard_at = now
         peer.verdict_at = now + message.verdict_in if message.verdict_in else -math.inf
         for closed in message.closed:
@@ -149,7 +154,7 @@ class Lender:
             session = peer.sessions.get(ask.session)
             if session and message.round <= session.round:
                 continue  # a repeat, or overtaken by a later one
-            if cause := self._objection(peer, session, ask):
+            if cause := self._reason_to_end(peer, session, ask):
                 if session:
                     self._release(session)
                 peer.ended.append(wire.Ended(ask.session, cause))
@@ -163,10 +168,12 @@ class Lender:
             self._account(peer, len(ask.tokens))
             session.round, session.heard_at, session.job = message.round, now, ask
             if ask.depth and not self.has_time(peer):
-                self.answer(session, [])  # at once, so that the target loses no time waiting
+                self.answer(
+                    session, NO_BRANCHES
+                )  # at once, so that the target loses no time waiting
             self.asked[session] = None
 
-    def _objection(self, peer: Peer, session: Session | None, ask: wire.Ask) -> str | None:
+    def _reason_to_end(self, peer: Peer, session: Session | None, ask: wire.Ask) -> str | None:
         if not self.terms.enabled:
             return wire.PAUSED
         held = len(session.tokens) if session else 0
@@ -214,9 +221,11 @@ class Lender:
         self.end(_newest(max(self.peers.values(), key=lambda peer: peer.tokens)), cause)
         return True
 
-    def answer(self, session: Session, branches: list[wire.Branch]) -> None:
+    def answer(self, session: Session, branches: Branches) -> None:
+        pending = session.job.pending if session.job else []
         session.job, session.peer.asked_at = None, session.heard_at
-        session.peer.replies.append(wire.Reply(session.id, session.round, branches))
+        finished = Finished(session.id, session.round, len(session.tokens), pending, branches)
+        session.peer.replies.append(finished)
 
     def targets_busy(self, now: float) -> bool:
         """Whether one is verifying. A verdict can come later than was announced."""
@@ -230,7 +239,8 @@ class Lender:
         return sorted(sessions, key=lambda session: session.peer.served_at)
 
     def served(self, sessions: Iterable[Session], now: float) -> None:
-        # The first in a full step goes to the back, behind one that got only what was left.
+        # When a step was full, its last target got only the room that was left. The tiny
+        # differences in time put that target first in the next step.
         for rank, peer in enumerate(dict.fromkeys(session.peer for session in sessions)):
             peer.served_at = now - rank * 1e-9
 
@@ -245,7 +255,7 @@ class Lender:
             active = sum(bool(peer.sessions) for peer in self.peers.values())
             rate = self.terms.time_share / max(active, 1)
             for peer in self.peers.values():
-                peer.credit = min(peer.credit + elapsed * rate, BURST * rate)
+                peer.credit = min(peer.credit + elapsed * rate, SAVED_UP_SECONDS * rate)
         if now - self._swept_at >= 1:
             self._swept_at = now
             self._expire(now - EXPIRY)
@@ -263,12 +273,16 @@ class Lender:
 
     def take_messages(self, now: float) -> list[tuple[bytes, wire.ToTarget]]:
         messages, self._outbox = self._outbox, []
-        most = 1024  # keeps a message of full replies under the size limit
+        most = REPLIES_IN_A_MESSAGE
         for peer in self.peers.values():
             for at in range(0, max(len(peer.replies), len(peer.ended)), most):
                 replies, ended = peer.replies[at : at + most], peer.ended[at : at + most]
                 seconds = min(max(now - peer.asked_at, 0.0), EXPIRY)
-                messages.append((peer.address, wire.Drafts(replies, ended, seconds)))
+                if peer.reads_packed:
+                    message = wire.Drafts([], ended, seconds, pack(replies))
+                else:
+                    message = wire.Drafts(list(map(spell_out, replies)), ended, seconds)
+                messages.append((peer.address, message))
             peer.replies, peer.ended = [], []
         return messages
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from enum import Enum
 
-from spectre.speculation.policy.estimates import Estimate
+from spectre.speculation.policy.average import Average
 
 # After a hold, this many times its length passes before the next: at most a quarter of the time.
 HOLD_SPACING = 3
@@ -20,7 +20,7 @@ class Turns:
     def __init__(self, fairness_interval: int) -> None:
         self._interval = fairness_interval
         self._passed_over = 0
-        self._step = {False: Estimate(), True: Estimate()}  # by whether it has a prefill
+        self._step = {False: Average(), True: Average()}  # by whether it has a prefill
         self._hold_began: float | None = None
         self._next_hold = -math.inf
         self.hold_until = -math.inf

@@ -1,45 +1,136 @@
-"""Keeping the two sides' views of a request in step."""
+"""Which source holds each request: opening sessions, moving them, and closing them."""
 
-from collections.abc import Sequence
-from itertools import takewhile
+import itertools
 
-from spectre.protocol.messages import Branch
+import numpy as np
 
-NO_DRAFTS = Branch(0, [], [])
+from spectre.protocol import messages as wire
+from spectre.speculation.arrays import Ints
+from spectre.speculation.policy.average import Average
+from spectre.speculation.policy.plan import SourceShare
+from spectre.speculation.sources.source import Source
+from spectre.speculation.target.compression import choose_cut
+from spectre.speculation.target.slots import SlotTable
+from spectre.speculation.target.states import Event, State
+
+# The low bits of a session's id are its slot, so a reply finds its rows with no look-up.
+SLOT_BITS = 20
+# A window that holds fewer tokens than this, beside the drafts, is not worth a session.
+LEAST_WINDOW = 8
+# These two only spread sessions over sources: about this many double the time of a draft step,
+# and a source that has not been timed is taken to answer in this many seconds.
+SESSIONS_TO_DOUBLE = 32
+LEAST_LATENCY = 0.001
 
 
-def first_difference(held: Sequence[int], wanted: Sequence[int], start: int = 0) -> int:
-    """Where a drafter cuts its session back. The two are known to agree before `start`."""
-    end = min(len(held), len(wanted))
-    while start < end and held[start] == wanted[start]:
-        start += 1
-    return start
+class Sessions:
+    def __init__(self, table: SlotTable, context_keep: float | None) -> None:
+        self._table, self._context_keep = table, context_keep
+        self._serials = itertools.count(1)
+        self.sources: dict[int, Source] = {}  # by the number that the table knows them by
+        self.held: dict[int, int] = {}  # how many sessions each of those has
+        self.count = 0
 
+    def add_source(self, source: Source) -> int:
+        number = next(free for free in itertools.count() if free not in self.sources)
+        self.sources[number], self.held[number] = source, 0
+        return number
 
-def matching_branch(
-    branches: Sequence[Branch],
-    start: int,
-    committed: list[int],
-    most: int,
-    vocab_size: int,
-    *,
-    late: bool = False,
-) -> Branch:
-    """The branch that foresaw `committed`, cut to `most` drafts and at any id the target lacks.
+    def remove_source(self, number: int) -> None:
+        self.vacate(number)
+        del self.sources[number], self.held[number]
 
-    Of a `late` one, some drafts may have been committed already.
-    """
-    for branch in branches:
-        if branch.assumed == committed:
-            used = 0
-        elif late and (branch.assumed + branch.drafts)[: len(committed)] == committed:
-            used = len(committed) - len(branch.assumed)
-        else:
-            continue
-        if branch.start == start and 0 <= used < len(drafts := branch.drafts):
-            if not used and len(drafts) <= most and max(drafts) < vocab_size:
-                return branch
-            drafts = drafts[used : used + max(most, 0)]
-            drafts = list(takewhile(lambda token: token < vocab_size, drafts))
-            return Branch(start, committed, drafts, branch.confidences[used:])
-    return NO_DRAFTS
+    def slots(self) -> Ints:
+        """Those that have a session, the oldest session first."""
+        slots = np.flatnonzero(self._table.state != State.NO_SESSION)
+        return slots[self._table.session[slots].argsort()]
+
+    def find(self, number: int, sessions: Ints) -> tuple[Ints, Ints]:
+        """Which of these ids are open sessions of that source, and their slots."""
+        table = self._table
+        if not len(table.session):
+            return sessions[:0], sessions[:0]
+        slots = np.minimum(sessions & (1 << SLOT_BITS) - 1, len(table.session) - 1)
+        known = (table.session[slots] == sessions) & (table.source[slots] == number)
+        rows = np.flatnonzero(known & (sessions > 0))
+        return rows, slots[rows]
+
+    def close(self, slots: Ints) -> None:
+        table = self._table
+        table.move(slots, Event.CLOSE)
+        pairs = zip(table.source[slots].tolist(), table.session[slots].tolist(), strict=True)
+        for number, session in pairs:
+            self.sources[number].close(session)
+            self.held[number] -= 1
+        self.count -= len(slots)
+        table.session[slots] = 0
+        table.forget_job(slots)
+
+    def vacate(self, number: int) -> None:
+        slots = self.slots()
+        self.close(slots[self._table.source[slots] == number])
+
+    def offers_room(self, depth: int, now: float) -> dict[int, int]:
+        """The sources that take a session now, with the most committed tokens that each holds."""
+        spare = 2 * depth + 2  # drafting needs these positions past the committed tokens
+        windows = {
+            n: source.window(now, self.held[n]) - spare for n, source in self.sources.items()
+        }
+        return {number: window for number, window in windows.items() if window >= LEAST_WINDOW}
+
+    def open(
+        self, slots: Ints, depth: int, verification: Average, now: float
+    ) -> tuple[Ints, list[wire.Ask]]:
+        """Gives each the source that should serve it best. Returns those opened, and their asks."""
+        table, asks = self._table, []
+        for slot in slots.tolist():
+            if not (windows := self.offers_room(depth, now)):
+                break
+            length, prompt = int(table.length[slot]), int(table.prompt[slot])
+            _, _, number = min(
+                (window < length, self._seconds_per_token(each, depth, verification.mean), each)
+                for each, window in windows.items()
+            )
+            slow = self.sources[number].patience.repair_wait.mean > verification.mean > 0
+            head, dropped = choose_cut(
+                prompt, length, windows[number], self._context_keep, slow=slow
+            )
+            session = next(self._serials) << SLOT_BITS | slot
+            table.session[slot], table.source[slot] = session, number
+            table.dropped[slot], table.longest[slot] = dropped, windows[number] + dropped
+            self.held[number] += 1
+            self.count += 1
+            tokens = table.tokens[slot, :head].tolist()
+            tokens += table.tokens[slot, head + dropped : length].tolist()
+            opening = wire.Open(prompt - dropped, table.sampling[slot])
+            asks.append(wire.Ask(session, 0, tokens, open=opening))
+        return slots[: len(asks)], asks
+
+    def _seconds_per_token(self, number: int, depth: int, verification: float) -> float:
+        """What one more session could expect. A source that is untried is assumed to be good."""
+        source = self.sources[number]
+        latency = source.patience.repair_wait.mean or source.patience.ahead_wait.mean
+        crowding = 1 + self.held[number] / SESSIONS_TO_DOUBLE + source.load
+        length = source.estimates.accepted_length.mean or depth + 1
+        return (verification + (latency + LEAST_LATENCY) * crowding) / length
+
+    def shares(self, depth: int, verification: float) -> list[SourceShare]:
+        """How the sessions are spread. With none, the best source that has been timed has all."""
+        held = {number: count for number, count in self.held.items() if count}
+        if not held and self.sources:
+            _, _, _, best = min(
+                (
+                    not source.estimates.repair_time.samples,
+                    not source.usable,
+                    self._seconds_per_token(number, depth, verification),
+                    number,
+                )
+                for number, source in self.sources.items()
+            )
+            held = {best: 1}
+        total = sum(held.values())
+        return [
+            SourceShare(source.estimates, held[number] / total, source.patience.repair_wait.mean)
+            for number, source in self.sources.items()
+            if number in held
+        ]

@@ -1,0 +1,106 @@
+"""The experiments that `benchmarks.gpu.decode` can run. Each is compared with plain decoding."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from benchmarks.rigs.planted import degraded, with_agreement
+from benchmarks.rigs.steady import Workload
+from benchmarks.rigs.traces import MAIN, OTHERS, load_trace
+from spectre.planner.trace import Trace
+from spectre.speculation.policy import POLICIES
+from spectre.speculation.policy.auto import auto
+
+# By the share of the prompt that the drafter sees, as `benchmarks.cpu.compression` measured it.
+AGREEMENT_BY_KEEP = {1.0: 0.735, 0.5: 0.695, 0.1: 0.518}
+
+
+@dataclass(frozen=True)
+class Case:
+    policy: str = "auto"
+    depth: int | None = None
+    drafter: str = "paced"  # or "private", on the target's GPU; or "dead"
+    round_trip_ms: float = 0
+    trace: str = MAIN
+    agreement: float | None = None  # every position agrees by this chance, in place of the trace
+    keep: float | None = None  # --draft-context-keep
+    outcomes: tuple[int, ...] | None = None  # the only widths that `auto` may draft ahead
+
+    def __str__(self) -> str:
+        changed = (
+            f"{k}={v}" for k, v in vars(self).items() if v != getattr(Case, k) and k != "policy"
+        )
+        return " ".join([self.policy, *changed])
+
+    @property
+    def drafts(self) -> bool:
+        return self.policy != "off" and self.drafter != "dead"
+
+    def agreement_trace(self) -> Trace:
+        # The planted target follows a ring of one length, so another trace is repeated to fill it.
+        trace = load_trace(self.trace, len(load_trace(MAIN)))
+        if self.keep:
+            return degraded(trace, AGREEMENT_BY_KEEP[self.keep])
+        return trace if self.agreement is None else with_agreement(trace, self.agreement)
+
+    def tokens(self, work: Workload) -> int:
+        """How many to measure. Fewer will do where the place in the trace does not matter."""
+        if work.long:  # each run is to have as many prefills
+            return work.tokens
+        if not self.drafts:
+            return max(work.tokens // (4 if work.batch < 256 else 2), 100)
+        if self.agreement == 0:
+            return 288 if work.batch == 1 else work.tokens * 3 // 4
+        return work.tokens
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        keep = str(self.keep or "auto")
+        return {
+            "policy": self.policy,
+            "num_speculative_tokens": self.depth,
+            "draft_context_keep": keep,
+        }
+
+    @property
+    def policies(self) -> dict[str, Any]:
+        if self.outcomes is None:
+            return POLICIES
+        return POLICIES | {"auto": partial(auto, outcomes=self.outcomes)}
+
+
+PLAIN, AUTO = Case("off"), Case()
+# By batch, the fastest fixed policy and depth on each trace, as `benchmarks.cpu.policies` found.
+BEST_FIXED = {
+    MAIN: {1: ("hybrid", 10), 32: ("parallel", 6), 64: ("parallel", 3), 128: ("parallel", 3)},
+    OTHERS[0]: {1: ("hybrid", 10), 32: ("parallel", 6)},
+    OTHERS[1]: {1: ("hybrid", 10), 32: ("parallel", 6)},
+}
+
+EXPERIMENTS: dict[str, list[tuple[Workload, list[Case]]]] = {
+    "headline": [(Workload(batch), [AUTO]) for batch in (1, 32, 64, 128)],
+    "policies": [
+        (Workload(batch), [AUTO, Case(*best)]) for batch, best in BEST_FIXED[MAIN].items()
+    ],
+    "traces": [
+        (
+            Workload(batch),
+            [
+                case
+                for trace in OTHERS
+                for case in (Case(trace=trace), Case(*BEST_FIXED[trace][batch], trace=trace))
+            ],
+        )
+        for batch in (1, 32)
+    ],
+    "links": [(Workload(batch), [Case(round_trip_ms=ms) for ms in (20, 50)]) for batch in (1, 32)],
+    "useless": [(Workload(batch), [Case(agreement=0), Case(drafter="dead")]) for batch in (1, 32)],
+    "private": [(Workload(batch), [Case(drafter="private")]) for batch in (1, 32, 64)],
+    "loads": [(Workload(256), [AUTO]), (Workload(16, 8000), [AUTO])],
+    "parts": [
+        (Workload(batch), [Case(outcomes=()), Case(outcomes=(1,)), AUTO]) for batch in (1, 32)
+    ],
+    "compression": [
+        (Workload(16, 8000), [Case("hybrid", keep=keep) for keep in AGREEMENT_BY_KEEP])
+    ],
+}

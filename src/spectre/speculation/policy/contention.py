@@ -1,0 +1,68 @@
+"""What the target's step loses when a drafter works beside it, on the same cores or GPU."""
+
+from enum import Enum, auto
+
+from spectre.speculation.arrays import StepTime
+from spectre.speculation.policy.average import Average
+from spectre.speculation.policy.cost import LearnedCost
+
+# Only a step with no drafting beside it shows what that drafting costs. Such a step forfeits its
+# drafts ahead, so the gap between two of them grows from the first number to the last.
+FIRST_GAP, GAP_GROWTH, LAST_GAP = 8, 4, 512
+# The curve needs this many steps to settle after drafting ahead starts or stops.
+SETTLED_STEPS = 4
+# A step's own jitter can pass for this much contention, on a device that may not be shared at all.
+NOISE = 0.12
+# Contention that keeps the target from drafting ahead is no longer measured. It fades over this
+# many steps, so that drafting ahead gets another try.
+MEMORY_STEPS = 1000
+
+
+class Sharing(Enum):
+    """What the target is told about its drafters' device."""
+
+    UNKNOWN = auto()
+    OVERLAPS = auto()  # a private drafter on the same GPU
+    TAKES_TURNS = auto()  # a private drafter on the same thread of a CPU
+
+
+class Contention:
+    def __init__(self, sharing: Sharing) -> None:
+        self.sharing = sharing
+        self._measured = Average()
+        self._drafting = 0.0  # seconds of drafting beside the last step
+        self._steps_alike = 0
+        self._gap = self._rounds_left = FIRST_GAP
+
+    @property
+    def share(self) -> float:
+        """Seconds that a step loses for each second of drafting beside it."""
+        least = NOISE if self.sharing is Sharing.UNKNOWN else 0
+        return self._measured.mean if self._measured.mean > least else 0.0
+
+    @property
+    def shares_device(self) -> bool:
+        return self.sharing is not Sharing.UNKNOWN or self.share > 0
+
+    def takes_this_step_alone(self) -> bool:
+        """Asked once before each step that is to have drafts made ahead."""
+        self._rounds_left -= 1
+        if self._rounds_left >= 0:
+            return False
+        self._gap = self._rounds_left = min(GAP_GROWTH * self._gap, LAST_GAP)
+        return True
+
+    def learn(self, step: StepTime, drafting: float, cost: LearnedCost) -> None:
+        """A surprise is put down to drafting when that starts or stops, and else to the curve."""
+        alone = step.seconds - self.share * drafting
+        switched = bool(drafting) != bool(self._drafting)
+        settled = self._steps_alike >= SETTLED_STEPS and cost.knows(step.tokens)
+        if switched and settled and not step.prefill:
+            surprise = (alone - cost(step.tokens)) / (drafting - self._drafting)
+            self._measured.add(min(max(self.share + surprise, -NOISE), 1))
+        else:
+            cost.add(step.tokens, alone, prefill=step.prefill > 0)
+        self._steps_alike = 0 if switched else self._steps_alike + 1
+        self._drafting = drafting
+        if not drafting:
+            self._measured.mean *= 1 - 1 / MEMORY_STEPS

@@ -1,0 +1,133 @@
+"""How long the target takes for a step, by the step's number of tokens."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from spectre.speculation.arrays import Floats
+
+# The sizes that are timed on an engine which gives no start-up measurement.
+UNMEASURED_SIZES = sorted({factor << power for factor in (1, 3) for power in range(13)})
+# A GPU's clock varies while it is timed at start-up. So a size that no real step has had is taken
+# to cost this share less than it measured, which gets it a try if it is nearly the best.
+UNTRIED_DISCOUNT = 0.05
+# When a size in use takes longer than expected, the cause is usually common to all sizes, such
+# as longer contexts. All sizes move by the first share of the error, and that size by the second.
+COMMON_GAIN, OWN_GAIN = 0.15, 0.05
+# A step counts as at most this much slower than expected, because one stall is no lasting change.
+MOST_SLOWDOWN = 0.5
+# A size that no step has had for this many steps is then forgotten over about as many again.
+FRESH_STEPS = 48
+
+
+class CostCurve:
+    """The times that were measured at start-up."""
+
+    def __init__(
+        self, measured: Mapping[int, float] | None = None, padded_to: int = 0, width: int = 0
+    ) -> None:
+        """A step of up to `padded_to` tokens is padded to the next measured size.
+
+        With a `width`, every request takes that many tokens, however few drafts it has.
+        """
+        self.measured, self.width = dict(measured or {}), width
+        self._sizes = np.array(sorted(self.measured) or UNMEASURED_SIZES)
+        self.padded_to = min(padded_to, int(self._sizes[-1]))
+        seconds = np.array([self.measured.get(size, 1e-6) for size in self._sizes.tolist()])
+        # A size that was measured badly must not look dearer than a larger one.
+        self._seconds: Floats = np.minimum.accumulate(seconds[::-1])[::-1].copy()
+        self._padded = self._sizes.searchsorted(np.arange(self.padded_to + 1))
+
+    def size(self, batch: int, drafts: ArrayLike) -> Floats:
+        """The tokens of a step in which `batch` requests verify so many drafts in all."""
+        drafts = np.asarray(drafts)
+        return np.asarray(
+            np.full_like(drafts, batch * self.width) if self.width else batch + drafts
+        )
+
+    def smooth(self, tokens: ArrayLike) -> Floats:
+        """For a size that is only an average. Past the last measured one, time is in proportion."""
+        beyond = np.maximum(np.divide(tokens, self._sizes[-1]), 1)
+        return np.asarray(np.interp(np.asarray(tokens), self._sizes, self._seconds) * beyond)
+
+    def exact(self, tokens: ArrayLike) -> Floats:
+        tokens = np.asarray(tokens)
+        padded = self._seconds[self._padded[np.minimum(tokens, self.padded_to)]]
+        return np.where(tokens <= self.padded_to, padded, self.smooth(tokens))
+
+    def __call__(self, tokens: int) -> float:
+        if tokens <= self.padded_to:
+            return float(self._seconds[self._padded[tokens]])
+        return float(self.smooth(tokens))
+
+    def by_drafts(self, batch: int, most: int, prefill: int) -> Floats:
+        """With no drafts, with one, and so on up to `most`."""
+        least = batch + prefill
+        if self.width or least + most > self.padded_to:
+            return self.exact(self.size(batch, np.arange(most + 1)) + prefill)
+        return self._seconds[self._padded[least : least + most + 1]]
+
+    @property
+    def per_token(self) -> float:
+        """Seconds for one more token, in a step so large that arithmetic bounds it."""
+        return float((self._seconds[-1] - self._seconds[0]) / self._sizes[-1])
+
+
+class LearnedCost(CostCurve):
+    """A curve that every step corrects.
+
+    A size that looks dear is avoided, so no step would ever correct it. Each size that is out of
+    use therefore drifts back to the least that it could plausibly cost.
+    """
+
+    def __init__(self, start: CostCurve) -> None:
+        super().__init__(start.measured, start.padded_to, start.width)
+        self._shape = self._seconds.copy()
+        discounted = self._shape * (1 - UNTRIED_DISCOUNT * (self._sizes <= self.padded_to))
+        self._untried_shape = np.maximum(discounted, self._shape[0])
+        self._samples = np.zeros(len(self._sizes))
+        self._unused_steps = np.full(len(self._sizes), np.inf)
+
+    def _index(self, tokens: int) -> int:
+        if tokens <= self.padded_to:
+            return int(self._padded[tokens])
+        return int(np.abs(self._sizes - tokens).argmin())
+
+    def knows(self, tokens: int) -> bool:
+        """Whether a recent step had about this size."""
+        return bool(self._unused_steps[self._index(tokens)] < FRESH_STEPS)
+
+    def add(self, tokens: int, seconds: float, *, prefill: bool = False) -> None:
+        # Prompts need no logits, so their steps are a poor guide wherever there is a better one.
+        if tokens > self._sizes[-1] or (prefill and self.measured):
+            return
+        at, expected = self._index(tokens), self(tokens)
+        error = seconds - expected
+        if self.measured or self.knows(tokens):
+            error = min(error, MOST_SLOWDOWN * expected)
+        self._samples[at] = min(self._samples[at] + 1, 1 / OWN_GAIN)
+        # The start-up measurement counts as one sample.
+        own_gain = 1 / (self._samples[at] + bool(self.measured))
+        if not prefill:
+            self._seconds += COMMON_GAIN * (1 - own_gain) * error
+        self._seconds[at] += own_gain * error
+        self._unused_steps += 1
+        self._unused_steps[at] = 0
+        self._forget(at)
+        # More tokens never take less time, and the size that was just timed is the surest.
+        self._seconds[:at] = np.minimum(self._seconds[:at], self._seconds[at])
+        self._seconds = np.maximum.accumulate(np.maximum(self._seconds, 1e-6))
+
+    def _forget(self, in_use: int) -> None:
+        untried, stale = np.isinf(self._unused_steps), self._unused_steps > FRESH_STEPS
+        if self.measured:
+            common = np.median((self._seconds - self._shape)[~stale])
+            self._seconds[untried] = self._untried_shape[untried] + common
+            least = self._shape + common
+        else:
+            # Nothing is known of the shape, so a larger size may cost no more than a smaller one.
+            self._seconds[untried] = self._seconds[~untried].min()
+            least = self._seconds[in_use]
+        self._seconds -= stale / FRESH_STEPS * np.maximum(self._seconds - least, 0)
+        self._samples *= 1 - stale / FRESH_STEPS

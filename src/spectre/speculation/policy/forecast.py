@@ -1,0 +1,118 @@
+"""The tokens and the seconds that a round is expected to bring, for each way of drafting.
+
+docs/speculation.md gives the same formula in symbols.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from spectre.speculation.arrays import Floats, Ints
+from spectre.speculation.policy.agreement import BIN_CHANCES, BINS
+from spectre.speculation.policy.estimates import Estimates
+from spectre.speculation.policy.plan import Situation
+
+# The depths that are weighed. They are close together only where one more draft makes a difference.
+DEPTHS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
+# The best choices depend on the rate, and the rate on the choices. This many passes settle both.
+RATE_PASSES = 3
+
+
+class Ways(NamedTuple):
+    """Ways of drafting, one in each place of the arrays. Depth 0 drafts nothing ahead."""
+
+    depth: Ints
+    outcomes: Ints
+    lag: Ints  # plain rounds that pass before the reply is used; with 0, it is waited for
+
+
+class Rounds(NamedTuple):
+    """What rounds would be like. The arrays have the same shape."""
+
+    tokens: Floats
+    seconds: Floats
+    drafts: Floats  # that are verified
+    repair_depth: Floats
+
+    def best(self, rate: ArrayLike) -> "Rounds":
+        """Along the last axis, the round that gains most over spending its time at `rate`."""
+        at = (self.tokens - np.multiply(rate, self.seconds)).argmax(axis=-1)[..., None]
+        return Rounds(*(np.take_along_axis(each, at, -1)[..., 0] for each in self))
+
+
+class Forecast:
+    def __init__(self, estimates: Estimates, situation: Situation) -> None:
+        self._cost, self._contention = estimates.cost, estimates.contention.share
+        self._sources = [(source.estimates, source.share) for source in situation.sources]
+        self._gap = estimates.drafted_gap.mean
+        self.batch = situation.batch
+        self.depths = np.unique(np.minimum(DEPTHS, situation.depth))
+        self.drafted = np.sum([own.calibration.forecast() * s for own, s in self._sources], axis=0)
+        self.foreseen = np.sum([own.branch_hits.foreseen() * s for own, s in self._sources], axis=0)
+        self.agreement = sum(own.calibration.agreement * share for own, share in self._sources)
+        self.round_trip = max(own.round_trip.mean for own, _ in self._sources)
+        self._jitter = max(own.ahead_time.error.mean for own, _ in self._sources)
+        self._bare_step = self._cost(int(self._cost.size(self.batch, 0)))
+        self.plain_round = self._bare_step + min(estimates.plain_gap.mean, self._gap)
+
+    def repair_work(self, depth: ArrayLike, requests: ArrayLike) -> Floats:
+        """Sources work at the same time, so the slowest counts."""
+        times = [own.repair_time(depth, np.multiply(requests, s)) for own, s in self._sources]
+        return np.asarray(np.max(times, axis=0))
+
+    def ahead_work(self, ways: Ways) -> Floats:
+        steps = ways.depth + (ways.depth > 0)  # one more step guesses the verdict
+        times = [own.ahead_time(steps, self.batch * s, ways.outcomes) for own, s in self._sources]
+        return np.asarray(np.max(times, axis=0))
+
+    def reply_seconds(self, ways: Ways) -> Floats:
+        """From a launch until the drafts made ahead are in hand."""
+        # Asking and reading the reply take the host about as long as the gap between steps does.
+        return np.asarray((ways.depth > 0) * (self.round_trip + self._gap) + self.ahead_work(ways))
+
+    def lag(self, ways: Ways) -> Ints:
+        """How many plain rounds would pass before the reply, if none waited for it."""
+        latest = self.reply_seconds(ways) + self._jitter * self.ahead_work(ways)
+        return np.asarray(latest // (self._bare_step + self._gap), np.int64)
+
+    def rounds(self, ways: Ways, having: Floats, lacking: Floats) -> Rounds:
+        """[way, choice]: a round for each choice of a repair's depth and of the bins to verify.
+
+        `having` requests have drafts made ahead, and `lacking` ones could be repaired.
+        """
+        held = having[:, None] * (self.drafted[ways.depth] - self.drafted[ways.lag])
+        in_bins = np.zeros((len(held), len(self.depths), BINS + 1))
+        in_bins[..., 1:] = held[:, None] + lacking[:, None, None] * self.drafted[self.depths]
+        drafts = in_bins.cumsum(axis=2)
+        tokens = self.batch + (in_bins * np.append(0, BIN_CHANCES)).cumsum(axis=2)
+
+        work, lag = self.ahead_work(ways)[:, None, None], ways.lag[:, None, None]
+        step = self._cost.smooth(self._cost.size(self.batch, drafts)) + self._contention * work
+        # The step and the reply overlap, and a reply is as often a little early as a little late.
+        reply = np.where(lag, 0, self.reply_seconds(ways)[:, None, None])
+        jitter = self._jitter * work
+        seconds = (np.maximum(step, reply - jitter) + np.maximum(step, reply + jitter)) / 2
+        repair = self.repair_work(self.depths, lacking[:, None]) + self.round_trip * (
+            self.depths > 0
+        )
+        seconds += self._gap + repair[..., None] + lag * (self._bare_step + self._gap)
+        tokens += lag * self.batch
+        depth = np.broadcast_to(self.depths[:, None], tokens.shape)
+        return Rounds(*(each.reshape(len(held), -1) for each in (tokens, seconds, drafts, depth)))
+
+    def averages(self, ways: Ways) -> Rounds:
+        """[way]: the mean round of each way, with its best repairs and budget."""
+        hit = self.foreseen[ways.outcomes]
+        # A small batch often has every verdict foreseen, and then it pays for no repair at all.
+        # A way with a lag never repairs.
+        unbroken = np.where(ways.lag, 1, hit**self.batch)
+        lacking = np.minimum(self.batch * (1 - hit) / np.maximum(1 - unbroken, 1e-9), self.batch)
+        whole = self.rounds(ways, self.batch * np.where(ways.lag, hit, 1), 0 * lacking)
+        broken = self.rounds(ways, self.batch - lacking, lacking)
+        rate = np.full((len(hit), 1), self.batch / self.plain_round)
+        for _ in range(RATE_PASSES):
+            cases = whole.best(rate), broken.best(rate)
+            mean = Rounds(*(unbroken * a + (1 - unbroken) * b for a, b in zip(*cases, strict=True)))
+            rate = (mean.tokens / mean.seconds)[:, None]
+        return mean._replace(repair_depth=cases[1].repair_depth * (ways.lag == 0))

@@ -1,0 +1,120 @@
+"""Keeps the estimates in line with what steps, replies and verdicts show.
+
+None of this is urgent, so the speculator leaves it until the next step is under way.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from spectre.protocol.messages import MAX_BRANCHES
+from spectre.protocol.packing import TOP_SCORE
+from spectre.speculation import journal
+from spectre.speculation.arrays import Ints, StepTime, TokenRows
+from spectre.speculation.policy.agreement import NO_DRAFT
+from spectre.speculation.policy.estimates import Estimates
+from spectre.speculation.sources.source import Source
+from spectre.speculation.target.jobs import Job
+from spectre.speculation.target.slots import Offer
+
+# About this many requests of a round have their drafts written in the journal.
+JOURNAL_REQUESTS = 8
+
+
+class Launch(NamedTuple):
+    """A round whose step is under way."""
+
+    record: journal.Round
+    offer: Offer | None
+    drafting_seconds: float  # that the sources are expected to work beside it
+    may_queue: bool  # whether it could have been launched before the last verdict
+
+
+class Ending(NamedTuple):
+    """A round whose verdict has come."""
+
+    launch: Launch
+    slots: Ints
+    committed: TokenRows
+    step: StepTime
+    gap: float | None  # the host's time before the step, waits aside; None after an idle time
+
+
+def learn_step(estimates: Estimates, ending: Ending) -> None:
+    launch, step = ending.launch, ending.step
+    estimates.contention.learn(step, launch.drafting_seconds, estimates.cost)
+    if ending.gap is not None:
+        average = estimates.plain_gap if launch.may_queue else estimates.drafted_gap
+        average.add_time(ending.gap)
+    estimates.seconds_without_drafts += step.seconds
+    estimates.rounds_since_repair += 1
+    if launch.record.repaired:
+        estimates.rounds_since_repair = 0
+        estimates.probe_rounds_left = max(estimates.probe_rounds_left - 1, 0)
+        estimates.seconds_without_drafts = 0.0
+
+
+def learn_drafts(
+    estimates: Estimates, sources: Mapping[int, Source], ending: Ending, serials: Ints
+) -> None:
+    """A draft is judged by any token committed in its place, whether or not it was verified.
+
+    `serials` has a number for each slot that tells its request from every other.
+    """
+    if (offer := ending.launch.offer) is None:
+        return
+    slots, offered, ended = np.intersect1d(offer.slots, ending.slots, True, return_indices=True)
+    has_drafts = offer.scores[offered, 0] != NO_DRAFT
+    if not has_drafts.any():
+        return
+    estimates.seconds_without_drafts = 0.0
+    offered, committed = offered[has_drafts], ending.committed.take(ended[has_drafts])
+    scores, numbers = offer.scores[offered], offer.sources[offered]
+    # Every committed token but the last was a draft, so only the last judged one can be wrong.
+    judged = np.minimum((scores != NO_DRAFT).cumprod(axis=1).sum(axis=1), committed.counts)
+    missed = (
+        offer.tokens[offered, judged - 1] != committed.tokens[np.arange(len(judged)), judged - 1]
+    )
+    if ending.launch.record.drafts:
+        estimates.accepted_length.add(float(committed.counts.mean()))
+    for number in sources.keys() & numbers.tolist():
+        own, theirs = sources[number].estimates, numbers == number
+        own.calibration.count(scores[theirs], judged[theirs], (judged - missed)[theirs])
+        if ending.launch.record.drafts:
+            own.accepted_length.add(float(committed.counts[theirs].mean()))
+
+    # The same requests are chosen from round to round, so that a profile gets whole answers.
+    serials = serials[slots[has_drafts]]
+    every = 1 << max((len(ending.slots) // JOURNAL_REQUESTS).bit_length() - 1, 0)
+    for row in np.flatnonzero((serials % every == 0) & (scores[:, 0] <= TOP_SCORE)).tolist():
+        confidences = np.minimum(scores[row, : judged[row]] / TOP_SCORE, 1).round(3).tolist()
+        entry = journal.Judged(int(serials[row]), confidences, bool(missed[row]))
+        ending.launch.record.judged.append(entry)
+
+
+def learn_guesses(source: Source, outcomes: Ints, branch_keys: Ints, verdict_keys: Ints) -> None:
+    if outcomes.any():
+        matches = branch_keys == verdict_keys[:, None]
+        ranks = np.where(matches.any(axis=1), matches.argmax(axis=1), MAX_BRANCHES)
+        source.estimates.branch_hits.count(outcomes, ranks)
+
+
+def learn_job(job: Job, depth: int, took: float, working: float, *, awaited: bool) -> None:
+    """The reply came `took` seconds after the ask, and its source says it spent `working` of them.
+
+    A reply that no round `awaited` may have lain unread, so then `took` is only an upper bound.
+    """
+    own, sessions = job.source.estimates, len(job.slots)
+    working = min(working, took) or (took if awaited else 0.0)
+    if job.outcomes:
+        if awaited:  # the source cannot see the time that its reply took to write and to travel
+            working = max(working, took - own.round_trip.mean)
+        elif working and took - working < own.round_trip.mean:
+            own.round_trip.add(took - working)
+        if working:
+            own.ahead_time.add(working, depth + 1, sessions, job.outcomes)
+    else:
+        working = working or took
+        own.round_trip.add_time(took - working)
+        own.repair_time.add(working, depth, sessions)

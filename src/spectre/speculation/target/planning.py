@@ -1,0 +1,62 @@
+"""The plan in force, and when the policy is asked for a new one."""
+
+import logging
+
+from spectre.speculation.policy.estimates import PROBE_ROUNDS, Estimates
+from spectre.speculation.policy.plan import Plan, Policy, Situation
+from spectre.speculation.target.sessions import Sessions
+
+log = logging.getLogger(__name__)
+
+# A plan is made afresh as soon as the batch has grown or shrunk by this share.
+BATCH_CHANGE = 0.2
+
+
+class Planning:
+    def __init__(
+        self, estimates: Estimates, sessions: Sessions, policy: Policy, depth: int
+    ) -> None:
+        self._estimates, self._sessions = estimates, sessions
+        self.set_policy(policy, depth)
+
+    def set_policy(self, policy: Policy, depth: int) -> None:
+        self._policy, self.depth = policy, depth
+        self.plan = Plan()
+        self._batch = self._rounds_left = 0
+        self._probing = False
+        self.review(1)
+
+    @property
+    def paused(self) -> bool:
+        return self.plan.choices.plan == "rest"
+
+    def round_passed(self) -> None:
+        self._rounds_left -= 1
+        estimates = self._estimates
+        for source in self._sessions.sources.values():
+            source.estimates.fade(
+                drafts_ahead=self.plan.ahead_depth > 0,
+                shares_device=estimates.contention.shares_device,
+            )
+        # Whatever keeps drafts away, the estimates behind it go stale, so a probe must follow.
+        if estimates.seconds_without_drafts > self.plan.probe_after and not self._probing:
+            estimates.probe_rounds_left = PROBE_ROUNDS
+            for source in self._sessions.sources.values():
+                source.estimates.doubt()
+
+    def review(self, batch: int) -> None:
+        estimates, sessions = self._estimates, self._sessions
+        probing = estimates.probe_rounds_left > 0
+        changed = probing != self._probing or abs(batch - self._batch) > BATCH_CHANGE * self._batch
+        if not (batch and (changed or self._rounds_left <= 0)):
+            return
+        was_paused = self.paused
+        shares = sessions.shares(self.depth, estimates.verification.mean)
+        situation = Situation(batch, sessions.count, self.depth, shares, was_paused)
+        self.plan = self._policy(estimates, situation)
+        self._batch, self._rounds_left, self._probing = batch, self.plan.holds_for, probing
+        if self.paused and not was_paused:
+            reason = self.plan.choices.reason
+            log.info("Drafting paused: at batch %d, plain decoding is as fast (%s)", batch, reason)
+        elif was_paused and not self.paused:
+            log.info("Drafting resumed: it pays again, at batch %d", batch)

@@ -1,0 +1,351 @@
+"""The one owner of a round. The engine, both plugins and the simulations make the same calls:
+
+    propose -> launched -> tick -> commit -> propose -> ...
+
+with `add` and `remove` as requests come and go, `receive` when bytes arrive, and `outgoing` after
+any of them. No call blocks: `propose` returns a time to wait until instead.
+
+The device is idle from `commit` until `launched`, so those calls do a fixed number of array
+operations and no more. Learning, planning and opening sessions wait for `tick`.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from spectre.protocol import messages as wire
+from spectre.protocol.packing import Replies
+from spectre.settings import PolicyName, Settings
+from spectre.speculation import journal
+from spectre.speculation.arrays import Ints, StepTime, TokenRows
+from spectre.speculation.policy import POLICIES
+from spectre.speculation.policy.agreement import NO_DRAFT
+from spectre.speculation.policy.budget import drafts_to_verify
+from spectre.speculation.policy.contention import Sharing
+from spectre.speculation.policy.cost import CostCurve
+from spectre.speculation.policy.estimates import Estimates
+from spectre.speculation.policy.plan import Policy
+from spectre.speculation.sources.breaker import Breaker
+from spectre.speculation.sources.patience import longest_wait
+from spectre.speculation.sources.remote import RemoteDrafter
+from spectre.speculation.sources.source import Source
+from spectre.speculation.target import learning
+from spectre.speculation.target.jobs import Jobs
+from spectre.speculation.target.planning import Planning
+from spectre.speculation.target.sessions import Sessions
+from spectre.speculation.target.slots import Offer, SlotTable
+from spectre.speculation.target.states import Event, State
+
+# With nothing new, `tick` does its chores this often, in seconds.
+CHORES_INTERVAL = 0.01
+
+
+class Speculator:
+    def __init__(
+        self,
+        settings: Settings,
+        hello: wire.Hello,
+        vocab_size: int,
+        cost: CostCurve | None = None,
+        sharing: Sharing = Sharing.UNKNOWN,
+        policies: Mapping[PolicyName, Policy] = POLICIES,
+    ) -> None:
+        self._settings, self._hello, self._policies = settings, hello, policies
+        self.table = SlotTable(vocab_size)
+        self.estimates = Estimates(cost or CostCurve(), sharing)
+        self.sessions = Sessions(self.table, settings.context_keep)
+        self.planning = Planning(
+            self.estimates, self.sessions, policies[settings.policy], settings.depth
+        )
+        self._jobs = Jobs(self.table, self.sessions, self.estimates.verification)
+        self._numbers: dict[str, int] = {}  # of the sources, by name
+        self._chances = np.zeros((1, NO_DRAFT + 1))  # [source, score]
+        # The round that is being prepared.
+        self._round = 1
+        self._record = journal.Round()
+        self._offer: Offer | None = None
+        self._waiting_since: float | None = None
+        self._free_at: float | None = None  # the last verdict's time, moved on by each wait
+        self._launches: deque[learning.Launch] = deque()
+        self._lessons: list[Callable[[], None]] = []
+        self._chores_at = -math.inf
+        # For the metrics.
+        self.rounds: Counter[str] = Counter()
+        self.rollbacks = 0
+
+    # Sources
+
+    def add_drafter(self, name: str) -> RemoteDrafter:
+        breaker = Breaker(self._settings.breaker_misses, self._settings.breaker_rounds)
+        self.add_source(drafter := RemoteDrafter(name, self._hello, breaker))
+        return drafter
+
+    def add_source(self, source: Source) -> None:
+        self._numbers[source.name] = number = self.sessions.add_source(source)
+        self._chances = np.zeros((max(len(self._chances), number + 1), NO_DRAFT + 1))
+        self._tabulate_chances()
+
+    def remove_source(self, name: str) -> None:
+        self.sessions.remove_source(self._numbers.pop(name))
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return {name: self.sessions.sources[number] for name, number in self._numbers.items()}
+
+    @property
+    def drafting(self) -> bool:
+        """Whether the next round may have drafts. If not, it need not wait for the last verdict."""
+        held = self.sessions.held
+        return any(held[n] and source.trusted for n, source in self.sessions.sources.items())
+
+    def set_policy(self, name: PolicyName, depth: int | None) -> None:
+        """Sessions start afresh, and what has been learned is kept."""
+        self.sessions.close(self.sessions.slots())
+        depth = Settings("", policy=name, num_speculative_tokens=depth).depth
+        self.planning.set_policy(self._policies[name], depth)
+        self._chores_at = -math.inf
+
+    # Requests
+
+    def add(self, tokens: Sequence[int], prompt: int, limit: int, sampling: wire.Sampling) -> int:
+        """A request starts or resumes, and gets a slot. It ends when it has `limit` tokens."""
+        self.estimates.prompt_tokens.add(len(tokens))
+        self._chores_at = -math.inf
+        return self.table.add(tokens, prompt, limit, sampling)
+
+    def remove(self, slot: int, *, finished: bool) -> None:
+        """One that is aborted or preempted has not `finished`, and says nothing about answers."""
+        table = self.table
+        if finished:
+            self.estimates.answer_tokens.add(int(table.length[slot] - table.prompt[slot]) + 1)
+        if table.session[slot]:
+            self.sessions.close(np.array([slot]))
+        table.remove(slot)
+
+    # Messages
+
+    def receive(self, name: str, frame: bytes, now: float) -> None:
+        number = self._numbers[name]
+        self.sessions.sources[number].receive(frame, now)
+        self._take_news(number, now)
+
+    def outgoing(self, name: str) -> list[wire.ToDrafter]:
+        return self.sessions.sources[self._numbers[name]].outgoing()
+
+    def _take_news(self, number: int, now: float) -> None:
+        source = self.sessions.sources[number]
+        for news in source.take_news():
+            for replies in news.replies:
+                self._take_replies(number, replies, news.seconds, now)
+            for ended in news.ended:
+                _, slots = self.sessions.find(number, np.array([ended.session]))
+                if len(slots):
+                    self.sessions.close(slots)
+                    source.lost_session(ended.cause, self.sessions.held[number], now)
+
+    def _take_replies(self, number: int, replies: Replies, working: float, now: float) -> None:
+        if not (taken := self._jobs.take(number, replies)):
+            return
+        (job, slots, replies), table, plan = taken, self.table, self.planning.plan
+        overdue = table.state[slots[0]] == State.OVERDUE
+        waiting = self._waiting_since is not None
+        table.move(slots, Event.REPLY)
+        job.source.answered(on_time=not overdue, drafts=job.depth > 0)
+        if waiting and (overdue or not job.depth):
+            table.repaired_in[slots] = self._round  # or one wait could follow another for ever
+        if not (depth := min(replies.scores.shape[2], job.depth)):
+            return
+        if plan.uses_late_replies or not overdue:
+            table.store(slots, replies, self.planning.depth)
+            table.late[slots] = job.late and plan.uses_late_replies
+        if job.outcomes:
+            self._record.ahead = working
+        else:
+            self._record.repair, self._record.repair_depth = working, depth
+        # Far past the longest wait, it makes no difference how late a reply is.
+        waited = min(now - job.wait_began, 2 * longest_wait(self.estimates.verification.mean))
+        job.source.patience.waited(max(waited, 0), depth, now, ahead=job.outcomes > 0)
+        took = now - job.asked_at
+        self._lessons.append(
+            partial(learning.learn_job, job, depth, took, working, awaited=waiting)
+        )
+
+    # The round
+
+    def commit(self, slots: Ints, committed: TokenRows, step: StepTime, now: float) -> None:
+        """The verdict of the oldest step under way, for the requests that are still there."""
+        if len(slots):
+            self.table.append(slots, committed)
+        if not step.prefill:
+            self.estimates.verification.add_time(step.seconds)
+        self._jobs.verdict_came(now)
+        gap = None if self._free_at is None else max(now - self._free_at - step.seconds, 0.0)
+        self._free_at = now if self.table.sampling else None
+        ending = learning.Ending(self._launches.popleft(), slots, committed, step, gap)
+        self._lessons.append(partial(self._learn_round, ending))
+        self._chores_at = -math.inf
+
+    def propose(self, slots: Ints, now: float, prefill: int = 0) -> TokenRows | float:
+        """The drafts that these requests should verify, in a step with so many prompt tokens too.
+
+        Or a time: call again then, or when a message has come.
+        """
+        if self._waiting_since is not None and self._free_at is not None:
+            self._free_at += now - self._waiting_since
+        self._waiting_since = self._offer = None
+        if not (len(slots) and self.sessions.count):
+            return TokenRows.empty(len(slots))
+        table, plan = self.table, self.planning.plan
+        awaited = self._jobs.awaited(slots, now, ahead=plan.waits_for_ahead)
+        offer = table.offer(slots)
+        if self._repair(slots[(offer.scores[:, 0] == NO_DRAFT) & ~awaited], now):
+            return self.propose(slots, now, prefill)
+        if np.count_nonzero(awaited):
+            self._waiting_since = now
+            return float(table.deadline[slots[awaited]].min())
+        self._offer = offer
+        chances = self._chances[offer.sources[:, None], offer.scores].cumprod(axis=1)
+        return TokenRows(
+            drafts_to_verify(chances, plan, self.estimates.cost, prefill), offer.tokens
+        )
+
+    def _repair(self, lacking: Ints, now: float) -> bool:
+        """Asks for drafts for those that lack them, if the plan says that they are worth a wait."""
+        table, plan, record = self.table, self.planning.plan, self._record
+        if not (len(lacking) and plan.repair_depth(len(lacking) + record.repaired)):
+            return False
+        unrepaired = table.repaired_in[lacking] != self._round
+        slots = lacking[unrepaired & self._jobs.can_draft(lacking) & (table.room(lacking) > 0)]
+        if not (len(slots) and (depth := plan.repair_depth(len(slots) + record.repaired))):
+            return False
+        # A lone request needs no set depth, because its source can stop when it grows unsure.
+        source = self.sessions.sources[table.source[slots[0]]]
+        least = plan.least_confidence if len(slots) == 1 and source.stops_early else 0.0
+        if least:
+            depth = min(self.planning.depth, int(table.room(slots)[0]))
+        record.repaired += len(slots)
+        record.rolled_back += int(np.count_nonzero(table.outcomes[slots]))
+        table.repaired_in[slots] = self._round
+        self._jobs.repair(slots, depth, least, now)
+        self._take_quick_news(now)
+        return True
+
+    def _take_quick_news(self, now: float) -> None:
+        """A source in this process may have answered as it was asked."""
+        for number in self.sessions.sources:
+            self._take_news(number, now)
+
+    def launched(self, slots: Ints, drafts: TokenRows, tokens: int, now: float) -> journal.Round:
+        """A step of `tokens` tokens has begun, and samples for these. Returns its record."""
+        table, plan, estimates = self.table, self.planning.plan, self.estimates
+        record, offer, drafting = self._record, self._offer, self.drafting
+        self._record, self._offer, self._waiting_since = journal.Round(), None, None
+        record.drafts = int(drafts.counts.sum())
+        if len(slots):
+            self._describe(record, offer)
+            self._round += 1
+            self._jobs.round_launched()
+            overdue = set(table.source[table.state == State.OVERDUE].tolist())
+            for number, source in self.sessions.sources.items():
+                source.round_passed(now, overdue=number in overdue)
+            if plan.ahead_depth:
+                self._ask_ahead(slots, drafts, now)
+        beside = plan.drafting_seconds if State.DRAFTING_AHEAD in table.state else 0.0
+        if drafting:
+            seconds = estimates.cost(tokens) + estimates.contention.share * beside
+            for number, source in self.sessions.sources.items():
+                if self.sessions.held[number]:
+                    source.expect_verdict(seconds)
+        self._launches.append(learning.Launch(record, offer, beside, may_queue=not drafting))
+        self._chores_at = -math.inf
+        return record
+
+    def _ask_ahead(self, slots: Ints, drafts: TokenRows, now: float) -> None:
+        table, plan = self.table, self.planning.plan
+        wanted = self._jobs.can_draft(slots) & (table.room(slots) > drafts.counts + 1)
+        if not plan.waits_for_ahead:
+            # A source gets one such job at a time, so that its sessions stay in step.
+            busy = table.source[table.state == State.DRAFTING_AHEAD]
+            wanted &= ~np.isin(table.source[slots], busy)
+        if not wanted.any():
+            return
+        if plan.measures_contention and self.estimates.contention.takes_this_step_alone():
+            return
+        self._jobs.ahead(slots[wanted], drafts.take(wanted), plan.ahead_depth, plan.outcomes, now)
+
+    def _describe(self, record: journal.Round, offer: Offer | None) -> None:
+        table, plan = self.table, self.planning.plan
+        asked_ahead = offer is not None and (table.outcomes[offer.slots] > 0)
+        if record.rolled_back or np.any(asked_ahead):
+            record.mode = "parallel"
+            record.ahead_depth, record.outcomes = plan.ahead_depth, plan.outcomes
+        if offer is not None:
+            record.rolled_back += int(
+                np.count_nonzero(asked_ahead & (offer.scores[:, 0] == NO_DRAFT))
+            )
+        if record.repaired:
+            record.mode = "ordinary"
+        self.rollbacks += record.rolled_back
+        self.rounds[record.mode] += 1
+
+    # What can wait until the device is busy
+
+    def tick(self, now: float) -> bool:
+        """Learns, plans, pings the sources, and opens sessions. Call it while idle too.
+
+        Returns whether there may be something new to send.
+        """
+        if now < self._chores_at:
+            return False
+        self._chores_at = now + CHORES_INTERVAL
+        lessons, self._lessons = self._lessons, []
+        for lesson in lessons:
+            lesson()
+        while self._jobs.guesses:
+            learning.learn_guesses(*self._jobs.guesses.pop())
+        self._tabulate_chances()
+        for number, source in self.sessions.sources.items():
+            source.tick(now)
+            if source.patience.forget_if_stale(now):
+                source.estimates.accepted_length.reset()
+            if self.sessions.held[number] and not source.usable:
+                self.sessions.vacate(number)
+        self.planning.review(len(self.table.sampling))
+        self._adjust_sessions(now)
+        self._jobs.tidy(now)
+        self._take_quick_news(now)
+        return True
+
+    def _learn_round(self, ending: learning.Ending) -> None:
+        learning.learn_step(self.estimates, ending)
+        learning.learn_drafts(self.estimates, self.sessions.sources, ending, self.table.serial)
+        self.planning.round_passed()
+
+    def _tabulate_chances(self) -> None:
+        for number, source in self.sessions.sources.items():
+            self._chances[number] = source.estimates.calibration.by_score
+
+    def _adjust_sessions(self, now: float) -> None:
+        table, sessions, plan = self.table, self.sessions, self.planning.plan
+        # One that has outgrown its source's window is opened again below, cut to fit.
+        outgrown = (table.session > 0) & (table.length > table.longest)
+        if outgrown.any():
+            sessions.close(np.flatnonzero(outgrown))
+        most = int(min(len(table.sampling), plan.most_sessions))
+        if sessions.count > most:
+            sessions.close(sessions.slots()[most:])
+        if sessions.count == most or not sessions.offers_room(self.planning.depth, now):
+            return
+        slots = table.in_use()
+        room, length = table.room(slots), table.length[slots]
+        to_come = room
+        if (answers := self.estimates.answer_tokens).samples:
+            to_come = np.minimum(room, np.maximum(answers.mean, length - table.prompt[slots]))
+        worth_it = (room > 1) & (to_come >= plan.least_to_come * length)
+        slots = slots[worth_it & (table.session[slots] == 0)][: most - sessions.count]
+        opened, asks = sessions.open(slots, self.planning.depth, self.estimates.verification, now)
+        if asks:
+            self._jobs.sync(opened, now, asks)
