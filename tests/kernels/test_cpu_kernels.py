@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from spectre.kernels import ops_for
-from spectre.kernels.cpu import ops as native
+from spectre.kernels.cpu import ops as cpu
 from spectre.kernels.reference.ops import TorchOps
 from spectre.kernels.weights import Dimensions, Linear
 from tests.support.models import checkpoint_of, random_model, random_prompt
@@ -15,13 +15,13 @@ from tests.support.steps import DEVICE, STEPS, WINDOW, check_attention
 
 SIZE = Dimensions(1, 96, 160, 2, 2, 32, 64, 128, 1e-5)
 CPU = torch.device("cpu")
-BUILDS = native.instruction_sets()
+BUILDS = cpu.instruction_sets()
 pytestmark = pytest.mark.skipif(DEVICE != CPU or not BUILDS, reason="for a CPU with AVX2")
 
 
 @pytest.fixture(autouse=True, params=BUILDS, ids="".join)
 def _build(request, monkeypatch):
-    monkeypatch.setattr(native, "instruction_sets", lambda: [request.param])
+    monkeypatch.setattr(cpu, "instruction_sets", lambda: [request.param])
 
 
 @pytest.fixture(autouse=True, params=[1, 5], ids=["one thread", "five threads"])
@@ -35,7 +35,7 @@ def _threads(request):
 def test_products_match_torch_and_do_not_depend_on_the_batch(biased):
     torch.manual_seed(0)
     ops, plain = ops_for(SIZE, CPU, torch.bfloat16), TorchOps(SIZE)
-    assert isinstance(ops, native.NativeOps)
+    assert isinstance(ops, cpu.CompiledOps)
     # Several blocks of rows, and a last stretch of columns that is cut short.
     x, norm, inner = (torch.randn(*shape).bfloat16() for shape in [(110, 96), (96,), (110, 608)])
     for name, other, shape in [
@@ -64,7 +64,7 @@ def test_products_match_torch_and_do_not_depend_on_the_batch(biased):
 def test_attention_matches_torch(step, heads, head, window, normed):
     torch.manual_seed(0)
     size = Dimensions(1, 32, 32, heads, 2, head, 32, WINDOW, 1e-6)
-    check_attention(native.native_ops(size), size, STEPS[step], window, normed, torch.bfloat16)
+    check_attention(cpu.compiled_ops(size), size, STEPS[step], window, normed, torch.bfloat16)
 
 
 def test_bfloat16_answers_do_not_depend_on_drafts_batches_or_chunks():
@@ -86,5 +86,5 @@ def test_a_shape_that_the_kernels_cannot_take_is_left_to_torch():
 def test_with_no_compiler_torch_does_the_work(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(native, "load_kernels", native.load_kernels.__wrapped__)
+    monkeypatch.setattr(cpu, "load_kernels", cpu.load_kernels.__wrapped__)
     assert type(ops_for(SIZE, CPU, torch.bfloat16)) is TorchOps

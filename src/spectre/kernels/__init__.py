@@ -1,4 +1,4 @@
-"""The operations that the model is made of: plain torch anywhere, C or Triton where they can."""
+"""The operations that a model is made of: in Triton on CUDA, in C on x86, or in plain torch."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -13,7 +13,7 @@ Attend = Callable[[Tensor, Layer, Tensor], Tensor]
 
 
 class Memory(NamedTuple):
-    """What outlives a step."""
+    """The tensors that stay on the device from one step to the next."""
 
     tables: Tables
     caches: list[Tensor]  # for each layer: [page * PAGE + offset, key or value, KV head, head]
@@ -42,10 +42,14 @@ class Ops(Protocol):
         """A function that rotates a layer's queries and keys, stores its KV, and attends."""
 
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, tables: Tables) -> Tensor:
-        """Draws a token for each pick, and stores it in the slot that follows.
+        """Draws a token from each row of `logits`, and stores it at `batch.following`.
 
-        Returns int32 rows: whether each token equals the one that it replaced; the tokens, and
-        then the runners-up; and the bits of a float32 confidence for each of those.
+        `picks` says which of the batch's tokens each row of `logits` belongs to. The result is
+        int32, with a column for each pick and these rows:
+
+        - one that says whether the token agreed with the draft that it replaced (1 or 0);
+        - CANDIDATES of token ids: the token, then the runners-up;
+        - CANDIDATES with the confidence in each of those, as the bits of a float32.
         """
 
 
@@ -54,7 +58,8 @@ def ops_for(size: Dimensions, device: torch.device, dtype: torch.dtype) -> Ops:
         from spectre.kernels.cuda.ops import TritonOps  # a CPU install has no Triton
 
         return TritonOps(size, device, dtype)
-    from spectre.kernels.cpu.ops import native_ops
+    from spectre.kernels.cpu.ops import compiled_ops
     from spectre.kernels.reference.ops import TorchOps
 
-    return (dtype is torch.bfloat16 and native_ops(size)) or TorchOps(size)
+    compiled = compiled_ops(size) if dtype is torch.bfloat16 else None
+    return compiled or TorchOps(size)

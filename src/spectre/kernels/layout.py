@@ -1,4 +1,4 @@
-"""How a step and what outlives it are laid out in the device's memory."""
+"""How a step, and the tables that last between steps, are laid out in the device's memory."""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -9,9 +9,11 @@ from torch import Tensor
 
 from spectre.protocol.messages import MAX_BRANCHES, MAX_DEPTH
 
+# A lane's first columns: temperature, top_p and min_p as float32 bits, then top_k, the position
+# at which the answer starts, the low and high halves of the noise key, and one unused column.
 SETTINGS = 8
 TAIL = (MAX_BRANCHES + 1) * (MAX_DEPTH + 1)  # room past the window for drafts and branches
-PAGE = 16
+PAGE = 16  # tokens in a page of the KV cache
 # What sampling reports, in place of whether a token agreed, for logits that hold NaN or overflow.
 NOT_FINITE = -1
 
@@ -23,8 +25,9 @@ def pages_for(tokens: int) -> int:
 class Tables:
     """What stays on the device for each lane: sampling settings, page table and tokens.
 
-    They are columns of one tensor, so that one scatter applies a step's changes. The last lane
-    belongs to the padding.
+    A lane is the row that one running sequence has here. The three tables are columns of one
+    tensor, so that one scatter applies a step's changes. The last lane is for the dummy tokens
+    that pad a step to the size of a CUDA graph.
     """
 
     def __init__(self, lanes: int, window: int, device: torch.device) -> None:
@@ -47,8 +50,8 @@ class Rows(Enum):
     """What a step's rows are like, which decides how attention should take them."""
 
     SINGLE = auto()  # one token each
-    SHORT = auto()
-    LONG = auto()  # so that attention is bound by arithmetic, and not by reading KV
+    SHORT = auto()  # a few tokens each, as in verification: reading KV is the cost
+    LONG = auto()  # many tokens, as in prefill: arithmetic is the cost
 
 
 class Shape(NamedTuple):
@@ -59,16 +62,20 @@ class Shape(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A step's tokens, flat. Every tensor but `splits` has one entry for each."""
+    """A step's tokens, flat. Every tensor but `splits` has one entry for each.
+
+    A drafter extends several branches of one sequence at once. Their tokens are stored in turn,
+    so a branch's token is stored further on than its position, and sees only some of the others.
+    """
 
     shape: Shape
     spans: list[tuple[int, int, int]]  # lane, start and size of each row, for the host's use
     lane: Tensor
     slot: Tensor  # where the token and its KV are stored in its sequence
-    position: Tensor
+    position: Tensor  # its position in the text, for the rotary embedding
     visible: Tensor  # it sees this many of its sequence's first tokens
-    stride: Tensor  # a branch's token also sees itself and its past, this many slots apart
-    following: Tensor  # the slot that takes its sample
-    tile_first: Tensor
-    tile_size: Tensor
+    stride: Tensor  # a branch's own tokens are stored this far apart; 0 outside a branch
+    following: Tensor  # where the token that is sampled after it is stored
+    tile_first: Tensor  # for each tile, the index of its first token
+    tile_size: Tensor  # for each tile, how many tokens it has; 0 past the last tile
     splits: Tensor  # into how many parts attention cuts each tile's KV

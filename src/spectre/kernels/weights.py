@@ -9,13 +9,13 @@ from torch import Tensor
 class Dimensions:
     layers: int
     hidden: int
-    inner: int
+    inner: int  # the width of the MLP
     heads: int
     kv_heads: int
-    head: int
+    head: int  # the width of one attention head
     vocab: int
-    window: int
-    epsilon: float
+    window: int  # the most tokens that a sequence may have
+    epsilon: float  # of the RMS norms
 
 
 @dataclass(slots=True)

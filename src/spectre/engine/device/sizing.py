@@ -7,7 +7,7 @@ import torch
 
 from spectre.engine.device.interface import Capacity
 from spectre.errors import SetupError
-from spectre.kernels.cpu.ops import native_ops
+from spectre.kernels.cpu.ops import compiled_ops
 from spectre.kernels.layout import PAGE, pages_for
 from spectre.kernels.reference.ops import cpu_has_bfloat16
 from spectre.models.checkpoint import Checkpoint
@@ -42,7 +42,7 @@ def choose_dtype(name: str, checkpoint: Checkpoint, device: torch.device) -> tor
     stored = checkpoint.config.dtype
     if device.type == "cpu":
         fits = stored is torch.bfloat16 and (
-            cpu_has_bfloat16() or native_ops(dimensions_of(checkpoint.config))
+            cpu_has_bfloat16() or compiled_ops(dimensions_of(checkpoint.config))
         )
         return torch.bfloat16 if fits else torch.float32
     fast = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -20,7 +20,8 @@ from spectre.kernels.weights import Dimensions, Layer, Linear
 
 log = logging.getLogger(__name__)
 
-MAX_HEAD = 256
+MAX_HEAD = 256  # attention keeps a page of keys and values on the stack
+BUILD_SECONDS = 120
 _SOURCES = sorted(Path(__file__).with_name("c").iterdir())
 _FLAGS = ["-O2", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing"]
 
@@ -29,7 +30,8 @@ def instruction_sets() -> list[tuple[str, ...]]:
     """The compiler's flags for each build that this CPU can run, fastest first."""
     if not torch.cpu._is_avx2_supported():
         return []
-    return [("-mavx512bf16",)] * torch.cpu._is_avx512_bf16_supported() + [("-mavx2", "-mfma")]
+    avx512, avx2 = ("-mavx512bf16",), ("-mavx2", "-mfma")
+    return [avx512, avx2] if torch.cpu._is_avx512_bf16_supported() else [avx2]
 
 
 def _build(library: Path, flags: list[str]) -> None:
@@ -39,7 +41,7 @@ def _build(library: Path, flags: list[str]) -> None:
         built = Path(folder, library.name)
         sources = [str(source) for source in _SOURCES if source.suffix == ".c"]
         command = [os.environ.get("CC", "cc"), *flags, *sources, "-o", str(built), "-lm"]
-        subprocess.run(command, check=True, capture_output=True, timeout=120)
+        subprocess.run(command, check=True, capture_output=True, timeout=BUILD_SECONDS)
         built.replace(library)
 
 
@@ -49,7 +51,7 @@ def load_kernels(instructions: tuple[str, ...]) -> ctypes.CDLL | None:
     try:
         source = b"".join(map(Path.read_bytes, _SOURCES)) + str(flags).encode()
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        library = home / "spectre" / f"native-{hashlib.sha256(source).hexdigest()[:16]}.so"
+        library = home / "spectre" / f"kernels-{hashlib.sha256(source).hexdigest()[:16]}.so"
         if not library.exists():
             _build(library, flags)
         kernels = ctypes.CDLL(str(library))
@@ -62,6 +64,8 @@ def load_kernels(instructions: tuple[str, ...]) -> ctypes.CDLL | None:
 
 
 class _Step(ctypes.Structure):
+    """`Step` in attention.c."""
+
     _fields_ = (("arrays", c_void_p * 9), ("sizes", c_long * 6), ("epsilon", c_float))
 
 
@@ -69,52 +73,65 @@ def _address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def native_ops(size: Dimensions) -> "NativeOps | None":
+def compiled_ops(size: Dimensions) -> "CompiledOps | None":
+    """The fastest build that can take a model of this size, if there is one."""
     for kernels in filter(None, map(load_kernels, instruction_sets())):
-        if (ops := NativeOps(size, kernels)).fits:
+        if (ops := CompiledOps(size, kernels)).fits:
             return ops
     return None
 
 
-class NativeOps(TorchOps):
+class CompiledOps(TorchOps):
+    """Products and attention in C, for bfloat16. The embedding and sampling stay in torch."""
+
     def __init__(self, size: Dimensions, kernels: ctypes.CDLL) -> None:
         super().__init__(size)
-        self._kernels, self._lanes = kernels, c_int.in_dll(kernels, "lanes").value
+        self._kernels = kernels
+        self._vector = c_int.in_dll(kernels, "floats_in_vector").value
+        self._panel = 2 * self._vector  # how many of a product's outputs are summed together
 
     @property
     def fits(self) -> bool:
-        size, lanes = self._size, self._lanes
+        size = self._size
         widths = size.hidden, size.inner, size.vocab, size.head
-        whole = not any(width % (2 * lanes) for width in widths)
-        return whole and size.head <= MAX_HEAD and size.heads <= lanes * size.kv_heads
+        whole_panels = all(width % self._panel == 0 for width in widths)
+        # Attention holds the scores of all the query heads that share a KV head in one vector.
+        group_fits = size.heads <= self._vector * size.kv_heads
+        return whole_panels and group_fits and size.head <= MAX_HEAD
 
     def tile(self, tokens: int, rows: Rows) -> int:
-        return self._lanes * self._size.kv_heads // self._size.heads
+        return self._vector * self._size.kv_heads // self._size.heads
 
     def prepare(self, linear: Linear) -> None:
-        (rows, columns), panel = linear.weight.shape, 2 * self._lanes
-        pairs = linear.weight.view(torch.int32).view(rows // panel, panel, -1).transpose(1, 2)
-        linear.weight = pairs.contiguous().view(torch.bfloat16).view(rows, columns)
+        """Gives a weight the layout that `linear` in linear.c describes."""
+        rows, columns = linear.weight.shape
+        pairs = linear.weight.view(torch.int32)
+        panels = pairs.view(rows // self._panel, self._panel, -1).transpose(1, 2)
+        linear.weight = panels.contiguous().view(torch.bfloat16).view(rows, columns)
 
-    def _run(
+    def _product(
         self, out: Tensor, x: Tensor, linear: Linear, norm: Tensor | None, *, gated: bool = False
     ) -> Tensor:
+        """With a `norm`, x is normed first. With none, the product is added to `out`."""
         x, added, threads = x.contiguous(), norm is None, torch.get_num_threads()
-        if self._kernels.linear(
+        failed = self._kernels.linear(
             *map(_address, (out, x, linear.weight, linear.bias, norm)),
             *out.shape, x.shape[1], self._size.epsilon, gated, added, threads,
-        ):  # fmt: skip
+        )  # fmt: skip
+        if failed:
             raise MemoryError
         return out
 
     def norm_linear(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
-        return self._run(x.new_empty(x.shape[0], linear.weight.shape[0]), x, linear, norm)
+        return self._product(x.new_empty(x.shape[0], linear.weight.shape[0]), x, linear, norm)
 
     def norm_gate(self, x: Tensor, norm: Tensor, gate_up: Linear) -> Tensor:
-        return self._run(x.new_empty(x.shape[0], self._size.inner), x, gate_up, norm, gated=True)
+        return self._product(
+            x.new_empty(x.shape[0], self._size.inner), x, gate_up, norm, gated=True
+        )
 
     def add_linear(self, x: Tensor, update: Tensor, linear: Linear) -> Tensor:
-        return self._run(x, update, linear, None)
+        return self._product(x, update, linear, None)
 
     def attention(self, batch: Batch, memory: Memory) -> Attend:
         size, tables, tokens = self._size, memory.tables, batch.shape.tokens

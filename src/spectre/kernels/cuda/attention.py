@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from spectre.kernels.cuda.overlap import take_over
+from spectre.kernels.cuda.overlap import wait_for_previous
 
 _METADATA = ["lanes", "slots", "positions", "visibles", "strides", "firsts", "sizes", "split_count"]
 
@@ -41,9 +41,10 @@ def paged_attention(
     BLOCK_M: constexpr,
     BLOCK_N: constexpr,
     BLOCK_D: constexpr,
-    RELAY: constexpr,
+    OVERLAP: constexpr,
 ) -> None:
     GROUP: constexpr = HEADS // KV_HEADS
+    # The usual 1 / sqrt(HEAD), times log2(e) because the softmax below uses exp2.
     SCALE: constexpr = 1.4426950408889634 / HEAD**0.5
     # A prompt's last tiles are its longest, so they start first.
     kv_head, part = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
@@ -60,8 +61,10 @@ def paged_attention(
     inside = real[:, None] & (d < HEAD)
     slot = tl.load(slots + token, real, other=0).to(tl.int32)
     visible = tl.load(visibles + token, real, other=0).to(tl.int32)
+    # Unused rows get a far position, so that they do not move the start of a sliding window.
     position = tl.load(positions + token, real, other=1 << 20).to(tl.int32)
     stride = tl.load(strides + first).to(tl.int32)
+    # A branch's token also sees every `stride`-th key behind it, as far back as `reach`.
     reach = tl.where(stride > 0, (position - visible) * stride, -1)
     inverse = tl.cdiv(1 << 16, tl.maximum(stride, 1))
     page_table = pages + tl.load(lanes + first) * lane_stride
@@ -74,10 +77,12 @@ def paged_attention(
     span = tl.cdiv(tl.cdiv(length - begin, splits), BLOCK_N) * BLOCK_N
     begin += part % splits * span
     end = tl.minimum(begin + span, length)
-    take_over(RELAY)
+    wait_for_previous(OVERLAP)
     q = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * HEAD)[:, None] + d, inside, 0.0)
 
-    # Finite, so that a block that a query cannot see at all gives zeros and not NaN.
+    # The softmax is taken a block at a time: `peak` is the highest score so far, and the sums are
+    # scaled down whenever it rises. It starts finite, so that a block that a query cannot see at
+    # all gives zeros and not NaN.
     peak = tl.full([BLOCK_M], -1e30, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
     mixed = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
@@ -91,15 +96,17 @@ def paged_attention(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if block + BLOCK_N > seen_by_all:
             back = slot[:, None] - n[None, :]
-            # A multiple of the stride, with no division.
-            marked = (back >= 0) & (back <= reach[:, None]) & (back * inverse & 0xFFFF < inverse)
-            scores = tl.where((n[None, :] < visible[:, None]) | marked, scores, -float("inf"))
+            within_reach = (back >= 0) & (back <= reach[:, None])
+            # This is `back % stride == 0` in 16-bit fixed point, because a division is slow.
+            in_own_branch = within_reach & (back * inverse & 0xFFFF < inverse)
+            seen = (n[None, :] < visible[:, None]) | in_own_branch
+            scores = tl.where(seen, scores, -float("inf"))
         if WINDOW:
             scores = tl.where(n[None, :] >= oldest[:, None], scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
-        weights, fade = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, total = new_peak, total * fade + tl.sum(weights, axis=1)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        weights, rescale = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, total = new_peak, total * rescale + tl.sum(weights, axis=1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * rescale[:, None], input_precision="ieee")
 
     target = out + ((token * HEADS + head) * HEAD)[:, None] + d
     if splits == 1:
@@ -113,17 +120,19 @@ def paged_attention(
     counter = arrivals + tile * KV_HEADS + kv_head
     if tl.atomic_add(counter, 1, sem="acq_rel") == splits - 1:
         tl.store(counter, 0)
-        # In a fixed order, whichever part came last, so that a step can be repeated exactly.
+        # The parts are merged in a fixed order, so the result is the same whichever came last.
         peak = tl.full([BLOCK_M], -1e30, tl.float32)
         total = tl.zeros([BLOCK_M], tl.float32)
         mixed = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
         for other in tl.range(tile * splits, (tile + 1) * splits, loop_unroll_factor=4):
             at = (other * KV_HEADS + kv_head) * BLOCK_M + m
-            its_peak = tl.load(partial_sums + 2 * at, real, 0.0, cache_modifier=".cg")
-            its_total = tl.load(partial_sums + 2 * at + 1, real, 1.0, cache_modifier=".cg")
-            its = tl.load(partial + at[:, None] * BLOCK_D + d, inside, 0.0, cache_modifier=".cg")
-            new_peak = tl.maximum(peak, its_peak)
-            fade, its_fade = tl.exp2(peak - new_peak), tl.exp2(its_peak - new_peak)
-            peak, total = new_peak, total * fade + its_total * its_fade
-            mixed = mixed * fade[:, None] + its * its_fade[:, None]
+            part_peak = tl.load(partial_sums + 2 * at, real, 0.0, cache_modifier=".cg")
+            part_total = tl.load(partial_sums + 2 * at + 1, real, 1.0, cache_modifier=".cg")
+            part_mixed = tl.load(
+                partial + at[:, None] * BLOCK_D + d, inside, 0.0, cache_modifier=".cg"
+            )
+            new_peak = tl.maximum(peak, part_peak)
+            rescale, part_rescale = tl.exp2(peak - new_peak), tl.exp2(part_peak - new_peak)
+            peak, total = new_peak, total * rescale + part_total * part_rescale
+            mixed = mixed * rescale[:, None] + part_mixed * part_rescale[:, None]
         tl.store(target, mixed / total[:, None], inside)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from spectre.kernels.cuda.overlap import take_over
+from spectre.kernels.cuda.overlap import wait_for_previous
 
 
 @triton.jit
@@ -46,22 +46,22 @@ def rotate_and_store(
     PAGE: constexpr,
     BLOCK_HEADS: constexpr,
     BLOCK_HALF: constexpr,
-    RELAY: constexpr,
+    OVERLAP: constexpr,
 ) -> None:
     """Norms and rotates a token's queries in place, and writes its keys and values to a page."""
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     at = tl.arange(0, BLOCK_HALF)[None, :]
     inside = (at < HEAD // 2) & (head < HEADS + 2 * KV_HEADS)
-    turns = head < HEADS + KV_HEADS
+    rotates = head < HEADS + KV_HEADS  # queries and keys do, and values do not
     angle = rotary + tl.load(positions + token) * HEAD + at
     cos, sin = tl.load(angle, at < HEAD // 2), tl.load(angle + HEAD // 2, at < HEAD // 2)
     slot = tl.load(slots + token)
     page = tl.load(pages + tl.load(lanes + token) * lane_stride + slot // PAGE)
     if qk_norm is not None:
-        low_gain = tl.load(qk_norm + head * HEAD + at, inside & turns)
-        high_gain = tl.load(qk_norm + head * HEAD + HEAD // 2 + at, inside & turns)
-    take_over(RELAY)
+        low_gain = tl.load(qk_norm + head * HEAD + at, inside & rotates)
+        high_gain = tl.load(qk_norm + head * HEAD + HEAD // 2 + at, inside & rotates)
+    wait_for_previous(OVERLAP)
 
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD + at
     low = tl.load(source, inside, other=0.0).to(tl.float32)
@@ -70,7 +70,8 @@ def rotate_and_store(
     if qk_norm is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1) / HEAD + EPSILON)[:, None]
         a, b = a * scale * low_gain, b * scale * high_gain
-    low, high = tl.where(turns, a * cos - b * sin, low), tl.where(turns, b * cos + a * sin, high)
+    low = tl.where(rotates, a * cos - b * sin, low)
+    high = tl.where(rotates, b * cos + a * sin, high)
 
     tl.store(source, low, inside & (head < HEADS))
     tl.store(source + HEAD // 2, high, inside & (head < HEADS))

@@ -1,7 +1,8 @@
 """The operations on CUDA: library matrix products, and Triton kernels around them.
 
-A small model's step of a few tokens is bound by launches, so there the products are Triton's too,
-and the kernels run as a relay. The block sizes were tuned on an H200.
+A small model's step of a few tokens spends most of its time launching kernels. There the products
+are Triton's too, so that each kernel can start before the last has ended (see `overlap`). The
+block sizes were tuned on an H200.
 """
 
 import torch
@@ -17,10 +18,19 @@ from spectre.kernels.layout import PAGE, Batch, Rows, Tables
 from spectre.kernels.weights import Dimensions, Layer, Linear
 from spectre.speculation.drafter.outcomes import CANDIDATES
 
-LONG_STEP = 192  # a smaller one has too few long tiles to fill the GPU
-SHORT_TILE = 8
-CROWD = 96  # rows of one token: enough for many small programs on each multiprocessor
+LONG_STEP = 192  # tokens; a smaller step would have too few long tiles to fill the GPU
+SHORT_TILE = 8  # tokens; most verifications fit in one such tile
+MANY_DECODES = 96  # rows of one token; so many fill the GPU with small programs
+FEW_TOKENS = 8  # a step this small is split the most, so its parts have few keys each
+MIN_BLOCK = 16  # the shortest side of a matrix that `tl.dot` takes
+# Attention's BLOCK_M is the queries in a program: the tokens of a tile, times the heads of a group.
 MAX_BLOCK_M = 128
+PREFILL_BLOCK_M = 64  # a larger block than this is a prefill's
+# With heads of more bytes than this, the usual blocks would not fit in shared memory.
+WIDE_HEAD_BYTES, WIDE_MAX_BLOCK_M = 256, 32
+GATE_BLOCK = 1024  # values in a program of `silu_gate`
+ROTATE_HEADS = 16  # heads in a program of `rotate_and_store`
+SAMPLE_BLOCK = 4096  # logits that `sample` reads at a time
 PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 # The limits of `product`, whose weights and tokens must fit in shared memory.
 FUSED_TOKENS, FUSED_HIDDEN, FUSED_INPUTS = 16, 1024, 3072
@@ -30,14 +40,15 @@ class TritonOps:
     def __init__(self, size: Dimensions, device: torch.device, dtype: torch.dtype) -> None:
         self._size = size
         self._group = size.heads // size.kv_heads
-        self._block_d = max(next_power_of_2(size.head), 16)
-        # Wide rows would not fit shared memory in the usual blocks.
-        self._wide = self._block_d * dtype.itemsize > 256
+        self._block_d = max(next_power_of_2(size.head), MIN_BLOCK)
+        self._wide = self._block_d * dtype.itemsize > WIDE_HEAD_BYTES
         self._hopper = device.type == "cuda" and _is_hopper(device)
         inputs = max(size.inner, size.heads * size.head)
         small = size.hidden <= FUSED_HIDDEN and inputs <= FUSED_INPUTS
-        self.fused_tokens = FUSED_TOKENS * (self._hopper and small and dtype is torch.bfloat16)
+        fuses = self._hopper and small and dtype is torch.bfloat16
+        self.fused_tokens = FUSED_TOKENS if fuses else 0
         self.workers = max(PROGRAMS // size.kv_heads, 1)
+        # Where the parts of a split tile leave their sums, and count how many have finished.
         parts = self.workers * size.kv_heads
         rows = parts * max(MAX_BLOCK_M, next_power_of_2(self._group))
         self._partial = torch.empty(rows, self._block_d, device=device)
@@ -45,10 +56,13 @@ class TritonOps:
         self._arrivals = torch.zeros(parts, dtype=torch.int32, device=device)
 
     def tile(self, tokens: int, rows: Rows) -> int:
-        most = max((32 if self._wide else MAX_BLOCK_M) // self._group, 1)
+        block_m = WIDE_MAX_BLOCK_M if self._wide else MAX_BLOCK_M
+        most = max(block_m // self._group, 1)
         if rows is Rows.LONG and tokens >= LONG_STEP:
             return most
-        return 1 if rows is Rows.SINGLE and tokens >= CROWD else min(SHORT_TILE, most, tokens)
+        if rows is Rows.SINGLE and tokens >= MANY_DECODES:
+            return 1
+        return min(SHORT_TILE, most, tokens)
 
     def prepare(self, linear: Linear) -> None:
         """Weights are taken as they are stored."""
@@ -58,17 +72,21 @@ class TritonOps:
 
     def _product(self, out: Tensor, x: Tensor, linear: Linear, norm: Tensor | None) -> Tensor:
         (rows, inputs), tokens = linear.weight.shape, len(x)
+        adds, gated = norm is None, rows > out.shape[1]
+        # A product that is added to the residual has few outputs, so a program takes fewer.
         if tokens == 1:
-            block_m, block_n, slices, warps = 1, 4 if norm is None else 8, 1, 4
+            block_m, slices, warps = 1, 1, 4
+            block_n = 4 if adds else 8
         else:
-            block_m, warps = max(next_power_of_2(tokens), 8), 8 if norm is None else 4
+            block_m = max(next_power_of_2(tokens), 8)
+            warps = 8 if adds else 4
             block_n, slices = 128 // warps, warps
         chunk = min(max(next_power_of_2(inputs), 128), 1024)
         product[(cdiv(rows, block_n),)](
             out, x, linear.weight, linear.bias, norm, tokens, self._size.epsilon,
-            out.shape[1], inputs, rows > out.shape[1],
+            out.shape[1], inputs, gated,
             block_m, block_n, slices, chunk, cdiv(inputs, chunk), self._hopper,
-            # Left to itself, the assembler saves registers by loading a little at a time.
+            # Unless it is allowed this many registers, the assembler loads the weight in pieces.
             num_warps=warps, maxnreg=128 if warps > 4 else 255, launch_pdl=self._hopper,
         )  # fmt: skip
         return out
@@ -89,7 +107,7 @@ class TritonOps:
         if len(x) <= self.fused_tokens:
             return self._product(out, x, gate_up, norm)
         both = self.norm_linear(x, norm, gate_up)
-        fused.silu_gate[len(x), cdiv(inner, 1024)](out, both, inner, 1024)
+        fused.silu_gate[len(x), cdiv(inner, GATE_BLOCK)](out, both, inner, GATE_BLOCK)
         return out
 
     def add_linear(self, x: Tensor, update: Tensor, linear: Linear) -> Tensor:
@@ -99,28 +117,37 @@ class TritonOps:
         return x if linear.bias is None else x.add_(linear.bias)
 
     def _blocks(self, tokens: int, tile: int, block_m: int) -> tuple[int, int, int]:
-        """Attention's keys at a time, stages and warps. Five stages keep two blocks in flight."""
+        """How many keys attention takes at a time, its pipeline's stages, and its warps.
+
+        A block needs a load of its pages and then one of its keys, so it takes five stages to
+        keep two blocks in flight.
+        """
         if self._wide:
             return 32, 2, 4
-        if block_m > 64:
+        if block_m > PREFILL_BLOCK_M:
             return (128, 5, 8) if self._hopper else (64, 3, 8)
-        if tile == 1 and tokens >= CROWD and block_m == 16:
+        if tile == 1 and tokens >= MANY_DECODES and block_m == MIN_BLOCK:
             return 64, 3, 2
-        return 32 if tokens <= 8 and block_m == 16 else 64, 5, 4
+        if tokens <= FEW_TOKENS and block_m == MIN_BLOCK:
+            return 32, 5, 4
+        return 64, 5, 4
 
     def attention(self, batch: Batch, memory: Memory) -> Attend:
         size, tables, (tokens, tile) = self._size, memory.tables, batch.shape
         heads = size.heads, size.kv_heads, size.head, PAGE
+        # The most tiles that a step of this shape can have: each lane may end in a partial one.
         tiles = min(tokens, tables.padding_lane + tokens // tile)
-        block_m = max(next_power_of_2(tile * self._group), 16)
+        block_m = max(next_power_of_2(tile * self._group), MIN_BLOCK)
         block_n, stages, warps = self._blocks(tokens, tile, block_m)
-        relay = self._hopper and block_m <= 64  # a prefill has no use for a few microseconds
+        # Overlapping saves a few microseconds, which is nothing to a prefill.
+        overlap = self._hopper and block_m <= PREFILL_BLOCK_M
 
         def attend(qkv: Tensor, layer: Layer, cache: Tensor) -> Tensor:
-            fused.rotate_and_store[tokens, cdiv(size.heads + 2 * size.kv_heads, 16)](
+            fused.rotate_and_store[tokens, cdiv(size.heads + 2 * size.kv_heads, ROTATE_HEADS)](
                 qkv, cache, layer.qk_norm, memory.rotary, tables.pages,
                 batch.lane, batch.slot, batch.position, tables.width,
-                size.epsilon, *heads, 16, self._block_d // 2, relay, launch_pdl=relay,
+                size.epsilon, *heads, ROTATE_HEADS, self._block_d // 2, overlap,
+                launch_pdl=overlap,
             )  # fmt: skip
             out = qkv.new_empty(tokens, size.heads * size.head)
             paged_attention[size.kv_heads, max(tiles, self.workers)](
@@ -128,8 +155,8 @@ class TritonOps:
                 batch.lane, batch.slot, batch.position, batch.visible, batch.stride,
                 batch.tile_first, batch.tile_size, batch.splits,
                 self._partial, self._partial_sums, self._arrivals, tables.width, tiles,
-                layer.sliding_window, *heads, block_m, block_n, self._block_d, relay,
-                num_warps=warps, num_stages=stages, launch_pdl=relay,
+                layer.sliding_window, *heads, block_m, block_n, self._block_d, overlap,
+                num_warps=warps, num_stages=stages, launch_pdl=overlap,
             )  # fmt: skip
             return out
 
@@ -138,7 +165,7 @@ class TritonOps:
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, tables: Tables) -> Tensor:
         count, vocab = logits.shape
         result = torch.empty(1 + 2 * CANDIDATES, count, dtype=torch.int32, device=logits.device)
-        block = min(next_power_of_2(vocab), 4096)
+        block = min(next_power_of_2(vocab), SAMPLE_BLOCK)
         sampling.sample[(count,)](
             result, logits, picks, batch.lane, batch.position, batch.following,
             tables.settings, tables.tokens, tables.width, count, CANDIDATES, vocab, block,
@@ -148,5 +175,5 @@ class TritonOps:
 
 
 def _is_hopper(device: torch.device) -> bool:
-    """Or a Blackwell for data centres, which has as much shared memory."""
+    """A Blackwell for data centres counts too, because it has as much shared memory."""
     return torch.cuda.get_device_capability(device)[0] in (9, 10)

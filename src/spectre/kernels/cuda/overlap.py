@@ -1,7 +1,8 @@
 """Lets a kernel start while the one before it runs, on Hopper and later.
 
-Before `take_over`, a kernel may read only what no layer writes: weights, page tables and the
-step's description. That hides its launch and those loads, which is most of a small model's step.
+CUDA calls this programmatic dependent launch. Before `wait_for_previous`, a kernel may read only
+what no layer writes: weights, page tables and the step's description. Its launch and those loads
+are then hidden, and they are most of a small model's step.
 """
 
 import triton
@@ -10,14 +11,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def hand_over(RELAY: tl.constexpr) -> None:
+def let_next_start(OVERLAP: tl.constexpr) -> None:
     """The next kernel may start once every program of this one has come here."""
-    if RELAY:
+    if OVERLAP:
         gdc_launch_dependents()
 
 
 @triton.jit
-def take_over(RELAY: tl.constexpr) -> None:
-    if RELAY:
+def wait_for_previous(OVERLAP: tl.constexpr) -> None:
+    """Lets the next kernel start, and waits until all that the previous one wrote can be read."""
+    if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from spectre.kernels.cuda.overlap import hand_over, take_over
+from spectre.kernels.cuda.overlap import let_next_start, wait_for_previous
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -31,14 +31,15 @@ def product(
     SLICES: constexpr,
     CHUNK: constexpr,
     CHUNKS: constexpr,
-    RELAY: constexpr,
+    OVERLAP: constexpr,
 ) -> None:
     """With a `gain`, x is normed first. With none, the product is added to `out`.
 
-    With GATED, the weight has 2N rows: gates, then values.
+    x has K columns and `out` has N. With GATED, the weight has 2N rows: gates, then values.
     """
-    hand_over(RELAY)
+    let_next_start(OVERLAP)
     n, m = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M)
+    # Each gate is taken beside its value, so that one program has both.
     row = n // 2 + n % 2 * N if GATED else n
     exists = n < (2 * N if GATED else N)
     # Each warp takes a slice of the inputs, as there are too few outputs to share out.
@@ -51,7 +52,7 @@ def product(
         weights += (tl.load(weight + row[None, :, None] * K + at, inside, 0.0),)
         if gain is not None:
             gains += (tl.load(gain + at, at < K, 0.0),)
-    take_over(RELAY)
+    wait_for_previous(OVERLAP)
 
     real = m < tokens
     place, stored = out + m[None, :] * N + n[:, None], exists[:, None] & real[None, :]

@@ -21,34 +21,44 @@ def draw(
     key: int,
     index: int,
 ) -> tuple[list[int], list[float]]:
-    """The token and the runners-up, with their softmax shares of the scores that were compared."""
+    """The token and the runners-up, and the confidence in each.
+
+    The token is the one with the highest score: its logit, scaled, plus the noise that `key` gives
+    at `index` in the answer. A confidence is a softmax over those scores.
+    """
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
         return [best] * CANDIDATES, [0.0] * CANDIDATES
     if temperature == 0:
-        return _leaders(logits)
+        return _best_candidates(logits)
     scaled = (logits - logits[best]) / np.float32(temperature)
-    floor = float(np.partition(scaled, -top_k)[-top_k]) if 0 < top_k < len(scaled) else -math.inf
-    budget = top_p * np.exp(scaled[scaled >= floor]).sum() if top_p < 1 else math.inf
-    floor = max(floor, -NOISE_SPAN, math.log(min_p) if min_p > 0 else -math.inf)
-    tokens = np.flatnonzero(scaled >= floor)
+    top_k_floor = -math.inf
+    if 0 < top_k < len(scaled):
+        top_k_floor = float(np.partition(scaled, -top_k)[-top_k])
+    nucleus_mass = top_p * np.exp(scaled[scaled >= top_k_floor]).sum() if top_p < 1 else math.inf
+    min_p_floor = math.log(min_p) if min_p > 0 else -math.inf
+    tokens = np.flatnonzero(scaled >= max(top_k_floor, min_p_floor, -NOISE_SPAN))
     scaled = scaled[tokens]
     scores = scaled + gumbel(key, index, tokens)
-    # Top-p with no sort: a winner outside the nucleus rules out every token no likelier than it.
+    # Top-p needs no sort. A winner is in the nucleus if the likelier tokens do not fill it. If
+    # they do, the nucleus holds none but those, so the search is repeated among them.
     while True:
         winner = scores.argmax()
         likelier = scaled > scaled[winner]
-        if np.exp(scaled[likelier]).sum() < budget:
-            places, shares = _leaders(scores)
+        if np.exp(scaled[likelier]).sum() < nucleus_mass:
+            places, shares = _best_candidates(scores)
             return tokens[places].tolist(), shares
         tokens, scaled, scores = tokens[likelier], scaled[likelier], scores[likelier]
 
 
-def _leaders(scores: NDArray[np.float32]) -> tuple[list[int], list[float]]:
-    left = scores - scores.max()
-    total, places, shares = float(np.exp(left).sum()), [], []
+def _best_candidates(scores: NDArray[np.float32]) -> tuple[list[int], list[float]]:
+    """Where the highest scores are, best first, and the softmax share of each."""
+    remaining = scores - scores.max()
+    total = float(np.exp(remaining).sum())
+    places, shares = [], []
     for _ in range(CANDIDATES):
-        places.append(place := int(left.argmax()))
-        shares.append(math.exp(left[place]) / total)
-        left[place] = -np.inf
+        place = int(remaining.argmax())
+        places.append(place)
+        shares.append(math.exp(remaining[place]) / total)
+        remaining[place] = -np.inf
     return places, shares

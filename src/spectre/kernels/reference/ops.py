@@ -1,4 +1,4 @@
-"""The operations in plain torch: the CPU's path, and the reference for the Triton kernels."""
+"""The operations in plain torch: they run anywhere, and define what the others must give."""
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from spectre.kernels.reference.draw import draw
 from spectre.kernels.weights import Dimensions, Layer, Linear
 from spectre.speculation.drafter.outcomes import CANDIDATES
 
-SMALL_WEIGHT = 1 << 16  # under this, oneDNN's overhead outweighs its speed
+SMALL_WEIGHT = 1 << 16  # values; for fewer, a call into oneDNN costs more than it saves
+TYPICAL_ROWS = 4  # the batch for which oneDNN is asked to pack a weight
 
 
 def cpu_has_bfloat16() -> bool:
@@ -30,11 +31,13 @@ class TorchOps:
         return tokens
 
     def prepare(self, linear: Linear) -> None:
-        # Packed ahead, weights stream at memory speed: twice as fast as through F.linear.
-        dtype = linear.weight.dtype
-        packs = cpu_has_bfloat16() if dtype is torch.bfloat16 else dtype is torch.float32
-        if packs and torch.backends.mkldnn.is_available() and linear.weight.numel() > SMALL_WEIGHT:
-            linear.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 4)
+        # oneDNN multiplies by a weight that it has packed twice as fast as F.linear does.
+        if linear.weight.dtype is torch.bfloat16:
+            can_pack = cpu_has_bfloat16()
+        else:
+            can_pack = linear.weight.dtype is torch.float32 and torch.backends.mkldnn.is_available()
+        if can_pack and linear.weight.numel() > SMALL_WEIGHT:
+            linear.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight, TYPICAL_ROWS)
 
     def embed(self, embedding: Tensor, batch: Batch, tables: Tables) -> Tensor:
         return embedding.index_select(0, tables.tokens[batch.lane, batch.slot])
@@ -57,12 +60,14 @@ class TorchOps:
 
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, tables: Tables) -> Tensor:
         lanes, following = batch.lane[picks], batch.following[picks]
-        settings, positions = tables.settings[lanes].cpu().numpy(), batch.position[picks].tolist()
+        settings = tables.settings[lanes].cpu().numpy()
+        positions = batch.position[picks].tolist()
         result = np.empty((1 + 2 * CANDIDATES, len(picks)), np.int32)
-        for row, scores in enumerate(_widened(logits.cpu())):
+        for row, scores in enumerate(_as_float32(logits.cpu())):
             temperature, top_p, min_p = settings[row, :3].view(np.float32).tolist()
-            top_k, answer_start, low, high = settings[row, 3:7].tolist()
-            key, index = high << 32 | low & 0xFFFFFFFF, positions[row] + 1 - answer_start
+            top_k, answer_start, key_low, key_high = settings[row, 3:7].tolist()
+            key = (key_high << 32) | (key_low & 0xFFFFFFFF)
+            index = positions[row] + 1 - answer_start
             tokens, shares = draw(scores, temperature, top_k, top_p, min_p, key, index)
             result[1:, row] = [*tokens, *np.array(shares, np.float32).view(np.int32)]
         samples = torch.from_numpy(result).to(logits.device)
@@ -71,10 +76,11 @@ class TorchOps:
         return samples
 
 
-def _widened(logits: Tensor) -> NDArray[np.float32]:
+def _as_float32(logits: Tensor) -> NDArray[np.float32]:
     if logits.dtype is not torch.bfloat16:
         return logits.float().numpy()
-    # torch would wake its threads for this, and they would spin on the C kernels' cores.
+    # A bfloat16 is the top half of a float32. If torch converted it, torch's threads would wake
+    # and then spin on the cores that the C kernels need.
     return (logits.view(torch.uint16).numpy().astype(np.uint32) << 16).view(np.float32)
 
 
@@ -90,36 +96,40 @@ def _linear(x: Tensor, linear: Linear) -> Tensor:
 
 
 class _Attention:
-    """Works out once what all layers of a step share."""
+    """One step's attention. What all its layers share is worked out once."""
 
     def __init__(self, size: Dimensions, batch: Batch, memory: Memory) -> None:
         self._size, self._batch = size, batch
         self._dtype = memory.caches[0].dtype
         pages = memory.tables.pages
-        self._stores = (pages[batch.lane, batch.slot // PAGE] * PAGE + batch.slot % PAGE).long()
+        own_pages = pages[batch.lane, batch.slot // PAGE]
+        self._own_places = (own_pages * PAGE + batch.slot % PAGE).long()
         cos, sin = memory.rotary[batch.position, :, None].to(self._dtype).unbind(1)
         self._cos, self._sin = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
         self._rows: list[tuple[slice, Tensor]] = []
         first = 0
         for lane, start, count in batch.spans:
-            # Whole pages, masked at the end, give the same sums with drafts as without.
-            slots = torch.arange(pages_for(start + count) * PAGE, device=pages.device)
-            slots.clamp_(max=start + count - 1)
-            places = pages[lane, slots // PAGE] * PAGE + slots % PAGE
+            # The order of torch's sums depends on the number of keys. That is rounded up to whole
+            # pages, with masked copies of the last key, so that drafts seldom change it.
+            keys = torch.arange(pages_for(start + count) * PAGE, device=pages.device)
+            keys.clamp_(max=start + count - 1)
+            places = pages[lane, keys // PAGE] * PAGE + keys % PAGE
             self._rows.append((slice(first, first + count), places))
             first += count
         self._masks: dict[int, list[Tensor]] = {}
 
     def _mask(self, tokens: slice, places: Tensor, window: int) -> Tensor:
+        """What to add to the scores of a row's tokens: 0 for a key that is seen, or -inf."""
         batch = self._batch
-        slots = torch.arange(len(places), device=places.device)
-        seen = slots < batch.visible[tokens, None]
+        keys = torch.arange(len(places), device=places.device)
+        seen = keys < batch.visible[tokens, None]
         if (stride := batch.stride[tokens, None]).any():
-            back = batch.slot[tokens, None] - slots
+            back = batch.slot[tokens, None] - keys
             reach = (batch.position - batch.visible)[tokens, None] * stride
-            seen |= (back >= 0) & (back <= reach) & (back % stride == 0)
+            in_own_branch = (back >= 0) & (back <= reach) & (back % stride == 0)
+            seen |= in_own_branch
         if window:
-            seen &= slots > batch.position[tokens, None] - window
+            seen &= keys > batch.position[tokens, None] - window
         return torch.where(seen, 0.0, -torch.inf).to(self._dtype)
 
     def __call__(self, qkv: Tensor, layer: Layer, cache: Tensor) -> Tensor:
@@ -130,7 +140,7 @@ class _Attention:
         if layer.qk_norm is not None:
             qk = F.rms_norm(qk, (size.head,), eps=size.epsilon) * layer.qk_norm
         torch.addcmul(qk * self._cos, qk.roll(size.head // 2, 2), self._sin, out=rotated)
-        cache.index_copy_(0, self._stores, heads[:, size.heads :].unflatten(1, (2, -1)))
+        cache.index_copy_(0, self._own_places, heads[:, size.heads :].unflatten(1, (2, -1)))
 
         if window not in self._masks:
             self._masks[window] = [self._mask(*row, window) for row in self._rows]
@@ -140,8 +150,8 @@ class _Attention:
             keys, values = cache.index_select(0, places).permute(1, 2, 0, 3).chunk(2)
             own = queries[:, :, tokens]
             # A lone bfloat16 query takes a path in torch that is four times slower than two.
-            twice = own.expand(-1, -1, max(len(mask), 2), -1)
-            mixed = F.scaled_dot_product_attention(twice, keys, values, mask, enable_gqa=True)
+            padded = own.expand(-1, -1, max(len(mask), 2), -1)
+            mixed = F.scaled_dot_product_attention(padded, keys, values, mask, enable_gqa=True)
             parts.append(mixed[:, :, : len(mask)])
         out = parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
         return out.transpose(1, 2).reshape(len(qkv), -1)

@@ -1,5 +1,5 @@
 // Eight floats at a time, on CPUs with AVX2. A pair's values are widened, and multiplied in turn.
-enum { LANES = 8, ROWS = 5, PARTS = 2 };
+enum { VECTOR = 8, ROWS = 5, PARTS = 2 };
 
 typedef __m256 floats;
 typedef uint32_t pairs __attribute__((vector_size(32)));
@@ -12,8 +12,9 @@ static inline floats nearest(floats x) { return _mm256_round_ps(x, _MM_FROUND_NO
 static inline floats load_floats(const float *from) { return _mm256_loadu_ps(from); }
 static inline pairs load_pairs(const bf16 *from) { return (pairs)_mm256_loadu_si256((void *)from); }
 
-static inline floats doubled(floats x, floats times) {
-    return x * (floats)((pairs)_mm256_cvtps_epi32(larger(times + 127, splat(0))) << 23);
+// Builds 2^power from its exponent bits, which have a bias of 127.
+static inline floats times_two_to(floats x, floats power) {
+    return x * (floats)((pairs)_mm256_cvtps_epi32(larger(power + 127, splat(0))) << 23);
 }
 
 static inline floats load(const bf16 *from) {
@@ -35,7 +36,8 @@ static inline floats multiply_add(floats sum, pairs each, const operand *shared,
     return _mm256_fmadd_ps(widened, splat(shared[part]), sum);
 }
 
-static inline floats choose(unsigned lanes, floats these, floats others) {
-    pairs in_sign = lanes << (pairs){31, 30, 29, 28, 27, 26, 25, 24};
+// Takes `these` where `mask` has a bit set, and `others` elsewhere.
+static inline floats choose(unsigned mask, floats these, floats others) {
+    pairs in_sign = mask << (pairs){31, 30, 29, 28, 27, 26, 25, 24};
     return _mm256_blendv_ps(others, these, (floats)in_sign);
 }

@@ -1,5 +1,5 @@
 // Sixteen floats at a time, on CPUs with AVX512-BF16. One instruction multiplies a pair of values.
-enum { LANES = 16, ROWS = 12, PARTS = 1 };
+enum { VECTOR = 16, ROWS = 12, PARTS = 1 };
 
 typedef __m512 floats;
 typedef __m512i pairs;
@@ -9,7 +9,7 @@ static inline floats splat(float value) { return _mm512_set1_ps(value); }
 static inline floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
 static inline floats smaller(floats a, floats b) { return _mm512_min_ps(a, b); }
 static inline floats nearest(floats x) { return _mm512_roundscale_ps(x, 0); }
-static inline floats doubled(floats x, floats times) { return _mm512_scalef_ps(x, times); }
+static inline floats times_two_to(floats x, floats power) { return _mm512_scalef_ps(x, power); }
 static inline floats load_floats(const float *from) { return _mm512_loadu_ps(from); }
 static inline pairs load_pairs(const bf16 *from) { return _mm512_loadu_si512(from); }
 
@@ -29,6 +29,7 @@ static inline floats multiply_add(floats sum, pairs each, const operand *shared,
     return _mm512_dpbf16_ps(sum, (__m512bh)each, (__m512bh)both);
 }
 
-static inline floats choose(unsigned lanes, floats these, floats others) {
-    return _mm512_mask_mov_ps(others, lanes, these);
+// Takes `these` where `mask` has a bit set, and `others` elsewhere.
+static inline floats choose(unsigned mask, floats these, floats others) {
+    return _mm512_mask_mov_ps(others, mask, these);
 }

@@ -5,10 +5,15 @@
 #include "threads.h"
 #include "vectors.h"
 
-enum { COLUMNS = 2 * LANES, BLOCK = 48 / ROWS * ROWS };  // of a panel, and rows of a block
-enum { STRETCH = 256, PREFETCH = 2048, PADDING = 32 };  // in values
+enum {
+    COLUMNS = 2 * VECTOR,      // outputs in a panel, which are summed together
+    BLOCK = 48 / ROWS * ROWS,  // rows of x in a block, which stays in a core's cache
+    STRETCH = 256,             // inputs in a stretch of a panel, which stays in the nearest cache
+    PREFETCH = 2048,           // how many values ahead of their use the weights are fetched
+    PADDING = 32,              // unused values after each row of x
+};
 
-const int lanes = LANES;
+const int floats_in_vector = VECTOR;  // read by ops.py
 
 typedef struct {
     bf16 *out;
@@ -21,15 +26,17 @@ typedef struct {
 // `rows` is a constant at each call, which keeps all the sums in registers.
 static inline __attribute__((always_inline)) void
 multiply(floats (*out)[2], const operand *x, long stride, const bf16 *panel, long length,
-         const char *ahead, long pace, const int rows) {
+         const char *ahead, long fetch_step, const int rows) {
     floats sums[ROWS][2];
 #pragma GCC unroll 12
     for (int row = 0; row < rows; row++) sums[row][0] = out[row][0], sums[row][1] = out[row][1];
-    for (long at = 0; at < length; at += 2, panel += 2 * COLUMNS, ahead += pace) {
+    for (long at = 0; at < length; at += 2, panel += 2 * COLUMNS, ahead += fetch_step) {
         for (int line = 0; line < 2 * COLUMNS / LINE; line++) __builtin_prefetch(ahead + 64 * line);
 #pragma GCC unroll 2
         for (int part = 0; part < PARTS; part++) {
-            __asm__("" : "+r"(panel));  // or both parts would be kept, and a sum spilled
+            // This makes the compiler load the weights again for each part. Otherwise it keeps
+            // both parts in registers, and a sum has to live in memory.
+            __asm__("" : "+r"(panel));
             pairs left = load_pairs(panel), right = load_pairs(panel + COLUMNS);
 #pragma GCC unroll 12
             for (int row = 0; row < rows; row++) {
@@ -43,15 +50,17 @@ multiply(floats (*out)[2], const operand *x, long stride, const bf16 *panel, lon
 }
 
 #define CASE(n) \
-    case n: if (n <= ROWS) multiply(sums + row, x, stride, panel, length, ahead, pace, n); break;
+    case n: \
+        if (n <= ROWS) multiply(sums + row, x, stride, panel, length, ahead, fetch_step, n); \
+        break;
 
 // The rows go in equal tiles over one stretch of the panel at a time. Each tile fetches its share
 // of a later stretch, so that memory is read evenly while they all compute.
-static void sum_up(floats (*sums)[2], const Product *p, long first, int rows, long column) {
+static void sum_panel(floats (*sums)[2], const Product *p, long first, int rows, long column) {
     long stride = p->k + PADDING, tiles = (rows + ROWS - 1) / ROWS;
-    long pace = 2 * COLUMNS * sizeof(bf16) / tiles;
+    long fetch_step = 2 * COLUMNS * sizeof(bf16) / tiles;
     for (int at = 0; at < 2 * rows; at++)
-        sums[at / 2][at % 2] = p->bias ? load(p->bias + column + at % 2 * LANES) : splat(0);
+        sums[at / 2][at % 2] = p->bias ? load(p->bias + column + at % 2 * VECTOR) : splat(0);
     for (long at = 0; at < p->k; at += STRETCH) {
         long length = p->k - at < STRETCH ? p->k - at : STRETCH;
         const bf16 *panel = p->weight + column * p->k + at * COLUMNS;
@@ -62,22 +71,22 @@ static void sum_up(floats (*sums)[2], const Product *p, long first, int rows, lo
                 CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
                 CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
             }
-            ahead += pace * length / 2;
+            ahead += fetch_step * length / 2;
         }
     }
 }
 
-// An item is one panel of columns, for one block of rows. A block of x stays in a core's cache.
-static void fill(const void *job, long item) {
-    const Product *p = job;
+// Computes one item of the output: one panel of columns, for one block of rows.
+static void compute_item(const void *context, long item) {
+    const Product *p = context;
     long panels = p->n / COLUMNS, blocks = (p->m + BLOCK - 1) / BLOCK, block = item / panels;
     long column = item % panels * COLUMNS, first = block * p->m / blocks;
     int rows = (block + 1) * p->m / blocks - first;
     floats sums[BLOCK][2], values[BLOCK][2];
-    sum_up(sums, p, first, rows, column);
-    if (p->gated) sum_up(values, p, first, rows, p->n + column);
+    sum_panel(sums, p, first, rows, column);
+    if (p->gated) sum_panel(values, p, first, rows, p->n + column);
     for (int at = 0; at < 2 * rows; at++) {
-        bf16 *to = p->out + (first + at / 2) * p->n + column + at % 2 * LANES;
+        bf16 *to = p->out + (first + at / 2) * p->n + column + at % 2 * VECTOR;
         floats sum = sums[at / 2][at % 2];
         if (p->gated) sum *= values[at / 2][at % 2] / (1 + power_of_two(sum * -(float)M_LOG2E));
         if (p->added) sum += load(to);
@@ -87,22 +96,22 @@ static void fill(const void *job, long item) {
 
 // out[m, n] = x[m, k] times the weight, which is laid out as [n / COLUMNS, k / 2, COLUMNS, 2].
 // With `gain`, x is normed first. With `gated`, the weight has 2n rows: gates, then values.
-// With `added`, the product is added to out.
+// With `added`, the product is added to out. Returns 0, or -1 if there is no memory.
 int linear(bf16 *out, const bf16 *x, const bf16 *weight, const bf16 *bias, const bf16 *gain,
            long m, long n, long k, float epsilon, int gated, int added, int threads) {
-    // Padded, or rows that are a power of two apart would share a cache set.
+    // The rows are padded, because rows that are a power of two apart compete for one cache set.
     operand *operands = malloc(m * (k + PADDING) * sizeof(operand));
     if (!operands) return -1;
     for (long row = 0; row < m; row++, x += k) {
         float scale = gain ? norm_scale(x, k, epsilon) : 1;
-        for (long at = 0; at < k; at += LANES) {
+        for (long at = 0; at < k; at += VECTOR) {
             floats value = load(x + at);
             if (gain) value = value * scale * load(gain + at);
             store_operands(operands + row * (k + PADDING) + at, value);
         }
     }
     Product product = {out, operands, weight, bias, m, n, k, gated, added};
-    in_parallel(fill, &product, (m + BLOCK - 1) / BLOCK * (n / COLUMNS), threads);
+    in_parallel(compute_item, &product, (m + BLOCK - 1) / BLOCK * (n / COLUMNS), threads);
     free(operands);
     return 0;
 }

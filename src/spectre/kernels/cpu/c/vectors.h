@@ -1,8 +1,8 @@
 // The vector operations that the kernels are made of, for whichever CPU they are built for.
 //
-// `pairs` has two neighbouring bfloat16 values in each of its LANES. A dot product takes PARTS
-// calls of `multiply_add` for them, against two `operand`s that all lanes share. The sums of
-// ROWS rows, two vectors each, fit in the registers.
+// `floats` holds VECTOR floats, and `pairs` holds VECTOR pairs of neighbouring bfloat16 values.
+// Multiplying every pair by the same two `operand`s takes PARTS calls of `multiply_add`. The
+// registers have room for the sums of ROWS rows, at two vectors a row.
 #include <immintrin.h>
 #include <math.h>
 #include <stdint.h>
@@ -16,19 +16,20 @@ enum { LINE = 32 };  // values in a cache line
 #include "avx2.h"
 #endif
 
-// 2^x as 2^whole * 2^part, the second from its series. It is exactly 1 at 0, and 0 far below.
+// 2^x, as 2^whole times a Taylor series for the rest. It is exactly 1 at 0, and exactly 0 far
+// below that. x is clamped first, so that the result cannot overflow.
 static inline floats power_of_two(floats x) {
     x = larger(smaller(x, splat(120)), splat(-200));
     floats whole = nearest(x), t = (x - whole) * (float)M_LN2;
     floats part = 1 + t * (1 + t * (1.f / 2 + t * (1.f / 6 + t * (1.f / 24 + t * (1.f / 120)))));
-    return doubled(part, whole);
+    return times_two_to(part, whole);
 }
 
 // What RMS normalisation multiplies x by, before its gain.
 static inline float norm_scale(const bf16 *x, long size, float epsilon) {
     floats squares = splat(0);
-    for (long at = 0; at < size; at += LANES) squares += load(x + at) * load(x + at);
+    for (long at = 0; at < size; at += VECTOR) squares += load(x + at) * load(x + at);
     float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += squares[lane];
+    for (int at = 0; at < VECTOR; at++) sum += squares[at];
     return 1 / sqrtf(sum / size + epsilon);
 }
