@@ -50,9 +50,9 @@ def test_float32_answers_equal_transformers_under_every_policy(pair, prompts):
         assert rig.answers(prompts[1:], COUNT) == expected[1:]
 
 
-@pytest.mark.parametrize("compiled", [True, False], ids=["c", "torch"])
-def test_bfloat16_answers_leave_transformers_only_at_a_near_tie(pair, prompts, compiled, monkeypatch):
-    if not compiled:
+@pytest.mark.parametrize("in_c", [True, False], ids=["c", "torch"])
+def test_bfloat16_answers_leave_transformers_only_at_a_near_tie(pair, prompts, in_c, monkeypatch):
+    if not in_c:
         monkeypatch.setattr("spectre.kernels.cpu.ops.instruction_sets", list)
     rig = Rig(base=dataclasses.replace(BASE, dtype="bfloat16", max_model_len=256))
     rig.add("target", pair[1])

@@ -7,11 +7,13 @@ import torch
 
 from spectre.kernels import ops_for
 from spectre.kernels.cpu import ops as cpu
+from spectre.kernels.layout import NOT_FINITE
 from spectre.kernels.reference.ops import TorchOps
 from spectre.kernels.weights import Dimensions, Linear
 from tests.support.models import checkpoint_of, random_model, random_prompt
+from tests.support.nans import check_nan_key_is_not_hidden
 from tests.support.rig import BASE, Rig
-from tests.support.steps import DEVICE, STEPS, WINDOW, check_attention
+from tests.support.steps import DEVICE, STEPS, WINDOW, check_attention, make_step
 
 SIZE = Dimensions(1, 96, 160, 2, 2, 32, 64, 128, 1e-5)
 CPU = torch.device("cpu")
@@ -65,6 +67,19 @@ def test_attention_matches_torch(step, heads, head, window, normed):
     torch.manual_seed(0)
     size = Dimensions(1, 32, 32, heads, 2, head, 32, WINDOW, 1e-6)
     check_attention(cpu.compiled_ops(size), size, STEPS[step], window, normed, torch.bfloat16)
+
+
+def test_attention_does_not_hide_a_nan():
+    for ops in (cpu.compiled_ops(SIZE), TorchOps(SIZE)):
+        check_nan_key_is_not_hidden(ops, SIZE, STEPS["decode"], torch.bfloat16)
+
+
+def test_the_sampler_reports_logits_that_are_not_finite():
+    ops = cpu.compiled_ops(SIZE)
+    batch, tables, _, picks = make_step([(9, 4, None)], ops)
+    logits = torch.zeros(4, SIZE.vocab, dtype=torch.bfloat16)
+    logits[0, 5], logits[1, 5], logits[2] = torch.nan, torch.inf, -torch.inf
+    assert ops.sample(logits, picks, batch, tables)[0].tolist() == [NOT_FINITE] * 3 + [1]
 
 
 def test_bfloat16_answers_do_not_depend_on_drafts_batches_or_chunks():

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from spectre.kernels.layout import NOT_FINITE
 from spectre.kernels.reference.ops import TorchOps
 from spectre.kernels.weights import Dimensions, Linear
 from spectre.protocol import noise
 from spectre.protocol.messages import Sampling
 from spectre.speculation.drafter.outcomes import CANDIDATES
+from tests.support.nans import check_nan_key_is_not_hidden
 from tests.support.steps import (
     DEVICE,
     STEPS,
@@ -24,7 +26,7 @@ from tests.support.steps import (
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from spectre.kernels.cuda.ops import FUSED_TOKENS, TritonOps  # noqa: E402
+from spectre.kernels.cuda.ops import FUSED_TOKENS, SAMPLE_BLOCK, TritonOps  # noqa: E402
 from spectre.kernels.cuda.sampling import uniform  # noqa: E402
 
 GPU = DEVICE.type == "cuda"
@@ -118,14 +120,44 @@ def test_sampling_matches_the_host(dtype):
     assert (got[2] == expected[2])[expected_shares[1] > 1e-3].float().mean() > 0.95
 
 
-def test_logits_that_are_not_numbers_still_give_a_token():
-    size = Dimensions(1, 8, 8, 2, 2, 16, 700, WINDOW, 1e-5)
-    samplings = [Sampling(), Sampling(1.0, 5, 0.5, 0.1)]
-    for ops in (TritonOps(size, DEVICE, torch.float32), TorchOps(size)):
-        batch, tables, _, picks = make_step([(9, 1, None)] * 2, ops, 0, samplings)
-        for value in (torch.nan, -torch.inf, torch.inf):
-            logits = torch.full((2, 700), value, device=DEVICE)
-            assert all(0 <= token < 700 for token in ops.sample(logits, picks, batch, tables)[1])
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize(
+    "sampling", [Sampling(), Sampling(1.0, 0, 0.5, 0.1)], ids=["greedy", "sampled"]
+)
+def test_logits_that_are_not_finite_are_reported(dtype, sampling):
+    torch.manual_seed(0)
+    vocab, largest = 151_936 if GPU else 4200, torch.finfo(dtype).max
+    logits = random_tensor(10, vocab, dtype=dtype)
+    logits[0], logits[1], logits[2] = torch.nan, torch.inf, -torch.inf
+    logits[3, 5], logits[3, 5 + SAMPLE_BLOCK] = torch.nan, 50  # a better one takes its place
+    logits[4, -1] = torch.nan
+    logits[5, 77] = torch.inf
+    # The rest are sound, however extreme, and token 9 is the only one that can be drawn.
+    logits[6], logits[6, 9] = -torch.inf, -3
+    logits[7, 9], logits[7, 10] = largest, -largest
+    logits[8], logits[8, 9] = -largest, -largest / 2
+    logits[9, 9] = 50
+
+    size = Dimensions(1, 8, 8, 2, 2, 16, vocab, WINDOW, 1e-5)
+    for ops in (TritonOps(size, DEVICE, dtype), TorchOps(size)):
+        batch, tables, _, picks = make_step([(9, 10, None)], ops, 0, [sampling])
+        tables.tokens[0, batch.following[9]] = 9
+        result = ops.sample(logits, picks, batch, tables).cpu()
+        tokens, shares = result[1 : 1 + CANDIDATES], result[1 + CANDIDATES :].view(torch.float32)
+        assert result[0].tolist() == [NOT_FINITE] * 6 + [0, 0, 0, 1]
+        assert tokens[0, 6:].tolist() == [9] * 4
+        assert ((tokens >= 0) & (tokens < vocab)).all()
+        assert torch.equal(tables.tokens[0, batch.following].cpu(), tokens[0])
+        assert shares[0].tolist() == pytest.approx([0] * 6 + [1] * 4, abs=1e-4)
+        assert shares[1:].abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("step", ["decode", "split"])
+def test_attention_does_not_hide_a_nan(step):
+    size = Dimensions(1, 8, 8, 2, 2, 64, 8, WINDOW, 1e-6)
+    ops = TritonOps(size, DEVICE, HALF)
+    ops.workers = ops.workers if GPU else 2
+    check_nan_key_is_not_hidden(ops, size, STEPS[step], HALF)
 
 
 @triton.jit

@@ -47,7 +47,9 @@ class Ops(Protocol):
         `picks` says which of the batch's tokens each row of `logits` belongs to. The result is
         int32, with a column for each pick and these rows:
 
-        - one that says whether the token agreed with the draft that it replaced (1 or 0);
+        - one that says whether the token agreed with the draft that it replaced (1 or 0), or
+          holds NOT_FINITE if the logits had a NaN, a +inf, or nothing above -inf. The token is
+          then meaningless, but it is a valid id, and its confidences are 0;
         - CANDIDATES of token ids: the token, then the runners-up;
         - CANDIDATES with the confidence in each of those, as the bits of a float32.
         """

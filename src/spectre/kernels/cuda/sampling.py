@@ -7,6 +7,13 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from spectre.kernels import layout
+
+# A kernel can read a global only if it is a constexpr.
+NOT_FINITE = constexpr(layout.NOT_FINITE)
+# The lowest finite float32. Searches start here, because -inf minus -inf would be NaN.
+LOWEST = constexpr(-3.4028234663852886e38)
+
 
 @triton.jit
 def _mix(x: tensor) -> tensor:
@@ -50,7 +57,7 @@ def _scan(
     noise, and a token counts only if that scaled logit reaches `floor` and its logit is over
     `above`. Without, a score is the logit.
     """
-    top = tl.full([BLOCK], -1e30, tl.float32)
+    top = tl.full([BLOCK], LOWEST, tl.float32)
     top_token = tl.zeros([BLOCK], tl.int32)
     total = tl.zeros([BLOCK], tl.float32)
     for start in tl.range(0, VOCAB, BLOCK, num_stages=4):
@@ -65,7 +72,7 @@ def _scan(
         ratio = tl.exp(-tl.abs(scores - top))
         total = tl.where(better, total * ratio + 1, total + ratio)
         top, top_token = tl.where(better, scores, top), tl.where(better, at, top_token)
-    return top, top_token, tl.maximum(tl.sum(total * tl.exp(top - tl.max(top))), 1.0)
+    return top, top_token, tl.sum(total * tl.exp(top - tl.max(top)))
 
 
 @triton.jit
@@ -145,7 +152,9 @@ def sample(
     top, top_token, total = _scan(row, 0.0, 1.0, 0.0, 0.0, 0, 0, 0, False, VOCAB, BLOCK)
     token, best = _winner(top, top_token, VOCAB)
     score = best
-    if (temperature > 0) & (tl.abs(best) < 1e30):
+    # A NaN or a +inf makes the sum NaN, and with nothing above -inf it is 0. So the check is free.
+    finite = total > 0
+    if (temperature > 0) & finite:
         top_p = tl.load(own + 1).to(tl.float32, bitcast=True)
         min_p = tl.load(own + 2).to(tl.float32, bitcast=True)
         top_k, key_low, key_high = tl.load(own + 3), tl.load(own + 5), tl.load(own + 6)
@@ -175,15 +184,16 @@ def sample(
     place = tokens + lane + tl.load(following + pick)
     # With a load and a store, one warp could overwrite the draft before another had read it.
     draft = tl.atomic_xchg(place, token)
-    tl.store(result + program, (draft == token).to(tl.int32))
+    tl.store(result + program, tl.where(finite, (draft == token).to(tl.int32), NOT_FINITE))
+    total = tl.maximum(total, 1.0)  # rounding must not make a confidence more than 1
     # A runner-up is missed if a better candidate had the same place in its block. That is rare,
     # and it can only cost speed, because runners-up are used for nothing but drafts.
     share = 1 / total
     for rank in tl.static_range(CANDIDATES):
         if rank:
-            top = tl.where(top_token == token, -1e30, top)
+            top = tl.where(top_token == token, LOWEST, top)
             token, lower = _winner(top, top_token, VOCAB)
             share = tl.exp(lower - score) / total
         tl.store(result + (1 + rank) * count + program, token)
-        share_bits = share.to(tl.int32, bitcast=True)
+        share_bits = tl.where(finite, share, 0.0).to(tl.int32, bitcast=True)
         tl.store(result + (1 + CANDIDATES + rank) * count + program, share_bits)

@@ -20,15 +20,15 @@ def draw(
     min_p: float,
     key: int,
     index: int,
-) -> tuple[list[int], list[float]]:
-    """The token and the runners-up, and the confidence in each.
+) -> tuple[list[int], list[float]] | None:
+    """The token and the runners-up, and the confidence in each. None if no token is the best.
 
     The token is the one with the highest score: its logit, scaled, plus the noise that `key` gives
     at `index` in the answer. A confidence is a softmax over those scores.
     """
-    best = int(logits.argmax())
+    best = int(logits.argmax())  # or the first NaN, if there is one
     if not np.isfinite(logits[best]):
-        return [best] * CANDIDATES, [0.0] * CANDIDATES
+        return None
     if temperature == 0:
         return _best_candidates(logits)
     scaled = (logits - logits[best]) / np.float32(temperature)

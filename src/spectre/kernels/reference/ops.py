@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spectre.kernels import Attend, Memory
-from spectre.kernels.layout import PAGE, Batch, Rows, Tables, pages_for
+from spectre.kernels.layout import NOT_FINITE, PAGE, Batch, Rows, Tables, pages_for
 from spectre.kernels.reference.draw import draw
 from spectre.kernels.weights import Dimensions, Layer, Linear
 from spectre.speculation.drafter.outcomes import CANDIDATES
@@ -62,16 +62,20 @@ class TorchOps:
         lanes, following = batch.lane[picks], batch.following[picks]
         settings = tables.settings[lanes].cpu().numpy()
         positions = batch.position[picks].tolist()
-        result = np.empty((1 + 2 * CANDIDATES, len(picks)), np.int32)
+        result = np.zeros((1 + 2 * CANDIDATES, len(picks)), np.int32)
         for row, scores in enumerate(_as_float32(logits.cpu())):
             temperature, top_p, min_p = settings[row, :3].view(np.float32).tolist()
             top_k, answer_start, key_low, key_high = settings[row, 3:7].tolist()
             key = (key_high << 32) | (key_low & 0xFFFFFFFF)
             index = positions[row] + 1 - answer_start
-            tokens, shares = draw(scores, temperature, top_k, top_p, min_p, key, index)
-            result[1:, row] = [*tokens, *np.array(shares, np.float32).view(np.int32)]
+            if drawn := draw(scores, temperature, top_k, top_p, min_p, key, index):
+                tokens, shares = drawn
+                result[1:, row] = [*tokens, *np.array(shares, np.float32).view(np.int32)]
+            else:
+                result[0, row] = NOT_FINITE
         samples = torch.from_numpy(result).to(logits.device)
-        samples[0] = tables.tokens[lanes, following] == samples[1]
+        agreed = tables.tokens[lanes, following] == samples[1]
+        samples[0] = torch.where(samples[0] == NOT_FINITE, NOT_FINITE, agreed)
         tables.tokens[lanes, following] = samples[1]
         return samples
 

@@ -19,7 +19,9 @@ enum { LINE = 32 };  // values in a cache line
 // 2^x, as 2^whole times a Taylor series for the rest. It is exactly 1 at 0, and exactly 0 far
 // below that. x is clamped first, so that the result cannot overflow.
 static inline floats power_of_two(floats x) {
-    x = larger(smaller(x, splat(120)), splat(-200));
+    // Given a NaN, `smaller` and `larger` return their second argument. With x there, a NaN stays
+    // one and reaches the sampler, which reports it.
+    x = larger(splat(-200), smaller(splat(120), x));
     floats whole = nearest(x), t = (x - whole) * (float)M_LN2;
     floats part = 1 + t * (1 + t * (1.f / 2 + t * (1.f / 6 + t * (1.f / 24 + t * (1.f / 120)))));
     return times_two_to(part, whole);
