@@ -1,1 +1,1 @@
-"""ZeroMQ sockets that carry the core's messages, and the keys that guard them."""
+"""ZeroMQ sockets that carry the messages between targets and drafters, and the keys that guard them."""

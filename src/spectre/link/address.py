@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from spectre.errors import SetupError
 from spectre.settings import Settings
 
-MAX_IPC_BYTES = 107
+MAX_IPC_BYTES = 107  # Linux's limit on the path of a socket
 _TCP = re.compile(r"tcp://(?:\[([0-9a-fA-F:.]+)\]|(\*|[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)):(\d{1,5})")
 
 
@@ -39,7 +39,7 @@ class Tcp:
 
     @property
     def loopback(self) -> bool:
-        # Any other name may point somewhere else tomorrow.
+        # No other name counts, because what DNS says of it can change after this check.
         return self.ip.is_loopback if self.ip else self.host == "localhost"
 
 
@@ -62,6 +62,7 @@ def parse(text: str) -> Address:
 
 
 def checked(text: str, settings: Settings) -> Address:
+    """Parses an address, and refuses one that would carry prompts over a network in the clear."""
     address = parse(text)
     if not (address.loopback or settings.link_key or settings.link_insecure):
         raise SetupError(

@@ -72,10 +72,10 @@ class Listener:
 
 
 def _claim(path: Path, stack: contextlib.ExitStack) -> None:
-    """ZeroMQ would take over a path in use, or delete a file there, without a word."""
+    """Locks an ipc path, because ZeroMQ silently replaces any socket or file that is there."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = path.parent.stat()
-    if folder.st_mode & 0o077 or folder.st_uid != os.getuid():
+    if folder.st_mode & (stat.S_IRWXG | stat.S_IRWXO) or folder.st_uid != os.getuid():
         raise SetupError(f"Other users can reach {path.parent}. Use a folder of yours, mode 0700")
     if path.exists() and not stat.S_ISSOCK(path.stat().st_mode):
         raise SetupError(f"Cannot lend on {path}: it exists and is not a socket")

@@ -9,8 +9,8 @@ from spectre.link.address import Address, Tcp
 
 log = logging.getLogger(__name__)
 
-INTERVAL = 5.0
-MAX_REPLICAS = 64
+INTERVAL = 5.0  # seconds between look-ups, which is how long a new replica may go unused
+MAX_REPLICAS = 64  # for one name; each takes a socket and is pinged
 Lookup = Callable[[str], list[str]]
 
 
@@ -30,7 +30,7 @@ class Resolver:
         self._lookup, self._interval = lookup, interval
         self._stop = threading.Event()
         self._lock = threading.Lock()
-        names = {a for a in addresses if isinstance(a, Tcp) and a.ip is None}
+        names = {each for each in addresses if isinstance(each, Tcp) and each.ip is None}
         self._fixed = frozenset(str(address) for address in addresses if address not in names)
         self._found: dict[Tcp, list[str]] = {}
         self.endpoints = self._fixed

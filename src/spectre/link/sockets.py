@@ -1,4 +1,4 @@
-"""What both ends of the link share: safe socket options, and the shape that an engine drives."""
+"""What both ends of the link share: socket options, and sends and receives that never block."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -9,16 +9,17 @@ import zmq
 from spectre.protocol.messages import MAX_MESSAGE_BYTES
 
 Socket = zmq.Socket[bytes]
-QUEUE_MESSAGES = 64
-# A peer that floods its socket gets this much attention between two steps, and no more.
+QUEUE_MESSAGES = 64  # each way for each peer, which bounds the memory that a peer can take
+# No more than this is read between two steps, so that a flood cannot stall the engine.
 RECEIVE_MESSAGES = 256
 RECEIVE_BYTES = 1 << 20
-# pyzmq's enums and its multipart calls cost more than a small message's own passage.
+# Plain integers and single frames are used here, because pyzmq's enums and multipart calls take
+# longer than it takes to send a small message.
 _POLLIN, _NOBLOCK, _MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 class Link(Protocol):
-    """Carries messages for one role of the core. No call blocks."""
+    """Carries messages for a target or for a drafter. No call blocks."""
 
     @property
     def sockets(self) -> Sequence[Socket]:
@@ -46,6 +47,7 @@ def readable(socket: Socket) -> bool:
 
 
 def drain(socket: Socket) -> Iterator[list[zmq.Frame]]:
+    """The messages that are waiting, each as its frames."""
     size = 0
     for _ in range(RECEIVE_MESSAGES):
         if size > RECEIVE_BYTES or not readable(socket):
