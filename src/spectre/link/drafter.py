@@ -49,14 +49,16 @@ class Listener:
         with contextlib.ExitStack() as stack:
             context: zmq.Context[Socket] = zmq.Context()
             stack.callback(context.term)
-            self.socket = stack.enter_context(make_socket(context, zmq.ROUTER))
-            self.socket.router_handover = True  # a target that reconnects keeps its sessions
-            if key_path:
-                admission = _Admission(key_path)
+            admission = None if key_path is None else _Admission(key_path)
+            if admission:
+                # It must outlive the socket, because with no authenticator ZeroMQ admits any key.
                 authenticator = ThreadAuthenticator(context)
                 authenticator.start()
                 stack.callback(authenticator.stop)
                 authenticator.configure_curve_callback("*", admission)
+            self.socket = stack.enter_context(make_socket(context, zmq.ROUTER))
+            self.socket.router_handover = True  # a target that reconnects keeps its sessions
+            if admission:
                 self.socket.curve_secretkey = admission.key.secret.encode()
                 self.socket.curve_server = True
             try:

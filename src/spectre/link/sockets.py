@@ -13,6 +13,10 @@ QUEUE_MESSAGES = 64  # each way for each peer, which bounds the memory that a pe
 # No more than this is read between two steps, so that a flood cannot stall the engine.
 RECEIVE_MESSAGES = 256
 RECEIVE_BYTES = 1 << 20
+PROBE_SECONDS = 2  # between TCP's keep-alive probes on a quiet connection
+CUT_OFF_SECONDS = (
+    10  # a connection is dropped when the peer's host acknowledges nothing for so long
+)
 # Plain integers and single frames are used here, because pyzmq's enums and multipart calls take
 # longer than it takes to send a small message.
 _POLLIN, _NOBLOCK, _MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
@@ -37,8 +41,12 @@ def make_socket(context: zmq.Context[Socket], kind: int) -> Socket:
     socket.linger = 0
     socket.maxmsgsize = MAX_MESSAGE_BYTES
     socket.sndhwm = socket.rcvhwm = QUEUE_MESSAGES
-    # Without heartbeats, a connection cut by a partition lingers for many minutes.
-    socket.heartbeat_ivl, socket.heartbeat_timeout = 2000, 10_000
+    # The kernel finds a connection that a partition has cut, which would otherwise linger for many
+    # minutes. ZeroMQ's own heartbeats must stay off: libzmq 4.3.5 aborts the process if one falls
+    # due after a peer has hung up on a full receive queue (github.com/zeromq/libzmq/issues/4364).
+    socket.tcp_keepalive = 1
+    socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = PROBE_SECONDS
+    socket.tcp_maxrt = 1000 * CUT_OFF_SECONDS
     return socket
 
 
