@@ -53,14 +53,15 @@ def test_a_targets_name_is_a_plain_file_name(tmp_path, name):
         make_keys(tmp_path, [name])
 
 
-def test_a_format_1_key_opens_as_editors_save_it(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_format_1_key_opens_as_editors_save_it(tmp_path, encoding):
     # The example pair of ZeroMQ's CURVE documentation.
     secret, public = (
         "JTKVSB%%)wK0E.X)V>+}o?pNmC{O&4W4b!Ni{Lh6",
         "rq:rM>}U?@Lns47E1%kR.o@n%FcmmsL/@{H8]yf7",
     )
     text = json.dumps({"version": 1, "secret": secret, "drafter": public, "targets": {}}, indent=1)
-    (tmp_path / "key").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "key").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert load_key(tmp_path / "key", lending=True).public == public.encode()
 
 
@@ -73,3 +74,22 @@ def test_an_unusable_key_is_refused_with_the_cause(tmp_path, change, cause):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(SetupError, match=cause):
         load_key(path, lending=True)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:-9].encode(),
+        lambda text: text.replace('"secret": "', '"secret": "x').encode(),
+        lambda text: text.replace("one", "café").encode("cp1252"),
+        lambda text: b"[" * 100_000,
+    ],
+    ids=["cut short", "long secret", "not unicode", "nested"],
+)
+def test_a_damaged_key_file_is_refused_without_showing_its_secret(tmp_path, damage):
+    path = make_keys(tmp_path, ["one"])[0]
+    secret = load_key(path).secret
+    path.write_bytes(damage(path.read_text()))
+    with pytest.raises(SetupError, match="not a key file") as caught:
+        load_key(path)
+    assert secret not in str(caught.value)

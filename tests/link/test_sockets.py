@@ -141,7 +141,7 @@ def test_a_key_hides_what_crosses_the_link(fleet, tcp, tmp_path, keyed):
     near = fleet.enter_context(tap.accept()[0])
     far = fleet.enter_context(socket.create_connection(("127.0.0.1", parse(tcp).port)))
 
-    def relay():
+    def forward():
         for source, sink in ((near, far), (far, near)):
             try:
                 data = source.recv(1 << 16, socket.MSG_DONTWAIT)
@@ -151,7 +151,7 @@ def test_a_key_hides_what_crosses_the_link(fleet, tcp, tmp_path, keyed):
             sink.sendall(data)
         return lender.session_count
 
-    fleet.until(relay)
+    fleet.until(forward)
     assert (HELLO.model.encode() in seen) != keyed
 
 
@@ -167,6 +167,15 @@ def test_a_wrong_key_is_refused_with_the_cause(fleet, tcp, tmp_path, caplog, cas
     fleet.until(lambda: "--link-key" in caplog.text)
     assert not lender.peers
     assert ("is not in" in caplog.text) == (case == "revoked")
+
+
+def test_a_key_file_that_an_edit_has_broken_is_reported_once(fleet, tcp, tmp_path, caplog):
+    drafter, target = make_keys(tmp_path, ["one"])
+    lender = fleet.drafter(tcp, drafter)
+    drafter.write_text(drafter.read_text().replace('"\n  }', '",\n  }'))
+    fleet.target(tcp, target), fleet.target(tcp, target)
+    fleet.until(lambda: len(lender.peers) == 2)
+    assert caplog.text.count("is not a key file") == 1
 
 
 def test_garbage_and_oversized_frames_cost_other_targets_nothing(fleet, tcp):

@@ -1,1 +1,1 @@
-"""ZeroMQ sockets that carry the messages between targets and drafters, and the keys that guard them."""
+"""ZeroMQ sockets between targets and their drafters, and the keys that guard them."""

@@ -28,11 +28,20 @@ class _Admission:
     def __init__(self, path: str) -> None:
         self._path = path
         self.key = load_key(path, lending=True)
-        self._last_refused = b""
+        # A target tries again several times a second, so each problem is logged only once.
+        self._last_refused, self._last_problem = b"", ""
+
+    def _reread(self) -> None:
+        try:
+            self.key, self._last_problem = load_key(self._path, lending=True), ""
+        except SetupError as error:
+            if str(error) != self._last_problem:
+                log.warning("%s. The targets that it last listed are still admitted", error)
+            self._last_problem = str(error)
 
     def callback(self, domain: str, public: bytes) -> bool:
-        with contextlib.suppress(SetupError):
-            self.key = load_key(self._path, lending=True)
+        """Whether to admit a target with this public key. ZeroMQ's authenticator calls it."""
+        self._reread()
         admitted = public.decode() in (self.key.drafter, *self.key.targets.values())
         if not admitted and public != self._last_refused:
             log.warning("Refused a target: its key %r is not in %s", public.decode(), self._path)

@@ -1,5 +1,6 @@
 """Key files. Drafters share one, which lists the targets they admit; each target has its own."""
 
+import json
 import os
 import re
 import tempfile
@@ -33,16 +34,16 @@ class Key(_Versioned):
 
 def load_key(path: str | Path, *, lending: bool = False) -> Key:
     try:
-        text = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
-        if (version := msgspec.json.decode(text, type=_Versioned).version) != FORMAT_VERSION:
+        content = json.loads(Path(path).read_bytes())
+        if (version := msgspec.convert(content, _Versioned).version) != FORMAT_VERSION:
             raise SetupError(
                 f"{path} has key format {version}; this release reads {FORMAT_VERSION}"
             )
-        key = msgspec.json.decode(text, type=Key)
+        key = msgspec.convert(content, Key)
         is_drafters = key.public == key.drafter.encode()
     except OSError as error:
         raise SetupError(f"Cannot read the key file {path}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, zmq.ZMQError) as error:
+    except (ValueError, msgspec.ValidationError, RecursionError, zmq.ZMQError) as error:
         raise SetupError(f"{path} is not a key file from `spectre keygen`: {error}") from None
     if lending and not is_drafters:
         raise SetupError(f"{path} is a target's key; --lend needs {DRAFTER}.key")

@@ -1,5 +1,6 @@
 """What the planner knows about a pair of models on their hardware. docs/bench.md has the format."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -70,11 +71,13 @@ def load_profile(name: str) -> Profile:
     path = BUNDLED / f"{name}.json" if name in bundled_names() else Path(name)
     path = path / "profile.json" if path.is_dir() else path
     try:
-        return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=Profile)
+        return msgspec.convert(json.loads(path.read_bytes()), Profile, str_keys=True)
     except OSError as error:
         raise SetupError(
             f"Cannot read the profile {path}: {error.strerror}. Make one with `spectre bench "
             f"--model M --draft-model D`, or name a bundled one: {', '.join(bundled_names())}"
         ) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except json.JSONDecodeError as error:
+        raise SetupError(f"{path} is truncated, or is not JSON: {error}") from None
+    except (UnicodeDecodeError, msgspec.ValidationError, RecursionError) as error:
         raise SetupError(f"{path} is not a profile of version 1: {error}") from None
