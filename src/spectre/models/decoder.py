@@ -1,4 +1,4 @@
-"""The decoder of Llama, Mistral, Qwen2 and Qwen3. One flat pass serves every kind of step."""
+"""The decoder of Llama, Mistral, Qwen2 and Qwen3. Prefill, decoding and verifying are one pass."""
 
 import torch
 from torch import Tensor

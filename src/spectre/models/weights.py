@@ -47,6 +47,7 @@ class _Allocator:
         self.places: dict[str, Tensor] = {}
 
     def stacked(self, parts: dict[str, int], *columns: int) -> Tensor:
+        """One tensor that holds several, one under another. `parts` gives the rows of each."""
         whole = torch.empty(sum(parts.values()), *columns, device=self._device, dtype=self._dtype)
         self.places.update(zip(parts, whole.split(list(parts.values())), strict=True))
         return whole
@@ -58,36 +59,46 @@ class _Allocator:
         return Linear(weight, self.stacked({f"{name}.bias": rows for name, rows in parts.items()}))
 
 
-def _layer(config: PreTrainedConfig, size: Dimensions, index: int, new: _Allocator) -> Layer:
-    at = f"model.layers.{index}."
-    attention, mlp = at + "self_attn.", at + "mlp."
-    q, kv = size.heads * size.head, size.kv_heads * size.head
+def _sliding_window(config: PreTrainedConfig, index: int) -> int:
+    if config.model_type == "llama":
+        return 0
+    slides = config.model_type == "mistral" or config.layer_types[index] == "sliding_attention"
+    return (config.sliding_window or 0) if slides else 0
+
+
+def _layer(config: PreTrainedConfig, size: Dimensions, index: int, allocator: _Allocator) -> Layer:
+    prefix = f"model.layers.{index}."
+    attention, mlp = prefix + "self_attn.", prefix + "mlp."
+    queries, keys = size.heads * size.head, size.kv_heads * size.head
+    qkv_rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
     biased = config.model_type in ("llama", "qwen3") and config.attention_bias
     mlp_biased = config.model_type == "llama" and config.mlp_bias
     qk_norm = None
     if config.model_type == "qwen3":
-        norms = {"q_norm.weight": size.heads, "k_norm.weight": size.kv_heads}
-        qk_norm = new.stacked({attention + name: rows for name, rows in norms.items()}, size.head)
-    slides = config.model_type == "mistral" or (
-        config.model_type != "llama" and config.layer_types[index] == "sliding_attention"
-    )
+        # The checkpoint has one norm for all query heads and one for all key heads. Each is
+        # repeated for every head, so that the kernels need not tell the two kinds apart.
+        norms = {
+            attention + "q_norm.weight": size.heads,
+            attention + "k_norm.weight": size.kv_heads,
+        }
+        qk_norm = allocator.stacked(norms, size.head)
     return Layer(
-        attention_norm=new.stacked({at + "input_layernorm.weight": size.hidden}),
-        qkv=new.linear(
-            {attention + "q_proj": q, attention + "k_proj": kv, attention + "v_proj": kv},
+        attention_norm=allocator.stacked({prefix + "input_layernorm.weight": size.hidden}),
+        qkv=allocator.linear(
+            {attention + name: rows for name, rows in qkv_rows.items()},
             size.hidden,
             bias=biased or config.model_type == "qwen2",
         ),
         qk_norm=qk_norm,
-        out=new.linear({attention + "o_proj": size.hidden}, q, bias=biased),
-        mlp_norm=new.stacked({at + "post_attention_layernorm.weight": size.hidden}),
-        gate_up=new.linear(
+        out=allocator.linear({attention + "o_proj": size.hidden}, queries, bias=biased),
+        mlp_norm=allocator.stacked({prefix + "post_attention_layernorm.weight": size.hidden}),
+        gate_up=allocator.linear(
             {mlp + "gate_proj": size.inner, mlp + "up_proj": size.inner},
             size.hidden,
             bias=mlp_biased,
         ),
-        down=new.linear({mlp + "down_proj": size.hidden}, size.inner, bias=mlp_biased),
-        sliding_window=(config.sliding_window or 0) if slides else 0,
+        down=allocator.linear({mlp + "down_proj": size.hidden}, size.inner, bias=mlp_biased),
+        sliding_window=_sliding_window(config, index),
     )
 
 
@@ -97,17 +108,19 @@ def load_weights(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Weights:
-    size, new = dimensions_of(config), _Allocator(device, dtype)
-    embedding = new.stacked({"model.embed_tokens.weight": size.vocab}, size.hidden)
+    size, allocator = dimensions_of(config), _Allocator(device, dtype)
+    embedding = allocator.stacked({"model.embed_tokens.weight": size.vocab}, size.hidden)
     tied = config.tie_word_embeddings
     weights = Weights(
         embedding,
-        [_layer(config, size, index, new) for index in range(size.layers)],
-        new.stacked({"model.norm.weight": size.hidden}),
-        Linear(embedding) if tied else new.linear({"lm_head": size.vocab}, size.hidden, bias=False),
+        [_layer(config, size, index, allocator) for index in range(size.layers)],
+        allocator.stacked({"model.norm.weight": size.hidden}),
+        Linear(embedding)
+        if tied
+        else allocator.linear({"lm_head": size.vocab}, size.hidden, bias=False),
     )
     for name, tensor in tensors:
-        if (place := new.places.pop(name, None)) is not None:
+        if (place := allocator.places.pop(name, None)) is not None:
             shared = name.endswith(("q_norm.weight", "k_norm.weight"))
             if tensor.shape != (expected := place.shape[1:] if shared else place.shape):
                 raise SetupError(
@@ -118,8 +131,8 @@ def load_weights(
             weights.head = Linear(tensor.to(device, dtype, copy=True))  # stored, so it is used
         elif not name.endswith("inv_freq"):
             raise SetupError(f"The checkpoint has a tensor that its config has no use for: {name}")
-    if new.places:
-        raise SetupError(f"The checkpoint lacks {next(iter(new.places))}")
+    if allocator.places:
+        raise SetupError(f"The checkpoint lacks {next(iter(allocator.places))}")
     return weights
 
 
