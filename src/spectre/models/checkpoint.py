@@ -1,14 +1,14 @@
-"""Finds a model on the hub or in a folder, and reads its config, tokenizer and tensors."""
+"""Opens a model: checks that Spectre can run it, and gathers its config, tokenizer and tensors."""
 
-import json
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spectre.errors import SetupError
+from spectre.models.files import ModelFiles, one_line, read_json
+from spectre.models.tensors import find_weights, read_tensors
+from spectre.models.tokenizer import in_hub_format, load_tokenizer
 from spectre.protocol import messages as wire
 from spectre.protocol.fingerprint import fingerprint
 from spectre.settings import Settings
@@ -24,8 +24,10 @@ ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
 }
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
-_INDEX = "model.safetensors.index.json"
-_DOWNLOADS_AT_ONCE = 8
+# transformers goes by `model_type` alone. The class that saved a checkpoint matters only in that it
+# must have had the usual head, or none. Early checkpoints spell Llama as LLaMA.
+_SAVED_AS = {family + kind for family in ARCHITECTURES for kind in ("forcausallm", "model")}
+_NAME_CHARACTERS = 256  # of a model's name in a handshake, where a long path would not fit
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class Checkpoint:
 
 
 def hello_of(name: str, tokenizer: Any) -> wire.Hello:
-    return wire.Hello(wire.PROTOCOL_VERSION, name[-256:], fingerprint(tokenizer.get_vocab()))
+    digest = fingerprint(in_hub_format(name, tokenizer).get_vocab())
+    return wire.Hello(wire.PROTOCOL_VERSION, name[-_NAME_CHARACTERS:], digest)
 
 
 def open_models(settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
@@ -55,112 +58,43 @@ def open_models(settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
 
 
 def open_checkpoint(name: str) -> Checkpoint:
-    """Checks the architecture before it downloads any weights."""
-    from transformers import AutoConfig, AutoTokenizer
+    """Checks the architecture, and reads the small files, before it downloads any weights."""
+    from transformers import AutoConfig
 
-    _check_supported(name, _read_json(_fetch(name, "config.json")))
-    files = _weight_files(name)
-    source = folder if (folder := Path(name).expanduser()).is_dir() else name
+    files = ModelFiles(name)
+    stored = read_json(files.folder / "config.json")
+    _check_supported(name, stored)
     try:
-        config = AutoConfig.from_pretrained(source)
-        tokenizer = AutoTokenizer.from_pretrained(source)
+        config = AutoConfig.from_pretrained(files.folder)
     except Exception as error:  # transformers raises a dozen kinds for a bad file
-        raise SetupError(f"Cannot read the config or tokenizer of {name}: {error}") from None
-    if len(tokenizer) <= len(tokenizer.get_added_vocab()):
-        raise SetupError(f"{name} has no tokenizer files")
-    generation = _read_json(path) if (path := _find(name, "generation_config.json")) else {}
-    ends: list[Any] = [config.eos_token_id, tokenizer.eos_token_id, generation.get("eos_token_id")]
-    eos = {token for end in ends for token in (end if isinstance(end, list) else [end])}
-    tensors = partial(_read, files)
-    return Checkpoint(name, config, tokenizer, frozenset(eos - {None}), tensors, generation)
+        raise SetupError(f"Cannot read the config of {name}: {one_line(error)}") from None
+    tokenizer = load_tokenizer(files)
+    generation = read_json(path) if (path := files.find("generation_config.json")) else {}
+    eos = _token_set(config.eos_token_id, tokenizer.eos_token_id, generation.get("eos_token_id"))
+    weights = find_weights(files, stored.get("transformers_weights"))
+    return Checkpoint(name, config, tokenizer, eos, partial(read_tensors, weights), generation)
 
 
-def _find(name: str, file: str) -> Path | None:
-    """A file that the model need not have."""
-    from huggingface_hub import errors
-
-    try:
-        path = _fetch(name, file)
-    except SetupError as error:
-        if isinstance(error.__context__, errors.EntryNotFoundError):
-            return None
-        raise
-    return path if path.exists() else None
-
-
-def _fetch(name: str, file: str) -> Path:
-    """Asks for the file by name, because a mirror or an offline cache cannot list a model."""
-    from huggingface_hub import errors, hf_hub_download
-
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder / file
-    try:
-        return Path(hf_hub_download(name, file))
-    except errors.GatedRepoError:
-        raise SetupError(
-            f"{name} is gated: accept its terms on huggingface.co, then run `hf auth login`"
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise SetupError(
-            f"{name} is neither a folder nor a model on huggingface.co. Check the name, "
-            "and run `hf auth login` if the model is private"
-        ) from None
-    except (OSError, errors.HfHubHTTPError) as error:
-        raise SetupError(
-            f"{name} is not a folder, and cannot be downloaded. Check the name and the network, "
-            f"and run `hf auth login` if the model is gated. The hub said: {str(error).strip()}"
-        ) from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise SetupError(f"Cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} does not hold a JSON object")
-    return content
+def _token_set(*given: int | list[int] | None) -> frozenset[int]:
+    lists = [each if isinstance(each, list) else [each] for each in given]
+    return frozenset(token for tokens in lists for token in tokens if token is not None)
 
 
 def _check_supported(name: str, config: dict[str, Any]) -> None:
-    expected = ARCHITECTURES.get(config.get("model_type", ""))
-    found = (config.get("architectures") or [expected or config.get("model_type")])[0]
+    family = config.get("model_type")
+    saved_as = str((config.get("architectures") or [ARCHITECTURES.get(family or "", family)])[0])
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
-    if expected is None or found != expected:
-        problem = f"is a {found}; Spectre runs {', '.join(ARCHITECTURES.values())}"
+    if family not in ARCHITECTURES or saved_as.lower() not in _SAVED_AS:
+        problem = f"is a {saved_as}; Spectre runs {', '.join(ARCHITECTURES.values())}"
     elif quantized := config.get("quantization_config"):
         problem = f"is quantised ({quantized.get('quant_method')}); Spectre runs dense weights"
     elif rope_type not in ROPE_TYPES:
         problem = f"uses {rope_type} rope scaling; Spectre has {', '.join(ROPE_TYPES)}"
     elif rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
         problem = "uses partial_rotary_factor, which Spectre does not have"
-    elif (activation := config.get("hidden_act", "silu")) != "silu":
+    elif (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         problem = f"uses the activation {activation}; Spectre has silu"
     else:
         return
     raise SetupError(f"{name} {problem}")
-
-
-def _weight_files(name: str) -> list[Path]:
-    names = ["model.safetensors"]
-    if index := _find(name, _INDEX):
-        names = sorted(set(_read_json(index).get("weight_map", {}).values()))
-    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-        paths = list(pool.map(partial(_find, name), names))
-    if None in paths:
-        missing = names[paths.index(None)]
-        raise SetupError(f"{name} lacks {missing}; Spectre reads safetensors weights")
-    return list(filter(None, paths))
-
-
-def _read(files: list[Path]) -> Iterator[tuple[str, "Tensor"]]:
-    from safetensors import SafetensorError, safe_open
-
-    for file in files:
-        try:
-            with safe_open(file, "pt") as tensors:
-                for key in tensors.keys():  # noqa: SIM118 - not a dict
-                    yield key, tensors.get_tensor(key)
-        except SafetensorError as error:
-            raise SetupError(f"{file} is damaged: {error}") from None

@@ -5,6 +5,8 @@ from typing import Any
 from spectre.errors import SetupError
 from spectre.integrations.bridge.servers import Server
 from spectre.models.checkpoint import hello_of
+from spectre.models.files import ModelFiles
+from spectre.models.tokenizer import MARKS, load_tokenizer
 
 CHUNK = 4096
 
@@ -25,14 +27,7 @@ class Vocabulary:
 
     @classmethod
     def load(cls, name: str) -> "Vocabulary":
-        from transformers import AutoTokenizer
-
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name)
-        except Exception as error:  # transformers raises a dozen kinds
-            cause = str(error).strip().partition("\n")[0]
-            raise SetupError(f"Cannot read the tokenizer of {name}: {cause}") from None
-        return cls(name, tokenizer)
+        return cls(name, load_tokenizer(ModelFiles(name, MARKS)))
 
     def known(self, tokens: list[int]) -> list[int]:
         """An id past a server's embedding table can crash it."""
