@@ -15,7 +15,7 @@ from benchmarks.rigs.servers import free_port, wait_until
 from spectre.cli import app
 from spectre.errors import SetupError
 from spectre.integrations.bridge.servers import Http, detect
-from spectre.integrations.bridge.vocabulary import Vocabulary
+from spectre.integrations.bridge.vocabulary import Spellings
 from spectre.models.checkpoint import hello_of
 from spectre.protocol import messages as wire
 from tests.support.engines.peer import opening, peer_of
@@ -71,9 +71,9 @@ def double():
 
 def connect(double, priority=True):
     async def run():
-        async with aiohttp.ClientSession() as session:
-            server = await detect(Http(session, double.url), priority=priority)
-            await Vocabulary("ours", byte_tokenizer()).check(server)
+        async with aiohttp.ClientSession() as client:
+            server = await detect(Http(client, double.url), priority=priority)
+            await Spellings("ours", byte_tokenizer()).check(server)
             return server
 
     return asyncio.run(run())

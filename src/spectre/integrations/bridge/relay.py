@@ -6,58 +6,78 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 from spectre.errors import SetupError
-from spectre.integrations.bridge.servers import Continuation, Server, UnavailableError
-from spectre.integrations.bridge.vocabulary import Vocabulary
+from spectre.integrations.bridge.servers import Continuation, StockServer, UnavailableError
+from spectre.integrations.bridge.vocabulary import Spellings
 from spectre.protocol import messages as wire
 from spectre.speculation.drafter.lender import Lender, Peer, Session
 
 Jobs = list[tuple[Session, wire.Ask]]
 
 
+class _Batch(NamedTuple):
+    """Jobs that are equal in these go to the server in one call."""
+
+    peer: Peer
+    count: int  # tokens to generate
+    alone: Session | None
+
+
+def _batch_of(session: Session, job: wire.Ask) -> _Batch:
+    if not job.depth:  # a prefill, which goes alone so that no drafts wait for it
+        return _Batch(session.peer, 1, session)
+    guess = 1 if job.outcomes else 0  # the token that is taken to end the verification under way
+    return _Batch(session.peer, guess + job.depth, None)
+
+
 class Relay:
     def __init__(
         self,
         lender: Lender,
-        server: Server,
-        vocabulary: Vocabulary,
-        most: int,
+        server: StockServer,
+        spellings: Spellings,
+        max_prompts: int,
         totals: Counter[str],
         finished: Callable[[Exception | None], None],
     ) -> None:
-        """At most `most` prompts are at the server at once. `finished` is told of each call."""
-        self._lender, self._server, self._vocabulary = lender, server, vocabulary
-        self._most, self._totals, self._finished = most, totals, finished
+        """`max_prompts` may be at the server at once. `finished` is told of each call."""
+        self._lender, self._server, self._spellings = lender, server, spellings
+        self._max_prompts, self._totals, self._finished = max_prompts, totals, finished
         self._secret = os.urandom(16)
         self._busy: set[Session] = set()
         self._calls: set[asyncio.Task[None]] = set()
 
     def start_jobs(self) -> None:
-        lender = self._lender
-        lender.released.clear()
-        waves: dict[tuple[Peer, int, int], Jobs] = {}
-        for session in lender.in_turn(lender.asked):
-            if (job := session.job) is None:
-                del lender.asked[session]
-            # A call that has been overtaken is left to end: it is short, and it warms the cache.
-            elif session not in self._busy and len(self._busy) < self._most:
-                if not (job.depth or lender.has_time(session.peer)):
-                    continue
-                del lender.asked[session]
-                self._busy.add(session)
-                count = job.depth + bool(job.outcomes) if job.depth else 1
-                # A prefill goes alone, so that nothing waits for it.
-                key = session.peer, count, -1 if job.depth else session.id
-                waves.setdefault(key, []).append((session, job))
-        for (peer, count, _), jobs in waves.items():
-            lender.served((session for session, _ in jobs), time.monotonic())
-            prompts = [self._vocabulary.known(s.tokens + _pending(job)) for s, job in jobs]
+        self._lender.released.clear()
+        batches: dict[_Batch, Jobs] = {}
+        for session, job in self._take_jobs():
+            batches.setdefault(_batch_of(session, job), []).append((session, job))
+        for (peer, count, _), jobs in batches.items():
+            self._lender.served((session for session, _ in jobs), time.monotonic())
+            prompts = [self._spellings.known(s.tokens + _pending(job)) for s, job in jobs]
             call = asyncio.create_task(self._call(peer, jobs, prompts, count))
             self._calls.add(call)
             call.add_done_callback(self._calls.discard)
 
+    def _take_jobs(self) -> Jobs:
+        """Those that can go to the server now. The rest stay with the lender."""
+        lender, jobs = self._lender, []
+        for session in lender.in_turn(lender.asked):
+            if (job := session.job) is None:
+                del lender.asked[session]
+                continue
+            # A session's new job waits for its old call, which is short and warms the cache.
+            has_room = session not in self._busy and len(self._busy) < self._max_prompts
+            if has_room and (job.depth or lender.has_time(session.peer)):
+                del lender.asked[session]
+                self._busy.add(session)
+                jobs.append((session, job))
+        return jobs
+
     async def _call(self, peer: Peer, jobs: Jobs, prompts: list[list[int]], count: int) -> None:
+        # Targets share cached prefixes only if they have the same link key.
         salt = hmac.new(self._secret, peer.trust.encode(), "sha256").hexdigest()
         began, failure, answers = time.monotonic(), None, []
         try:

@@ -10,9 +10,16 @@ from spectre.errors import SetupError
 
 # Some servers keep a few positions of their window to themselves.
 WINDOW_MARGIN = 8
-DEFAULT_SESSIONS = 32
+DEFAULT_SESSIONS = 32  # few enough to leave most of a usual server's batch to its own users
 # What reading an answer of an unexpected shape raises.
-_ODD = (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
+_UNREADABLE = (
+    msgspec.DecodeError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+)
 
 
 class UnavailableError(Exception):
@@ -25,12 +32,14 @@ class Continuation(NamedTuple):
 
 
 class Http:
-    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session, self.url = session, url
+    """Calls a route of the server, and returns the JSON of its answer."""
+
+    def __init__(self, client: aiohttp.ClientSession, url: str) -> None:
+        self._client, self.url = client, url
 
     async def __call__(self, path: str, body: object = None) -> Any:
         try:
-            async with self._session.request(
+            async with self._client.request(
                 "GET" if body is None else "POST", self.url + path, json=body, allow_redirects=False
             ) as response:
                 status, text = response.status, await response.read()
@@ -46,7 +55,9 @@ class Http:
         raise SetupError(f"At {self.url}, {problem}{hint}")
 
 
-class Server:
+class StockServer:
+    """An unmodified server of another make, which the bridge lends."""
+
     kind: str
     max_sessions = DEFAULT_SESSIONS
 
@@ -74,7 +85,7 @@ class Server:
     async def text_of(self, tokens: list[int]) -> str:
         try:
             return str(await self._detokenize(tokens))
-        except _ODD:
+        except _UNREADABLE:
             raise SetupError(f"{self._http.url} gives no text at /detokenize") from None
 
     async def continuations(
@@ -83,26 +94,29 @@ class Server:
         """Up to `count` greedy tokens for each. Calls share cached prefixes within a `salt`."""
         try:
             answers = await self._complete(prompts, count, salt)
-            return [_checked(answer, count) for answer, _ in zip(answers, prompts, strict=True)]
-        except _ODD as error:
+            return [
+                _continuation(answer, count) for answer, _ in zip(answers, prompts, strict=True)
+            ]
+        except _UNREADABLE as error:
             raise UnavailableError(f"its answer cannot be read ({type(error).__name__})") from None
 
-    def _ranked(self, body: dict[str, Any]) -> dict[str, Any]:
+    def _with_priority(self, body: dict[str, Any]) -> dict[str, Any]:
         return body if self.priority is None else body | {"priority": self.priority}
 
 
-def _checked(answer: object, count: int) -> Continuation:
+def _continuation(answer: object, count: int) -> Continuation:
     ids, logprobs = msgspec.convert(answer, tuple[list[int], list[Any]])
     whole = len(logprobs) == len(ids) and None not in logprobs
     confidences = [math.exp(min(value, 0)) for value in logprobs] if whole else []
     return Continuation(ids[:count], confidences[:count])
 
 
-class Vllm(Server):
+class Vllm(StockServer):
     kind = "vLLM"
 
     async def inspect(self, *, priority: bool) -> None:
-        # No route shows the scheduling policy. Without one, vLLM ignores a priority or refuses it.
+        # No route tells whether vLLM schedules by priority. If it does not, it either ignores a
+        # priority or refuses it, so one is tried.
         if priority:
             self.priority = -1
             try:
@@ -119,12 +133,12 @@ class Vllm(Server):
             "repetition_penalty": 1, "ignore_eos": True, "logprobs": 0, "return_token_ids": True,
             "cache_salt": salt,
         }  # fmt: skip
-        choices = (await self._http("/v1/completions", self._ranked(body)))["choices"]
+        choices = (await self._http("/v1/completions", self._with_priority(body)))["choices"]
         choices.sort(key=lambda choice: choice["index"])
         return [(each["token_ids"], each["logprobs"]["token_logprobs"]) for each in choices]
 
 
-class Sglang(Server):
+class Sglang(StockServer):
     kind = "SGLang"
 
     async def inspect(self, *, priority: bool) -> None:
@@ -146,11 +160,11 @@ class Sglang(Server):
         }  # fmt: skip
         return [
             (each["output_ids"], [entry[0] for entry in each["meta_info"]["output_token_logprobs"]])
-            for each in await self._http("/generate", self._ranked(body))
+            for each in await self._http("/generate", self._with_priority(body))
         ]
 
 
-class LlamaCpp(Server):
+class LlamaCpp(StockServer):
     """It has neither priorities nor salts."""
 
     kind = "llama.cpp"
@@ -158,14 +172,14 @@ class LlamaCpp(Server):
     async def inspect(self, *, priority: bool) -> None:
         props = await self._http("/props")
         self._window = props["default_generation_settings"]["n_ctx"]
-        # A slot caches one sequence, and the server's own users need some.
+        # llama.cpp caches one sequence in each of its slots, and its own users need some of them.
         self.max_sessions = max(props["total_slots"] // 2, 1)
 
     async def _detokenize(self, tokens: list[int]) -> object:
         return (await self._http("/detokenize", {"tokens": tokens}))["content"]
 
     async def _complete(self, prompts: list[list[int]], count: int, salt: str) -> list[Any]:
-        # Its ignore_eos would forbid the end of text, which is often the right draft.
+        # Unlike the others', its ignore_eos would forbid the end of text, which may be the right draft.
         body = {
             "prompt": prompts, "n_predict": count, "temperature": 0, "samplers": ["temperature"],
             "n_probs": 1, "return_tokens": True, "cache_prompt": True,
@@ -182,14 +196,14 @@ class LlamaCpp(Server):
 _BY_OWNER = {"vllm": Vllm, "sglang": Sglang, "llamacpp": LlamaCpp}
 
 
-async def detect(http: Http, *, priority: bool) -> Server:
+async def detect(http: Http, *, priority: bool) -> StockServer:
     try:
         listing = (await http("/v1/models"))["data"][0]
         server = _BY_OWNER[listing["owned_by"]](http, listing)
         await server.inspect(priority=priority)
         if server.window:
             return server
-    except _ODD:
+    except _UNREADABLE:
         pass
     raise SetupError(
         f"{http.url} is not a vLLM, SGLang or llama.cpp server, by what its /v1/models says. "

@@ -18,8 +18,8 @@ from prometheus_client.registry import Collector
 
 from spectre.errors import SetupError
 from spectre.integrations.bridge.relay import Relay
-from spectre.integrations.bridge.servers import Http, Server, UnavailableError, detect
-from spectre.integrations.bridge.vocabulary import Vocabulary
+from spectre.integrations.bridge.servers import Http, StockServer, UnavailableError, detect
+from spectre.integrations.bridge.vocabulary import Spellings
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.sockets import readable
 from spectre.protocol import messages as wire
@@ -27,10 +27,12 @@ from spectre.speculation.drafter.lender import SESSION_MARGIN, Lender, Terms
 
 log = logging.getLogger(__name__)
 
-TICK_SECONDS = 0.05
-WATCH_SECONDS = 1.0
-WATCH_TIMEOUT = 10.0
-CALL_TIMEOUT = 30.0
+TICK_SECONDS = 0.05  # how often time shares are renewed while no message comes
+WATCH_SECONDS = 1.0  # between checks of the server's health
+WATCH_TIMEOUT = 10.0  # seconds; a server that takes longer to list its model counts as down
+CALL_TIMEOUT = 30.0  # seconds; enough for the prefill of a long prompt on a busy server
+# Servers drop a connection after 5 idle seconds. A call could race that, so ours close sooner.
+KEEP_ALIVE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,9 @@ class Limits:
 
 class Bridge(Collector):
     def __init__(
-        self, http: Http, vocabulary: Vocabulary, listener: Listener, limits: Limits
+        self, http: Http, spellings: Spellings, listener: Listener, limits: Limits
     ) -> None:
-        self._http, self._vocabulary = http, vocabulary
+        self._http, self._spellings = http, spellings
         self._listener, self._limits = listener, limits
         self._totals: Counter[str] = Counter()
         self._relay: Relay | None = None
@@ -53,12 +55,12 @@ class Bridge(Collector):
         self.trouble: str | None = "it has not answered yet"
         self._lend(None)
 
-    def _lend(self, server: Server | None) -> None:
+    def _lend(self, server: StockServer | None) -> None:
         """Starts afresh. Targets learn at their next message that their sessions are gone."""
         if self._relay:
             self._relay.cancel()
             self._relay = None
-        hello, limits = self._vocabulary.hello, self._limits
+        hello, limits = self._spellings.hello, self._limits
         window = min(server.window, wire.MAX_MESSAGE_TOKENS) if server else 0
         welcome = wire.Welcome(hello.version, hello.model, hello.fingerprint, window)
         sessions = limits.sessions or (server.max_sessions if server else 1)
@@ -67,7 +69,7 @@ class Bridge(Collector):
         self._link = DrafterLink(self._lender, self._listener)
         if server:
             self._relay = Relay(
-                self._lender, server, self._vocabulary, sessions, self._totals, self._call_finished
+                self._lender, server, self._spellings, sessions, self._totals, self._call_finished
             )
 
     def _call_finished(self, failure: Exception | None) -> None:
@@ -77,13 +79,15 @@ class Bridge(Collector):
         self.pump()
 
     def pump(self) -> None:
+        """Takes in asks, starts their calls, and sends the replies that are ready."""
         now = time.monotonic()
         self._link.receive(now)
         self._lender.tick(now)
         if self._relay:
             self._relay.start_jobs()
         self._link.send(now)
-        # ZeroMQ signals its descriptor once, and a send can swallow that signal.
+        # ZeroMQ makes its descriptor readable only when a socket's state changes, and a send can
+        # clear that. So a message that came meanwhile would not wake the loop.
         if readable(self._listener.socket):
             asyncio.get_running_loop().call_soon(self.pump)
 
@@ -93,7 +97,11 @@ class Bridge(Collector):
             await asyncio.sleep(TICK_SECONDS)
 
     async def watch(self) -> None:
-        """Raises if the first server to answer cannot be used. Later it waits for a better."""
+        """Lends the server while it is healthy.
+
+        If it cannot be used when it first answers, that is a mistake in the command, and this
+        raises. After that, any trouble is waited out.
+        """
         first = True
         while True:
             try:
@@ -120,9 +128,9 @@ class Bridge(Collector):
             raise UnavailableError("it no longer lists its model") from None
 
     async def _connect(self) -> None:
-        """It may have come back with another model, so all is checked again."""
+        """Checks everything each time, because a server may come back with another model."""
         server = await detect(self._http, priority=self._limits.priority)
-        await self._vocabulary.check(server)
+        await self._spellings.check(server)
         self._lend(server)
         self.trouble = None
         log.info(
@@ -170,7 +178,7 @@ def _make_app(bridge: Bridge) -> web.Application:
 async def run(
     url: str,
     api_key: str | None,
-    vocabulary: Vocabulary,
+    spellings: Spellings,
     listener: Listener,
     limits: Limits,
     http_socket: socket.socket,
@@ -180,13 +188,12 @@ async def run(
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
     async with aiohttp.ClientSession(
-        # Servers drop a connection after 5 idle seconds, and a call could race that.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
         timeout=aiohttp.ClientTimeout(CALL_TIMEOUT),
         json_serialize=lambda body: msgspec.json.encode(body).decode(),
-    ) as session:
-        bridge = Bridge(Http(session, url), vocabulary, listener, limits)
+    ) as client:
+        bridge = Bridge(Http(client, url), spellings, listener, limits)
         runner = web.AppRunner(_make_app(bridge), access_log=None)
         await runner.setup()
         await web.SockSite(runner, http_socket).start()

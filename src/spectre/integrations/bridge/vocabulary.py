@@ -3,54 +3,65 @@
 from typing import Any
 
 from spectre.errors import SetupError
-from spectre.integrations.bridge.servers import Server
+from spectre.integrations.bridge.servers import StockServer
 from spectre.models.checkpoint import hello_of
 from spectre.models.files import ModelFiles
 from spectre.models.tokenizer import MARKS, load_tokenizer
 
-CHUNK = 4096
+CHUNK = 4096  # ids in one call to the server
 
 
-class Vocabulary:
+class Spellings:
+    """The text of each id, by the tokenizer that the bridge announces."""
+
     def __init__(self, name: str, tokenizer: Any) -> None:
         self.hello = hello_of(name, tokenizer)
         ids = sorted(tokenizer.get_vocab().values())
         self.size = ids[-1] + 1
         texts = tokenizer.batch_decode([[index] for index in ids])
-        # Servers differ in how they show spaces, control codes and parts of a character.
+        # Servers differ in how they show spaces, control codes and parts of a character, so
+        # those are not compared.
         self._texts = {
             index: text
-            for index, text in zip(ids, map(_squeezed, texts), strict=True)
+            for index, text in zip(ids, map(_without_spaces, texts), strict=True)
             if text and text.isprintable() and "\ufffd" not in text
             if index != tokenizer.unk_token_id
         }
 
     @classmethod
-    def load(cls, name: str) -> "Vocabulary":
+    def load(cls, name: str) -> "Spellings":
         return cls(name, load_tokenizer(ModelFiles(name, MARKS)))
 
     def known(self, tokens: list[int]) -> list[int]:
-        """An id past a server's embedding table can crash it."""
+        """Puts 0 for any id past the tokenizer's last, because such an id can crash a server."""
         if max(tokens) < self.size:
             return tokens
         return [token if token < self.size else 0 for token in tokens]
 
-    async def check(self, server: Server) -> None:
+    async def check(self, server: StockServer) -> None:
         """No server shows its whole map, so this has it spell out every id."""
         ids = list(self._texts)
         for at in range(0, len(ids), CHUNK):
-            if not await self._agree(server, part := ids[at : at + CHUNK]):
-                while len(part) > 1:
-                    first, second = part[: len(part) // 2], part[len(part) // 2 :]
-                    part = second if await self._agree(server, first) else first
+            if not await self._agree(server, chunk := ids[at : at + CHUNK]):
+                wrong = await self._first_difference(server, chunk)
                 raise SetupError(
                     f"The {server.kind} server's model {server.model!a} lacks the tokenizer "
-                    f"of {self.hello.model}: its id {part[0]} is not {self._texts[part[0]]!a}"
+                    f"of {self.hello.model}: its id {wrong} is not {self._texts[wrong]!a}"
                 )
 
-    async def _agree(self, server: Server, ids: list[int]) -> bool:
-        return _squeezed(await server.text_of(ids)) == "".join(map(self._texts.__getitem__, ids))
+    async def _first_difference(self, server: StockServer, ids: list[int]) -> int:
+        while len(ids) > 1:
+            first, second = ids[: len(ids) // 2], ids[len(ids) // 2 :]
+            ids = second if await self._agree(server, first) else first
+        return ids[0]
+
+    async def _agree(self, server: StockServer, ids: list[int]) -> bool:
+        expected = "".join(self._texts[index] for index in ids)
+        return _without_spaces(await server.text_of(ids)) == expected
 
 
-def _squeezed(text: str) -> str:
+Vocabulary = Spellings  # the name that cli/bridge.py imports
+
+
+def _without_spaces(text: str) -> str:
     return "".join(text.split())
