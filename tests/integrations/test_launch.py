@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -47,6 +48,58 @@ def test_with_nothing_to_borrow_the_engine_gets_only_its_own_flags(engine, expec
     settings = Settings("m", engine=engine, max_model_len=512, enable_prefix_caching=False, **plain)
     line = f"{engine} serve m --host 127.0.0.1 --port 8000 {expected} -x 2"
     assert command_for(settings, ["-x", "2"]) == (line.split(), {})
+
+
+def own_flags(engine, **given):
+    """What the engine is told beyond its address, when these settings are given."""
+    arguments, _ = command_for(Settings("m", engine=engine, **given, given=frozenset(given)), [])
+    return " ".join(arguments[7:]).removesuffix("--enable-metrics").strip()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "to_vllm", "to_sglang"),
+    [
+        ("max_num_seqs", 256, "--max-num-seqs 256", "--max-running-requests 256"),
+        ("dtype", "auto", "--dtype auto", "--dtype auto"),
+        (
+            "gpu_memory_utilization",
+            0.9,
+            "--gpu-memory-utilization 0.9",
+            "--mem-fraction-static 0.9",
+        ),
+        ("enable_prefix_caching", True, "--enable-prefix-caching", ""),
+        ("enforce_eager", False, "--no-enforce-eager", ""),
+        ("generation_defaults", True, "--generation-config auto", "--sampling-defaults model"),
+        ("device", "auto", "", ""),
+        ("max_model_len", None, "", ""),
+    ],
+)
+def test_a_flag_that_equals_spectres_default_is_passed_on(name, value, to_vllm, to_sglang, caplog):
+    assert getattr(Settings("m"), name) == value
+    assert own_flags("vllm", **{name: value}) == to_vllm
+    assert own_flags("sglang", **{name: value}) == to_sglang
+    assert not caplog.text
+
+
+def test_a_default_that_an_engine_has_no_flag_for_is_not_dropped_silently(caplog):
+    assert own_flags("vllm", shutdown_timeout=25.0) == "--shutdown-timeout 25"
+    assert own_flags("sglang", shutdown_timeout=25.0) == ""
+    assert "--engine sglang cannot honour --shutdown-timeout" in caplog.text
+
+
+def test_no_part_of_a_value_is_lost():
+    assert own_flags("vllm", gpu_memory_utilization=0.12345678).endswith(" 0.12345678")
+    assert own_flags("vllm", shutdown_timeout=0.5) == "--shutdown-timeout 1"
+    assert own_flags("sglang", device="cuda:3") == "--device cuda --base-gpu-id 3"
+    assert own_flags("vllm", api_key=("one", "two")) == "--api-key one two"
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_no_key_is_taken_for_a_flag_or_shown_in_an_error(engine):
+    assert own_flags(engine, api_key=("-secret",)) == "--api-key=-secret"
+    with pytest.raises(SetupError, match="--api-key") as caught:
+        own_flags(engine, api_key=("secret", "-secret"))
+    assert "secret" not in str(caught.value)
 
 
 @dataclass(frozen=True)
@@ -129,3 +182,29 @@ def test_the_command_passes_on_what_follows_two_dashes_and_says_what_to_install(
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert "pip install 'vllm==0.35.*'" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+ENGINE_DOUBLE = """
+import json, os, sys
+
+def main():
+    early = "prometheus_client" in sys.modules
+    shared = os.path.isdir(os.environ["PROMETHEUS_MULTIPROC_DIR"])
+    print(json.dumps([sys.argv, early, shared]))
+"""
+
+
+def test_the_engine_starts_with_the_given_flags_and_is_first_to_import_prometheus(tmp_path):
+    (tmp_path / "engine_double.py").write_text(ENGINE_DOUBLE)
+    (package := tmp_path / "vllm-0.35.0.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: vllm\nVersion: 0.35.0\n")
+    (package / "entry_points.txt").write_text("[console_scripts]\nvllm = engine_double:main\n")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    command = [sys.executable, "-m", "spectre", "serve", "m", "--engine", "vllm"]
+    command += ["--drafter", DRAFTER, "--max-num-seqs", "256"]
+    environment = os.environ | {"PYTHONPATH": path, "SPECTRE_GPU_MEMORY_UTILIZATION": "0.9"}
+    done = subprocess.run(command, env=environment, capture_output=True, check=True)
+    arguments, imported_early, shares_metrics = json.loads(done.stdout)
+    assert after(arguments, "--max-num-seqs") == "256"
+    assert after(arguments, "--gpu-memory-utilization") == "0.9"
+    assert (imported_early, shares_metrics) == (False, True)

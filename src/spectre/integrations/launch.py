@@ -1,27 +1,38 @@
 """`spectre serve --engine vllm|sglang`: from Spectre's settings to the engine's command line."""
 
 import json
+import logging
+import math
 import os
 import sys
 import tempfile
 from collections.abc import Sequence
 from importlib import metadata
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spectre.errors import SetupError
 from spectre.integrations import sglang, vllm
-from spectre.integrations.options import OPTIONS, changed, options_of
+from spectre.integrations.options import OPTIONS, chosen, options_of
 from spectre.integrations.versions import check_version
 from spectre.settings import Settings, flag
 
-# Each engine's flag for a setting. A switch is passed when the setting is not at its default.
-EQUIVALENTS = {
+log = logging.getLogger(__name__)
+
+
+class Switch(NamedTuple):
+    """An engine's flags for a setting that is true or false. One that it lacks is its default."""
+
+    on: str = ""
+    off: str = ""
+
+
+EQUIVALENTS: dict[str, dict[str, str | Switch]] = {
     "vllm": {
         "api_key": "--api-key",
         "dtype": "--dtype",
-        "enable_prefix_caching": "--no-enable-prefix-caching",
-        "enforce_eager": "--enforce-eager",
-        "generation_defaults": "--generation-config vllm",
+        "enable_prefix_caching": Switch("--enable-prefix-caching", "--no-enable-prefix-caching"),
+        "enforce_eager": Switch("--enforce-eager", "--no-enforce-eager"),
+        "generation_defaults": Switch("--generation-config auto", "--generation-config vllm"),
         "gpu_memory_utilization": "--gpu-memory-utilization",
         "kv_cache_memory_bytes": "--kv-cache-memory-bytes",
         "max_model_len": "--max-model-len",
@@ -36,9 +47,9 @@ EQUIVALENTS = {
         "api_key": "--api-key",
         "device": "--device",
         "dtype": "--dtype",
-        "enable_prefix_caching": "--disable-radix-cache",
-        "enforce_eager": "--disable-decode-cuda-graph --disable-prefill-cuda-graph",
-        "generation_defaults": "--sampling-defaults openai",
+        "enable_prefix_caching": Switch(off="--disable-radix-cache"),
+        "enforce_eager": Switch(on="--disable-decode-cuda-graph --disable-prefill-cuda-graph"),
+        "generation_defaults": Switch("--sampling-defaults model", "--sampling-defaults openai"),
         "gpu_memory_utilization": "--mem-fraction-static",
         "max_model_len": "--context-length",
         "max_num_batched_tokens": "--chunked-prefill-size",
@@ -46,6 +57,7 @@ EQUIVALENTS = {
         "served_model_name": "--served-model-name",
     },
 }
+# `command_for` passes these on itself.
 _OURS = {"engine", "host", "port", "num_speculative_tokens", *OPTIONS}
 _INSTEAD = {
     "lend": "lend a running server with `spectre bridge`",
@@ -85,39 +97,63 @@ def command_for(settings: Settings, engine_flags: Sequence[str]) -> Command:
 
 
 def _equivalents(settings: Settings) -> list[str]:
-    arguments, known = [], EQUIVALENTS[settings.engine]
-    for name, value in changed(settings).items():
-        if name in _OURS:
+    engine, arguments = settings.engine, []
+    for name, value in chosen(settings).items():
+        left_to_engine = value in (None, ()) or (name, value) == ("device", "auto")
+        if name in _OURS or left_to_engine:
             continue
-        if name not in known:
-            instead = _INSTEAD.get(name, f"pass {settings.engine}'s own flags after `--`")
-            raise SetupError(f"--engine {settings.engine} cannot honour {flag(name)}: {instead}")
-        if settings.engine == "sglang" and isinstance(value, tuple) and len(value) > 1:
-            raise SetupError(f"--engine sglang takes only one {flag(name)}")
-        arguments += [*known[name].split(), *_words(value)]
+        if name in EQUIVALENTS[engine]:
+            arguments += _translate(engine, name, value)
+            continue
+        instead = _INSTEAD.get(name, f"pass {engine}'s own flags after `--`")
+        problem = f"--engine {engine} cannot honour {flag(name)}: {instead}"
+        if value != getattr(type(settings), name):
+            raise SetupError(problem)
+        # A settings file that spells out Spectre's defaults should serve for every engine.
+        log.warning("%s", problem)
     return arguments
 
 
-def _words(value: object) -> list[str]:
+def _translate(engine: str, name: str, value: Any) -> list[str]:
+    equivalent = EQUIVALENTS[engine][name]
+    if isinstance(equivalent, Switch):
+        return (equivalent.on if value else equivalent.off).split()
     if isinstance(value, tuple):
-        return list(value)
-    if isinstance(value, bool):
-        return []
-    return [f"{value:g}" if isinstance(value, float) else str(value)]
+        return _several(engine, name, equivalent, value)
+    if name == "shutdown_timeout":
+        value = math.ceil(value)  # vLLM takes only whole seconds
+    if name == "device" and ":" in value:  # SGLang would drop the number without a word
+        kind, _, number = value.partition(":")
+        return [equivalent, kind, "--base-gpu-id", number]
+    return [equivalent, str(value)]
+
+
+def _several(engine: str, name: str, equivalent: str, values: tuple[str, ...]) -> list[str]:
+    """No error here may quote a value, because it may be a key."""
+    if engine == "sglang" and len(values) > 1:
+        raise SetupError(f"--engine sglang takes only one {flag(name)}")
+    if not any(value.startswith("-") for value in values):
+        return [equivalent, *values]
+    # The engine would take such a value for a flag, and print it in its complaint.
+    if len(values) > 1:
+        raise SetupError(f"--engine {engine} cannot take several {flag(name)} if one starts with -")
+    return [f"{equivalent}={values[0]}"]
 
 
 def launch(settings: Settings, engine_flags: Sequence[str]) -> None:
-    """This process becomes the engine's, so signals and the exit status are the engine's own."""
+    """This process becomes the engine's, so signals and the exit status are the engine's own.
+
+    Nothing may have imported prometheus_client yet. It decides at its first import whether
+    processes share their metrics, from a variable that is set only here or by the engine.
+    """
     command = command_for(settings, engine_flags)
     check_version(settings.engine)
     (script,) = metadata.entry_points(group="console_scripts", name=settings.engine)
     sys.argv = command.arguments
     os.environ.update(command.environment)
-    # It decides when first imported whether processes share metrics, and the engine must say.
-    for name in [name for name in sys.modules if name.partition(".")[0] == "prometheus_client"]:
-        del sys.modules[name]
     if settings.engine == "vllm" and settings.borrows:
-        # vLLM's /metrics shows its other processes' only through this folder; SGLang makes its own.
+        # The plugin's metrics come from another process than the one that serves /metrics, and
+        # reach it through this folder. SGLang makes such a folder itself.
         with tempfile.TemporaryDirectory(prefix="spectre-metrics-") as folder:
             os.environ.setdefault("PROMETHEUS_MULTIPROC_DIR", folder)
             script.load()()

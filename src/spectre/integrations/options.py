@@ -20,17 +20,18 @@ _TYPES = {
 OPTIONS = tuple(_TYPES)
 
 
-def changed(settings: Settings) -> dict[str, Any]:
-    """The settings that are not at their defaults."""
+def chosen(settings: Settings) -> dict[str, Any]:
+    """The settings that were given, even at their defaults, and any others that were changed."""
     return {
         item.name: getattr(settings, item.name)
         for item in dataclasses.fields(settings)
-        if item.metadata and getattr(settings, item.name) != item.default
+        if item.metadata
+        if item.name in settings.given or getattr(settings, item.name) != item.default
     }
 
 
 def options_of(settings: Settings) -> dict[str, Any]:
-    return {name: value for name, value in changed(settings).items() if name in OPTIONS}
+    return {name: value for name, value in chosen(settings).items() if name in OPTIONS}
 
 
 def settings_from(options: object, model: str, depth: int) -> Settings:
