@@ -28,11 +28,20 @@ class _Admission:
     def __init__(self, path: str) -> None:
         self._path = path
         self.key = load_key(path, lending=True)
-        self._last_refused = b""
+        # A target tries again several times a second, so each problem is logged only once.
+        self._last_refused, self._last_problem = b"", ""
+
+    def _reread(self) -> None:
+        try:
+            self.key, self._last_problem = load_key(self._path, lending=True), ""
+        except SetupError as error:
+            if str(error) != self._last_problem:
+                log.warning("%s. The targets that it last listed are still admitted", error)
+            self._last_problem = str(error)
 
     def callback(self, domain: str, public: bytes) -> bool:
-        with contextlib.suppress(SetupError):
-            self.key = load_key(self._path, lending=True)
+        """Whether to admit a target with this public key. ZeroMQ's authenticator calls it."""
+        self._reread()
         admitted = public.decode() in (self.key.drafter, *self.key.targets.values())
         if not admitted and public != self._last_refused:
             log.warning("Refused a target: its key %r is not in %s", public.decode(), self._path)
@@ -49,14 +58,16 @@ class Listener:
         with contextlib.ExitStack() as stack:
             context: zmq.Context[Socket] = zmq.Context()
             stack.callback(context.term)
-            self.socket = stack.enter_context(make_socket(context, zmq.ROUTER))
-            self.socket.router_handover = True  # a target that reconnects keeps its sessions
-            if key_path:
-                admission = _Admission(key_path)
+            admission = None if key_path is None else _Admission(key_path)
+            if admission:
+                # It must outlive the socket, because with no authenticator ZeroMQ admits any key.
                 authenticator = ThreadAuthenticator(context)
                 authenticator.start()
                 stack.callback(authenticator.stop)
                 authenticator.configure_curve_callback("*", admission)
+            self.socket = stack.enter_context(make_socket(context, zmq.ROUTER))
+            self.socket.router_handover = True  # a target that reconnects keeps its sessions
+            if admission:
                 self.socket.curve_secretkey = admission.key.secret.encode()
                 self.socket.curve_server = True
             try:
@@ -72,10 +83,10 @@ class Listener:
 
 
 def _claim(path: Path, stack: contextlib.ExitStack) -> None:
-    """ZeroMQ would take over a path in use, or delete a file there, without a word."""
+    """Locks an ipc path, because ZeroMQ silently replaces any socket or file that is there."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = path.parent.stat()
-    if folder.st_mode & 0o077 or folder.st_uid != os.getuid():
+    if folder.st_mode & (stat.S_IRWXG | stat.S_IRWXO) or folder.st_uid != os.getuid():
         raise SetupError(f"Other users can reach {path.parent}. Use a folder of yours, mode 0700")
     if path.exists() and not stat.S_ISSOCK(path.stat().st_mode):
         raise SetupError(f"Cannot lend on {path}: it exists and is not a socket")
