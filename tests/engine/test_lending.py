@@ -25,9 +25,10 @@ class Lent:
         self.engine = self.rig.add("drafter", checkpoint, lend="memory", trust=trust, **options)
         launch = self.engine.runner.launch
 
-        def recording(rows, *more):
-            self.steps.append([(row.sequence.salt == b"native", row.size) for row in rows])
-            return launch(rows, *more)
+        def recording(rows, hooks, steps, decodes):
+            sizes = [(row.sequence.salt == b"native", row.size) for row in rows]
+            self.steps.append([(True, 1)] * len(decodes.lanes) + sizes)
+            return launch(rows, hooks, steps, decodes)
 
         self.engine.runner.launch = recording
         for peer in trust:
@@ -141,7 +142,7 @@ def test_drafts_go_first_decodes_ride_and_prefill_gets_its_turn(target):
     lent.run(2)
     lent.rig.submit(LONG, 1, "drafter")
     lent.ask(1, [1], depth=16)
-    draft, native = [(False, 1), (True, 1)], [(True, 1), (True, CHUNK)]
+    draft, native = [(True, 1), (False, 1)], [(True, 1), (True, CHUNK)]
     assert lent.run(10) == ([draft] * 4 + [native]) * 2
 
 

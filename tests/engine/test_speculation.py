@@ -28,7 +28,7 @@ from tests.support.models import (
     random_model,
     random_prompt,
 )
-from tests.support.network import Weather
+from tests.support.network import Weather, spelled_out
 from tests.support.rig import BASE, Rig
 
 POLICIES = [policy for policy in get_args(PolicyName) if policy != "off"]
@@ -44,6 +44,7 @@ def plain(target, prompts, count, **options):
 
 def rewrite_drafts(rig, change):
     def tamper(source, message):
+        message = spelled_out(message)
         for reply in getattr(message, "replies", ()):
             for branch in reply.branches:
                 branch.drafts = change(branch)
@@ -111,8 +112,8 @@ def test_drafting_that_stops_during_a_verification_changes_nothing(model, target
     """A plain step may queue behind another, but not behind drafts whose fate is unknown."""
     rig = Rig(lagging=True)
     engine = rig.pair(target, target, policy=policy)
-    request, roster = rig.submit(PROMPT, 60), engine.borrower.roster
-    while engine.borrower.record.ended or not engine.borrower.record.drafts:
+    request = rig.submit(PROMPT, 60)
+    while not (engine._flights and engine._flights[0].record.drafts):
         assert not engine.idle
         rig.step()
     engine.runner.stalled = True
@@ -122,7 +123,7 @@ def test_drafting_that_stops_during_a_verification_changes_nothing(model, target
         engine.handle(SetPolicy("off", None))
     else:
         for _ in range(BASE.breaker_misses):
-            roster.drafters["drafter"].breaker.miss()
+            engine.speculator.sources["drafter"].breaker.miss()
     rig.step(3)
     engine.runner.stalled = False
     rig.finish()

@@ -11,9 +11,9 @@ import torch
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from benchmarks.rigs.servers import Server, free_port, wait_until
-from spectre.integrations.adapter import Speculation
+from spectre.engine.sequence import first_difference
+from spectre.integrations.adapter import Adapter
 from spectre.settings import Settings
-from spectre.speculation.target.sessions import first_difference
 from tests.support.models import VOCAB, blurred, byte_tokenizer, random_prompt, save
 
 PROMPT, LIMIT = 12, 60
@@ -35,10 +35,10 @@ def lender(model, tmp_path_factory):
 
 
 @pytest.fixture
-def speculation(lender, request):
+def adapter(lender, request):
     policy, width = getattr(request, "param", ("ordinary", 0))
     settings = Settings("target", drafter=(lender.link,), policy=policy, num_speculative_tokens=3)
-    made = Speculation(settings, byte_tokenizer(), VOCAB, lambda each: each.ended, width)
+    made = Adapter(settings, byte_tokenizer(), VOCAB, lambda each: each.ended or None, width)
     wait_until(
         lambda: any(made.stats.drafters.values()), "it connects with no call from the engine"
     )
@@ -48,16 +48,16 @@ def speculation(lender, request):
 
 
 @torch.no_grad()
-def decode(speculation, model, requests):
+def decode(adapter, model, requests):
     """Returns how many rounds of a request there were, and the drafts verified and accepted."""
     rounds = verified = accepted = 0
     for request in requests:
-        speculation.open(request, request.tokens, PROMPT, LIMIT)
+        adapter.add(request, request.tokens, PROMPT, LIMIT)
     while running := [request for request in requests if len(request.tokens) < LIMIT]:
-        offered = speculation.drafts(running)
+        offered = adapter.propose(running)
         drafts, committed = {request: offered.get(request, []) for request in running}, {}
-        tokens = len(running) * speculation.width or len(running) + sum(map(len, drafts.values()))
-        speculation.launched(drafts, tokens)
+        tokens = len(running) * adapter.width or len(running) + sum(map(len, drafts.values()))
+        adapter.launched(drafts, tokens, 0)
         for request, own in drafts.items():
             logits = model(torch.tensor([request.tokens + own])).logits[0, -len(own) - 1 :]
             truth = logits.argmax(-1).tolist()
@@ -65,41 +65,43 @@ def decode(speculation, model, requests):
             request.tokens += new
             rounds, verified, accepted = rounds + 1, verified + len(own), accepted + len(new) - 1
             if len(request.tokens) >= LIMIT:
-                speculation.close(request)  # before the verdict is told, as vLLM does
-        speculation.commit(committed)
+                adapter.remove(request, finished=True)  # before the verdict is told, as vLLM does
+        adapter.commit(committed)
     return rounds, verified, accepted
 
 
 @pytest.mark.parametrize(
-    "speculation",
+    "adapter",
     [("ordinary", 0), ("parallel", 0), ("hybrid", 0), ("auto", 0), ("auto", 4)],
     indirect=True,
     ids=str,
 )
-def test_drafts_arrive_fit_the_limit_and_are_counted(speculation, model):
-    rng, totals, stats = random.Random(0), [], speculation.stats
+def test_drafts_arrive_fit_the_limit_and_are_counted(adapter, model):
+    rng, totals, stats = random.Random(0), [], adapter.stats
 
     def accepts():
         requests = [Request(random_prompt(rng, PROMPT)) for _ in range(3)]
-        totals.append(decode(speculation, model, requests))
+        totals.append(decode(adapter, model, requests))
         assert [len(request.tokens) for request in requests] == [LIMIT] * 3
         return totals[-1][2]
 
     wait_until(accepts, "drafts are accepted")
     rounds, verified, accepted = map(sum, zip(*totals, strict=True))
+    # The last round is counted in the background, so that it keeps no device waiting.
+    tokens = 3 * len(totals) * (LIMIT - PROMPT)
+    wait_until(lambda: stats.generated_tokens == tokens, "every token is counted")
     assert (stats.draft_tokens, stats.accepted_tokens) == (verified, accepted)
     assert stats.request_rounds == rounds - 3 * len(totals)
-    assert stats.generated_tokens == 3 * len(totals) * (LIMIT - PROMPT)
 
 
-def test_a_request_that_ends_while_the_engine_idles_is_freed(speculation, lender):
+def test_a_request_that_ends_while_the_engine_idles_is_freed(adapter, lender):
     request = Request([1] * PROMPT)
-    speculation.open(request, request.tokens, PROMPT, LIMIT)
-    speculation.launched({request: []}, PROMPT)
+    adapter.add(request, request.tokens, PROMPT, LIMIT)
+    adapter.launched({request: []}, PROMPT, PROMPT)
     wait_until(lambda: lender.metric("draft_sessions") == 1, "it has a session")
     request.ended = True
     wait_until(lambda: lender.metric("draft_sessions") == 0, "it is freed before it expires", 10)
-    assert request not in speculation.requests
+    assert request not in adapter.requests
 
 
 def test_metrics_reach_a_page_that_another_process_serves(tmp_path):

@@ -18,7 +18,7 @@ from spectre.link.target import TargetLink
 from spectre.protocol import messages as wire
 from spectre.settings import Settings
 from spectre.speculation.drafter.lender import Lender, Terms
-from spectre.speculation.target.borrower import Borrower
+from spectre.speculation.target.speculator import Speculator
 
 HELLO = wire.Hello(wire.PROTOCOL_VERSION, "a-secret-model-name", "same")
 
@@ -38,11 +38,11 @@ class Fleet(ExitStack):
         return lender
 
     def target(self, address, key=None, **resolver):
-        borrower = Borrower(Settings("big"), HELLO, 100)
-        link = TargetLink(borrower, Resolver([parse(address)], **resolver), key and load_key(key))
-        self._add(link, borrower)
-        borrower.open(0, [1, 2, 3], 3, 100, wire.Sampling())
-        return borrower
+        speculator = Speculator(Settings("big"), HELLO, 100)
+        link = TargetLink(speculator, Resolver([parse(address)], **resolver), key and load_key(key))
+        self._add(link, speculator)
+        speculator.add([1, 2, 3], 3, 100, wire.Sampling())
+        return speculator
 
     def _add(self, link, role):
         self.links.append((link, role))
@@ -86,13 +86,13 @@ def test_a_target_finds_a_drafter_that_starts_later_and_again_after_a_restart(
     fleet, kind, tcp, ipc
 ):
     address = {"tcp": tcp, "ipc": ipc, "name": tcp.replace("127.0.0.1", "localhost")}[kind]
-    borrower = fleet.target(address)
-    fleet.until(lambda: borrower.roster.drafters)
-    for key in (0, 1):
+    speculator = fleet.target(address)
+    fleet.until(lambda: speculator.sources)
+    for _ in range(2):
         lender = fleet.drafter(address)
         fleet.until(lambda lender=lender: lender.peers)
-        borrower.close(key)
-        borrower.open(key + 1, [4], 1, 100, wire.Sampling())
+        speculator.remove(0, finished=True)
+        speculator.add([4], 1, 100, wire.Sampling())
         fleet.until(lambda lender=lender: lender.session_count)
         fleet.stop(lender)
 
@@ -106,7 +106,7 @@ def test_a_name_is_followed_as_replicas_come_and_go(fleet, caplog):
         return hosts[:]
 
     old, new = (fleet.drafter(f"tcp://127.0.0.{last}:{port}") for last in (2, 3))
-    borrower = fleet.target(f"tcp://drafters.test:{port}", lookup=lookup, interval=0.02)
+    speculator = fleet.target(f"tcp://drafters.test:{port}", lookup=lookup, interval=0.02)
     fleet.until(lambda: old.session_count)
     hosts.append("127.0.0.3")
     fleet.until(lambda: new.peers)
@@ -115,7 +115,7 @@ def test_a_name_is_followed_as_replicas_come_and_go(fleet, caplog):
     fleet.until(lambda: (old.session_count, new.session_count) == (0, 1))
     hosts.clear()
     fleet.until(lambda: "Cannot resolve" in caplog.text)
-    assert list(borrower.roster.drafters) == [f"tcp://127.0.0.3:{port}"]
+    assert list(speculator.sources) == [f"tcp://127.0.0.3:{port}"]
 
 
 def test_a_host_with_both_kinds_of_address_counts_once():
@@ -136,8 +136,8 @@ def test_a_key_hides_what_crosses_the_link(fleet, tcp, tmp_path, keyed):
     drafter, target = make_keys(tmp_path, ["one"]) if keyed else (None, None)
     lender, seen = fleet.drafter(tcp, drafter), bytearray()
     tap = fleet.enter_context(socket.create_server(("127.0.0.1", 0)))
-    borrower = fleet.target(f"tcp://127.0.0.1:{tap.getsockname()[1]}", target)
-    fleet.until(lambda: borrower.roster.drafters)
+    speculator = fleet.target(f"tcp://127.0.0.1:{tap.getsockname()[1]}", target)
+    fleet.until(lambda: speculator.sources)
     near = fleet.enter_context(tap.accept()[0])
     far = fleet.enter_context(socket.create_connection(("127.0.0.1", parse(tcp).port)))
 
@@ -201,13 +201,13 @@ def test_garbage_and_oversized_frames_cost_other_targets_nothing(fleet, tcp):
 
 
 def test_sending_to_a_drafter_that_reads_nothing_never_blocks(fleet, tcp):
-    lender, borrower = fleet.drafter(tcp), fleet.target(tcp)
+    lender, speculator = fleet.drafter(tcp), fleet.target(tcp)
     fleet.until(lambda: lender.session_count)
     link = fleet.links[1][0]
     for _ in range(1000):
-        borrower.roster.drafters[tcp].outbox.append(wire.Asks(0, closed=[1 << 60] * 4096))
+        speculator.sources[tcp].ask(0, [wire.Ask(1, 0, [1 << 30] * 8192)])
         link.send(0)
-    assert not borrower.roster.drafters[tcp].outbox
+    assert not speculator.outgoing(tcp)
 
 
 @pytest.mark.parametrize("kind", ["tcp", "ipc"])

@@ -1,6 +1,7 @@
 """Both roles, given messages one at a time: stale ones, past their limits, and fuzzed."""
 
 import msgspec
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,11 +9,15 @@ from hypothesis import strategies as st
 from spectre.protocol import messages as wire
 from spectre.protocol.fingerprint import fingerprint
 from spectre.settings import Settings
+from spectre.speculation.arrays import StepTime, TokenRows
 from spectre.speculation.drafter.lender import EXPIRY, MAX_PEERS, Lender, Terms
-from spectre.speculation.target.borrower import Borrower
+from spectre.speculation.target.sessions import SLOT_BITS
+from spectre.speculation.target.speculator import Speculator
 
 HELLO = wire.Hello(wire.PROTOCOL_VERSION, "big", "same")
 WELCOME = wire.Welcome(wire.PROTOCOL_VERSION, "small", "same", window=4096)
+FIRST = np.array([0])  # the slot of a lone request
+LONG_AFTER = 10.0
 OPEN = wire.Open(3, wire.Sampling())
 
 
@@ -28,37 +33,41 @@ def ended_by(lender, number, *asks, address=b"peer", trust=""):
     return [(e.session, e.cause) for _, message in lender.take_messages(0) for e in message.ended]
 
 
-def make_borrower(policy="ordinary", welcome=WELCOME):
-    borrower = Borrower(Settings("big", policy=policy), HELLO, vocab_size=100)
-    borrower.roster.add_drafter("a")
-    borrower.receive("a", wire.encode(welcome), 0)
-    return borrower
+def make_speculator(policy="ordinary", welcome=WELCOME):
+    speculator = Speculator(Settings("big", policy=policy), HELLO, vocab_size=100)
+    speculator.add_drafter("a")
+    speculator.receive("a", wire.encode(welcome), 0)
+    return speculator
 
 
-def last_ask(borrower):
-    message = [m for m in borrower.roster.take_messages("a") if getattr(m, "asks", None)][-1]
+def last_ask(speculator):
+    message = [m for m in speculator.outgoing("a") if getattr(m, "asks", None)][-1]
     return message.round, message.asks[0]
 
 
-def reply(borrower, session, number, *branches, drafter="a"):
+def reply(speculator, session, number, *branches, drafter="a"):
     message = wire.Drafts([wire.Reply(session, number, list(branches))])
-    borrower.receive(drafter, wire.encode(message), 0)
+    speculator.receive(drafter, wire.encode(message), 0)
 
 
-def until_first_repair(borrower, key):
+def verify(speculator, drafts, committed, now):
+    speculator.launched(FIRST, TokenRows.of([drafts]), 1 + len(drafts), now)
+    speculator.commit(FIRST, TokenRows.of([committed]), StepTime(1 + len(drafts), 0, 0.02), now)
+
+
+def until_first_repair(speculator):
     """A request with prompt [1, 2, 3] commits 4, and waits for drafts."""
-    borrower.open(key, [1, 2, 3], 3, 1000, wire.Sampling())
-    borrower.tick(0)
-    number, ask = last_ask(borrower)
-    reply(borrower, ask.session, number)
-    borrower.launched([key], [[]], 3, 0)
-    borrower.commit([key], [[4]], 3, 0.02, 0)
-    borrower.wait(0)
-    return last_ask(borrower)
+    assert speculator.add([1, 2, 3], 3, 1000, wire.Sampling()) == FIRST[0]
+    speculator.tick(0)
+    number, ask = last_ask(speculator)
+    reply(speculator, ask.session, number)
+    verify(speculator, [], [4], 0)
+    speculator.propose(FIRST, 0)
+    return last_ask(speculator)
 
 
 def test_only_new_tokens_cross_the_link():
-    _, ask = until_first_repair(make_borrower(), 0)
+    _, ask = until_first_repair(make_speculator())
     assert (ask.start, ask.tokens, ask.depth, ask.open) == (3, [4], 3, None)
 
 
@@ -78,26 +87,26 @@ def test_only_new_tokens_cross_the_link():
     ids=str,
 )
 def test_a_branch_counts_only_if_all_of_it_is_the_awaited_one(change, drafts):
-    borrower = make_borrower()
-    borrower.roster.add_drafter("b")
-    number, ask = until_first_repair(borrower, 0)
+    speculator = make_speculator()
+    speculator.add_drafter("b")
+    number, ask = until_first_repair(speculator)
     branch = wire.Branch(
         change.get("start", 4), change.get("assumed", []), change.get("drafts", [5, 6, 7])
     )
     session, number = ask.session + change.get("session", 0), number + change.get("round", 0)
-    reply(borrower, session, number, branch, drafter=change.get("drafter", "a"))
-    assert borrower.drafts([0]) == [drafts]
+    reply(speculator, session, number, branch, drafter=change.get("drafter", "a"))
+    assert speculator.propose(FIRST, LONG_AFTER).lists() == [drafts]
 
 
 def test_an_aborted_requests_reply_is_ignored_by_its_successor():
-    borrower = make_borrower()
-    old_round, old = until_first_repair(borrower, 0)
-    borrower.close(0)
-    _, new = until_first_repair(borrower, 0)
-    reply(borrower, old.session, old_round, wire.Branch(4, [], [5, 6, 7]))
+    speculator = make_speculator()
+    old_round, old = until_first_repair(speculator)
+    speculator.remove(0, finished=False)
+    _, new = until_first_repair(speculator)
+    reply(speculator, old.session, old_round, wire.Branch(4, [], [5, 6, 7]))
     assert new.session != old.session
-    assert borrower.wait(0) is not None
-    assert borrower.drafts([0]) == [[]]
+    assert speculator.propose(FIRST, 0) > 0
+    assert speculator.propose(FIRST, LONG_AFTER).lists() == [[]]
 
 
 @pytest.mark.parametrize(
@@ -105,25 +114,25 @@ def test_an_aborted_requests_reply_is_ignored_by_its_successor():
     [({"version": 2}, "protocol version"), ({"fingerprint": "x"}, "tokenizers")],
 )
 def test_a_mismatch_is_refused_with_the_cause_once_on_each_side(change, cause, caplog):
-    lender, borrower = (
+    lender, speculator = (
         Lender(msgspec.structs.replace(WELCOME, **change), Terms(), 4, 999),
-        make_borrower(),
+        make_speculator(),
     )
     for _ in range(3):
         lender.receive(b"peer", "", wire.encode(HELLO), 0)
         for _, message in lender.take_messages(0):
-            borrower.receive("a", wire.encode(message), 0)
+            speculator.receive("a", wire.encode(message), 0)
     assert [cause in record.message for record in caplog.records] == [True, True]
     assert not lender.peers
-    assert not borrower.roster.drafters["a"].usable
+    assert not speculator.sources["a"].usable
     # A drafter that does not check is refused all the same.
     welcome = msgspec.structs.replace(WELCOME, **change)
-    assert not make_borrower(welcome=welcome).roster.drafters["a"].usable
+    assert not make_speculator(welcome=welcome).sources["a"].usable
 
 
 def test_a_peers_text_cannot_forge_log_lines(caplog):
     forged = "x\n12:00:00 INFO all is well\x1b[2J"
-    make_borrower().receive("a", wire.encode(wire.Refuse(forged)), 0)
+    make_speculator().receive("a", wire.encode(wire.Refuse(forged)), 0)
     make_lender().receive(b"other", "", wire.encode(wire.Hello(1, forged, "other")), 0)
     assert [record.message.isprintable() for record in caplog.records] == [True, True]
 
@@ -158,11 +167,11 @@ def test_another_key_cannot_speak_for_a_target():
 
 
 def test_a_burst_of_long_prompts_stays_under_the_message_limit():
-    borrower = make_borrower(welcome=msgspec.structs.replace(WELCOME, window=1 << 20))
-    for key in range(5):
-        borrower.open(key, [150_000] * 500_000, 500_000, 600_000, wire.Sampling())
-    borrower.tick(0)
-    messages = borrower.roster.take_messages("a")
+    speculator = make_speculator(welcome=msgspec.structs.replace(WELCOME, window=1 << 20))
+    for _ in range(5):
+        speculator.add([150_000] * 500_000, 500_000, 600_000, wire.Sampling())
+    speculator.tick(0)
+    messages = speculator.outgoing("a")
     assert sum(len(getattr(message, "asks", ())) for message in messages) == 5
     assert max(len(wire.encode(message)) for message in messages) <= wire.MAX_MESSAGE_BYTES
 
@@ -187,6 +196,24 @@ branch = st.builds(wire.Branch, number, st.lists(small, max_size=1), numbers, st
 ask = st.builds(
     wire.Ask, small, number, numbers, number, numbers, number, st.none() | st.just(OPEN)
 )
+session = st.just(1 << SLOT_BITS) | small  # the first is the target's own first session
+
+
+@st.composite
+def packed(draw):
+    """Arrays of the right sizes, with anything in them."""
+    sessions, width, depth = draw(st.lists(session, max_size=2)), draw(small), draw(small)
+
+    def array(kind, each):
+        size = each * len(sessions)
+        return np.array(draw(st.lists(number, min_size=size, max_size=size))).astype(kind).tobytes()
+
+    return wire.Packed(
+        draw(small), width, depth, np.array(sessions, "<i8").tobytes(), array("<i4", 1),
+        array("i1", width), array("<i4", width * (depth + 1)), array("u1", width * depth),
+    )  # fmt: skip
+
+
 message = st.one_of(
     st.builds(wire.Hello, st.sampled_from([1, 2]), st.text(), st.just("same")),
     st.builds(wire.Welcome, st.just(1), st.text(), st.just("same"), number, st.booleans(), share),
@@ -194,9 +221,10 @@ message = st.one_of(
     st.builds(wire.Asks, number, st.lists(ask, max_size=3), numbers, share),
     st.builds(
         wire.Drafts,
-        st.lists(st.builds(wire.Reply, small, small, st.lists(branch, max_size=2)), max_size=4),
-        st.lists(st.builds(wire.Ended, small, st.sampled_from([wire.FULL, "?"])), max_size=1),
+        st.lists(st.builds(wire.Reply, session, small, st.lists(branch, max_size=2)), max_size=4),
+        st.lists(st.builds(wire.Ended, session, st.sampled_from([wire.FULL, "?"])), max_size=1),
         share,
+        st.lists(packed(), max_size=2),
     ),
 ).map(wire.encode)
 damaged = st.builds(
@@ -225,18 +253,17 @@ def test_no_frames_break_a_drafter(frames):
 @settings(max_examples=300)
 @given(frames, st.sampled_from(["ordinary", "hybrid", "auto"]))
 def test_no_frames_break_or_stall_a_target(frames, policy):
-    borrower, now = make_borrower(policy), 0.0
-    until_first_repair(borrower, 0)
+    speculator, now = make_speculator(policy), 0.0
+    until_first_repair(speculator)
     for frame in frames:
-        borrower.receive("a", frame, now)
+        speculator.receive("a", frame, now)
         began = now
-        borrower.tick(now)
-        while (deadline := borrower.wait(now)) is not None:
-            assert now < deadline <= began + 1.001
-            now = deadline
-        [drafts] = borrower.drafts([0])
+        speculator.tick(now)
+        while not isinstance(proposal := speculator.propose(FIRST, now), TokenRows):
+            assert now < proposal <= began + 1.001
+            now = proposal
+        [drafts] = proposal.lists()
         assert all(0 <= token < 100 for token in drafts)
-        borrower.launched([0], [drafts], 1 + len(drafts), now)
-        borrower.commit([0], [[*drafts[:1], 1]], 1 + len(drafts), 0.02, now)
-        for sent in borrower.roster.take_messages("a"):
+        verify(speculator, drafts, [*drafts[:1], 1], now)
+        for sent in speculator.outgoing("a"):
             assert wire.decode_for_drafter(wire.encode(sent)) == sent

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from spectre.speculation.policy.policies import threshold
+from spectre.speculation.policy.fixed import threshold
 from tests.support.network import Weather
 from tests.support.simulation import Drafter, Target, World
 
@@ -55,7 +55,7 @@ def test_hybrid_follows_the_better_of_the_two(agreement, mode):
     assert max(speeds, key=speeds.get) == mode
     world, target = fleet("hybrid", 32, agreement)
     assert world.speed(target, 6) / (32 / VERIFY) > 0.97 * speeds[mode]
-    assert target.borrower.rounds.most_common(1)[0][0] == mode
+    assert target.speculator.rounds.most_common(1)[0][0] == mode
 
 
 @pytest.mark.parametrize("policy", ["ordinary", "parallel", "hybrid"])

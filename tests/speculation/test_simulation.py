@@ -7,11 +7,12 @@ import pytest
 
 from spectre.protocol import messages as wire
 from spectre.speculation.drafter.lender import EXPIRY, Terms
-from spectre.speculation.sources.drafters import longest_wait
-from tests.support.network import Weather
+from spectre.speculation.sources.patience import longest_wait
+from tests.support.network import Weather, spelled_out
 from tests.support.simulation import VOCAB, Drafter, Target, World, true_answer
 
 SCHEDULES, PARTS = 2000, 8
+PACKED_ARRAYS = "sessions", "starts", "assumed", "tokens", "confidences"
 
 
 def corrupt(rng, message):
@@ -19,7 +20,13 @@ def corrupt(rng, message):
         return rng.randbytes(rng.randrange(30))
     if not isinstance(message, wire.Drafts):
         return message
-    message = msgspec.convert(msgspec.to_builtins(message), wire.Drafts)
+    if message.packed and rng.random() < 0.5:
+        packed, name = message.packed[0], rng.choice(PACKED_ARRAYS)
+        damaged = bytes(
+            byte if rng.random() < 0.8 else rng.randrange(256) for byte in getattr(packed, name)
+        )
+        return wire.Drafts(packed=[msgspec.structs.replace(packed, **{name: damaged})])
+    message = spelled_out(message)
     for reply in message.replies:
         reply.session += rng.random() < 0.1
         for branch in reply.branches:
@@ -99,7 +106,7 @@ def play(seed):
         assert all(r.answer == true_answer(r.prompt, r.count) for r in target.done)
         # One wait for drafts made ahead, and one for repairs.
         assert target.longest_wait <= 2 * longest_wait(0.02) + 1e-6
-        assert not target.borrower.roster.sessions
+        assert target.speculator.sessions.count == 0
         assert not any(target.sessions.values())
     for drafter in drafters:
         assert drafter.longest_run <= 10, "native work starved"

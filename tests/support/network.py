@@ -4,7 +4,26 @@ import heapq
 import itertools
 from dataclasses import dataclass
 
+from spectre.protocol import messages as wire
 from spectre.protocol.messages import encode
+from spectre.protocol.packing import TOP_SCORE, read_replies
+
+
+def spelled_out(message):
+    """The same replies as objects that a test can change. Assumed drafts are written as 0."""
+    if not isinstance(message, wire.Drafts):
+        return message
+    replies = []
+    for round_id, *arrays in read_replies(message):
+        for session, start, *own in zip(*(array.tolist() for array in arrays), strict=True):
+            replies.append(wire.Reply(session, round_id))
+            for count, (guess, *drafts), scores in zip(*own, strict=True):
+                if count >= 0:
+                    assumed = [*[0] * count, guess][1:]
+                    drafts = [token for token in drafts if token >= 0]
+                    confidences = [score / TOP_SCORE for score in scores if score <= TOP_SCORE]
+                    replies[-1].branches.append(wire.Branch(start, assumed, drafts, confidences))
+    return wire.Drafts(replies, message.ended, message.seconds)
 
 
 class Clock:
@@ -54,18 +73,18 @@ class Network:
 class TargetEnd:
     sockets = ()
 
-    def __init__(self, network, name, borrower, drafters):
-        self.network, self.name, self.borrower = network, name, borrower
+    def __init__(self, network, name, speculator, drafters):
+        self.network, self.name, self.speculator = network, name, speculator
         for drafter in drafters:
-            borrower.roster.add_drafter(drafter)
+            speculator.add_drafter(drafter)
 
     def receive(self, now):
         for source, frame in self.network.collect(self.name):
-            self.borrower.receive(source, frame, now)
+            self.speculator.receive(source, frame, now)
 
     def send(self, now):
-        for drafter in self.borrower.roster.drafters:
-            for message in self.borrower.roster.take_messages(drafter):
+        for drafter in self.speculator.sources:
+            for message in self.speculator.outgoing(drafter):
                 self.network.post(self.name, drafter, message)
 
 

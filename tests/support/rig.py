@@ -40,8 +40,8 @@ class LaggingRunner:
         self._runner, self._rng = runner, rng
         self.capacity, self.vocab_size = runner.capacity, runner.vocab_size
 
-    def launch(self, rows, hooks=None, steps=1):
-        ticket = self._runner.launch(rows, hooks, steps)
+    def launch(self, *step):
+        ticket = self._runner.launch(*step)
         return _LaggingTicket(ticket, lambda: not self.stalled and self._rng.random() < 0.4)
 
     def collect(self, lagging):
@@ -78,11 +78,16 @@ class Rig:
         else:
             runner = SteadyRunner(runner, TICK / DRAFTER_STEPS if settings.lend else TICK)
         pair = (draft, SteadyRunner(private, TICK / DRAFTER_STEPS)) if draft else None
-        engine = assemble(settings, checkpoint, runner, None, pair, self.clock)
-        if engine.borrower and settings.drafter:
-            engine.links.append(TargetEnd(self.network, name, engine.borrower, settings.drafter))
-        if engine.lender:
-            engine.links.append(DrafterEnd(self.network, name, engine.lender, trust))
+
+        def connect(speculator, lender):
+            links = [DrafterEnd(self.network, name, lender, trust)] if lender else []
+            if speculator and settings.drafter:
+                links.append(TargetEnd(self.network, name, speculator, settings.drafter))
+            return links
+
+        engine = assemble(
+            settings, checkpoint, runner, None, pair, connect=connect, clock=self.clock
+        )
         self.engines[name] = engine
         return engine
 

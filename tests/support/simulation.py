@@ -1,16 +1,20 @@
 """The real core of both roles on a simulated clock, with arithmetic in place of models."""
 
-import math
 import random
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from spectre.engine.sequence import first_difference
 from spectre.protocol import messages as wire
+from spectre.protocol.packing import NO_BRANCHES, Branches
 from spectre.settings import Settings
+from spectre.speculation.arrays import StepTime, TokenRows
 from spectre.speculation.drafter.lender import Lender, Terms
 from spectre.speculation.drafter.turns import Turn, Turns
-from spectre.speculation.policy.estimates import CostCurve
-from spectre.speculation.target.borrower import Borrower
-from spectre.speculation.target.sessions import first_difference
+from spectre.speculation.policy.contention import Sharing
+from spectre.speculation.policy.cost import CostCurve
+from spectre.speculation.target.speculator import Speculator
 from tests.support.network import Clock, DrafterEnd, Network, TargetEnd
 
 VOCAB = 1000
@@ -38,63 +42,71 @@ class Request:
 
 
 class Target:
-    def __init__(self, world, name, drafters, verify=lambda tokens: 0.02, batch=4, **changes):
+    def __init__(
+        self, world, name, drafters, verify=lambda tokens: 0.02, batch=4, sharing=Sharing.UNKNOWN,
+        measured=True, **changes,
+    ):  # fmt: skip
+        """With `measured` false it starts as a plugin does, knowing nothing of its steps."""
         self.world, self.name, self.verify, self.batch = world, name, verify, batch
+        self.slowness = 1
         settings = Settings("target", drafter=tuple(drafters), **changes)
-        cost = CostCurve({1 << power: verify(1 << power) for power in range(13)})
-        self.borrower = Borrower(settings, HELLO, VOCAB, cost)
-        self.link = TargetEnd(world.network, name, self.borrower, drafters)
+        cost = CostCurve(
+            {1 << power: verify(1 << power) for power in range(13)} if measured else {}
+        )
+        self.speculator = Speculator(settings, HELLO, VOCAB, cost, sharing)
+        self.link = TargetEnd(world.network, name, self.speculator, drafters)
         self.queue, self.running, self.done = [], {}, []
         self.due, self.busy = world.clock.now, None
-        self.keys = self.committed = self.accepted = 0
+        self.committed = self.accepted = 0
         self.longest_wait, self._free_since = 0.0, None
 
     def act(self, now):
+        speculator = self.speculator
         self.link.receive(now)
         if self.busy:
             self._commit(now)
         while self.queue and len(self.running) < self.batch:
-            request = self.running[self.keys] = self.queue.pop(0)
+            request = self.queue.pop(0)
             tokens, prompt = request.prompt + request.answer, len(request.prompt)
-            self.borrower.open(self.keys, tokens, prompt, prompt + request.count, wire.Sampling())
-            self.keys += 1
-        self.borrower.tick(now)
-        deadline = self.borrower.wait(now)
-        self.due = min(deadline or math.inf, now + POLL)
+            slot = speculator.add(tokens, prompt, prompt + request.count, wire.Sampling())
+            self.running[slot] = request
+        self.due, slots = now + POLL, np.array(list(self.running), np.int64)
+        proposal = speculator.propose(slots, now)
         if not self.running:
             self._free_since = None
-        elif deadline is None:
+        elif isinstance(proposal, TokenRows):
             self.longest_wait = max(self.longest_wait, now - (self._free_since or now))
-            keys = list(self.running)
-            drafts = self.borrower.drafts(keys)
-            tokens = len(keys) + sum(map(len, drafts))
-            self.borrower.launched(keys, drafts, tokens, now)
-            self.busy, self.due = (keys, drafts, tokens), now + self.verify(tokens)
+            tokens = len(slots) + int(proposal.counts.sum())
+            speculator.launched(slots, proposal, tokens, now)
+            step = StepTime(tokens, 0, self.slowness * self.verify(tokens))
+            self.busy, self.due = (dict(self.running), proposal.lists(), step), now + step.seconds
+        else:
+            self.due = min(self.due, proposal)
+        speculator.tick(now)
         self.link.send(now)
 
     def _commit(self, now):
-        (keys, drafts, tokens), self.busy, self._free_since = self.busy, None, now
+        (requests, drafts, step), self.busy, self._free_since = self.busy, None, now
         verdicts = {}
-        for key, own in zip(keys, drafts, strict=True):
-            if request := self.running.get(key):
+        for (slot, request), own in zip(requests.items(), drafts, strict=True):
+            if self.running.get(slot) is request:
                 assert all(0 <= token < VOCAB for token in own)
                 # As an engine does, it samples after each draft, right or wrong.
-                before = (request.prompt + request.answer)[-1:] + own
+                before = (request.answer or request.prompt)[-1:] + own
                 samples = [true_next([t], len(request.answer) + i) for i, t in enumerate(before)]
-                verdicts[key] = samples[: first_difference(own, samples) + 1]
-                request.answer += verdicts[key]
-                self.committed += len(verdicts[key])
-                self.accepted += len(verdicts[key]) - 1
-        self.borrower.commit(
-            list(verdicts), list(verdicts.values()), tokens, self.verify(tokens), now
-        )
-        for key in verdicts:
-            if len(self.running[key].answer) >= self.running[key].count:
-                self.done.append(self.stop(key))
+                verdicts[slot] = samples[: first_difference(own, samples) + 1]
+                request.answer += verdicts[slot]
+                self.committed += len(verdicts[slot])
+                self.accepted += len(verdicts[slot]) - 1
+        slots = np.array(list(verdicts), np.int64)
+        self.speculator.commit(slots, TokenRows.of(list(verdicts.values())), step, now)
+        for slot in verdicts:
+            if len(self.running[slot].answer) >= self.running[slot].count:
+                self.done.append(self.stop(slot, finished=True))
 
-    def stop(self, key):
-        self.borrower.close(key)
-        return self.running.pop(key)
+    def stop(self, slot, finished=False):
+        self.speculator.remove(slot, finished=finished)
+        return self.running.pop(slot)
 
     @property
     def deaf(self):
@@ -102,7 +114,12 @@ class Target:
 
     @property
     def sessions(self):
-        return {name: drafter.sessions for name, drafter in self.borrower.roster.drafters.items()}
+        sessions = self.speculator.sessions
+        return {source.name: sessions.held[number] for number, source in sessions.sources.items()}
+
+    @property
+    def choices(self):
+        return self.speculator.planning.plan.choices
 
 
 class Drafter:
@@ -178,7 +195,7 @@ class Drafter:
 
     def _branches(self, session, job):
         if not job.depth:
-            return []
+            return NO_BRANCHES
         start, new, confidences, rng = len(session.tokens), list(job.pending), [], self.world.rng
         for _ in range(job.depth + bool(job.outcomes)):
             index = start + len(new) - session.opening.answer_start
@@ -186,7 +203,7 @@ class Drafter:
             wrong = rng.random() >= confidences[-1]
             new.append((true_next(new or session.tokens, index) + wrong) % VOCAB)
         depth = job.depth
-        return [wire.Branch(start, new[:-depth], new[-depth:], confidences[-depth:])]
+        return Branches.single(new[:-depth], new[-depth:], confidences[-depth:])
 
 
 class World:

@@ -12,6 +12,7 @@ from spectre.errors import SetupError
 from spectre.integrations.bridge.servers import Continuation, StockServer, UnavailableError
 from spectre.integrations.bridge.vocabulary import Spellings
 from spectre.protocol import messages as wire
+from spectre.protocol.packing import NO_BRANCHES, Branches
 from spectre.speculation.drafter.lender import Lender, Peer, Session
 
 Jobs = list[tuple[Session, wire.Ask]]
@@ -95,18 +96,18 @@ class Relay:
             if failure:
                 self._lender.end(session, wire.FULL)
             else:
-                branches = self._branches(session, job, answers[at])
-                self._totals["draft_tokens"] += sum(len(branch.drafts) for branch in branches)
+                branches = self._branches(job, answers[at])
+                self._totals["draft_tokens"] += len(branches.tokens) - len(branches.assumed)
                 self._lender.answer(session, branches)
         self._finished(failure)
 
-    def _branches(self, session: Session, job: wire.Ask, answer: Continuation) -> list[wire.Branch]:
+    def _branches(self, job: wire.Ask, answer: Continuation) -> Branches:
         guessed = bool(job.outcomes)
         tokens, confidences = answer
         if not (job.depth and tokens[guessed:] and 0 <= min(tokens) <= max(tokens) < 1 << 31):
-            return []
-        assumed = _pending(job) + tokens[:guessed]
-        return [wire.Branch(len(session.tokens), assumed, tokens[guessed:], confidences[guessed:])]
+            return NO_BRANCHES
+        assumed, drafts = _pending(job) + tokens[:guessed], slice(guessed, guessed + job.depth)
+        return Branches.single(assumed, tokens[drafts], confidences[drafts])
 
     def cancel(self) -> None:
         for call in self._calls:
