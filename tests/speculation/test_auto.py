@@ -70,13 +70,14 @@ def test_a_link_of_50_ms_is_used_and_beats_waiting_for_deep_drafts():
     ("batch", "pair", "round_trip", "reason"),
     [
         (1, profile(agreement=0), 0, "low_agreement"),
-        (8, PAIR, 0.4, "slow_link"),
+        (8, PAIR, 0.3, "slow_link"),
         (8, profile(step=0.03), 0, "slow_drafter"),
         (256, PAIR, 0, "busy_target"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_it_rests_when_nothing_pays_and_says_why(batch, pair, round_trip, reason):
+def test_it_rests_when_nothing_pays_and_says_why(batch, pair, round_trip, reason, monkeypatch):
+    monkeypatch.setattr(fleet, "WARM_ROUNDS", 80)  # past the first repair, which times the link
     plain, _ = run(batch, pair, policy="off")
     figures, choices = run(batch, pair, round_trip=round_trip)
     assert (choices.plan, choices.reason) == ("rest", reason)
@@ -111,7 +112,7 @@ def test_a_slow_spell_of_the_target_is_forgotten(measured, slowness):
 def test_a_drafter_that_was_slow_for_a_while_soon_drafts_ahead_again():
     world, drafter, target = busy_pair(16)
     world.run(3)
-    before, drafter.step = world.speed(target, 3), 0.008
+    before, drafter.step = world.speed(target, 3), 0.0025
     world.run(3)
     drafter.step = 0.001
     world.run(3)

@@ -74,6 +74,12 @@ class PagePool:
             if digest not in self._page_of:
                 self._page_of[digest], self._hash_of[page] = page, digest
 
+    def withdraw(self, sequence: Sequence) -> None:
+        """Takes its pages out of the prefix cache, because their KV cannot be trusted."""
+        for page in sequence.pages:
+            if (digest := self._hash_of.pop(page, None)) is not None:
+                del self._page_of[digest]
+
     def release(self, sequence: Sequence) -> None:
         if sequence.lane < 0:
             return

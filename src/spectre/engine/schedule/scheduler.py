@@ -284,7 +284,13 @@ class Scheduler:
             strict=True,
         ):
             request = self.lanes.requests[lane]
+            if report == NOT_FINITE and drafted:
+                # A draft may be what overflowed, and no draft may change an answer.
+                request.submit.speculate, dropped = False, dropped + len(tokens)
+                self._preempt(request)
+                continue
             if report == NOT_FINITE:
+                self._pool.withdraw(request.sequence)
                 output = request.failure(NOT_FINITE_ERROR)
             else:
                 output = request.extend(tokens, drafted, start, self._stats)

@@ -113,6 +113,10 @@ class BranchHits:
         self._tried *= 1 - 1 / MEMORY_ROUNDS
         self._matched *= 1 - 1 / MEMORY_ROUNDS
 
+    def doubt(self) -> None:
+        scale = PRIOR_WEIGHT / np.maximum(self._tried, PRIOR_WEIGHT)
+        self._tried, self._matched = self._tried * scale, self._matched * scale
+
     def foreseen(self) -> Floats:
         """By the number of branches, from 0: the chance that one of them matches."""
         # Until they are counted, k branches are taken to foresee k verdicts in k + 1.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from spectre.speculation.drafter.outcomes import CANDIDATES
 from spectre.speculation.journal import Choices
 from spectre.speculation.policy.contention import Sharing
 from spectre.speculation.policy.estimates import PROBE_ROUNDS, Estimates
@@ -27,9 +28,8 @@ REPAIR_POINTS = 16
 
 
 def auto(estimates: Estimates, situation: Situation, outcomes: Sequence[int] = OUTCOMES) -> Plan:
-    probe = Plan(repair_depths=[min(PROBE_DEPTH, situation.depth)], uses_late_replies=True)
-    if not any(source.estimates.repair_time.samples > 1 for source in situation.sources):
-        return probe._replace(choices=Choices("wait", "measuring"))
+    if not any(source.estimates.repair_time.samples for source in situation.sources):
+        return _waiting_probe(situation)._replace(choices=Choices("wait", "measuring"))
 
     forecast = Forecast(estimates, situation)
     takes_turns = estimates.contention.sharing is Sharing.TAKES_TURNS
@@ -50,11 +50,11 @@ def auto(estimates: Estimates, situation: Situation, outcomes: Sequence[int] = O
         name, reason = "ahead" if plan.ahead_depth else "wait", "fastest"
     else:
         plan, name, reason = Plan(most_sessions=0), "rest", _obstacle(forecast, estimates)
+    probe, probe_seconds = _probe(forecast, estimates, situation)
+    probe_seconds += prefill_price * estimates.prompt_tokens.mean
     if estimates.probe_rounds_left:
         plan = probe._replace(most_sessions=max(situation.sessions, 1), rate=plain_rate)
 
-    probe_seconds = PROBE_ROUNDS * (forecast.round_trip + forecast.repair_work(PROBE_DEPTH, 1))
-    probe_seconds += prefill_price * estimates.prompt_tokens.mean
     chosen = {
         "ahead_depth": plan.ahead_depth,
         "outcomes": plan.outcomes,
@@ -79,7 +79,7 @@ def auto(estimates: Estimates, situation: Situation, outcomes: Sequence[int] = O
     }
     shown = ({key: float(own[key]) for key in own} for own in (chosen, speedups, basis))
     return plan._replace(
-        probe_after=max(float(probe_seconds) / PROBE_SHARE, LEAST_PROBE_GAP),
+        probe_after=max(probe_seconds / PROBE_SHARE, LEAST_PROBE_GAP),
         holds_for=PLAN_ROUNDS,
         choices=Choices(name, reason, *shown),
     )
@@ -122,6 +122,26 @@ def _following(
         least_confidence=situation.sources[0].estimates.calibration.confidence_for(least_chance),
         shortest_step=float(forecast.reply_seconds(way)[0]) - estimates.contention.share * work,
     )
+
+
+def _waiting_probe(situation: Situation) -> Plan:
+    return Plan(repair_depths=[min(PROBE_DEPTH, situation.depth)], uses_late_replies=True)
+
+
+def _probe(forecast: Forecast, estimates: Estimates, situation: Situation) -> tuple[Plan, float]:
+    """The cheapest way to measure a source afresh, and the seconds that it costs the target."""
+    if forecast.round_trip < forecast.plain_round or estimates.contention.shares_device:
+        each = forecast.round_trip + float(forecast.repair_work(PROBE_DEPTH, 1))
+        return _waiting_probe(situation), PROBE_ROUNDS * each
+    # Over a slow link nothing waits. The only cost is that steps cannot queue meanwhile.
+    plan = Plan(
+        ahead_depth=situation.depth,
+        outcomes=CANDIDATES,
+        waits_for_ahead=False,
+        uses_late_replies=True,
+    )
+    steps = 1 + forecast.round_trip / forecast.plain_round
+    return plan, PROBE_ROUNDS * steps * estimates.drafted_gap.mean
 
 
 def _obstacle(forecast: Forecast, estimates: Estimates) -> str:

@@ -6,7 +6,7 @@ from spectre.speculation.policy.contention import MEMORY_STEPS, Contention, Shar
 from spectre.speculation.policy.cost import FRESH_STEPS, CostCurve, LearnedCost
 from spectre.speculation.policy.job_time import JobTime
 
-# A probe waits for this many repairs, whatever they cost, to measure a source afresh.
+# A probe asks for this many jobs, whatever they bring, to measure a source afresh.
 PROBE_ROUNDS = 6
 # One request's accepted length varies a lot from round to round, so it is averaged over this many.
 LENGTH_MEMORY = 32
@@ -39,6 +39,8 @@ class SourceEstimates:
         self.calibration.doubt()
         self.round_trip.doubt()
         self.repair_time.doubt()
+        self.ahead_time.doubt()
+        self.branch_hits.doubt()
 
 
 class Estimates:

@@ -6,12 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from spectre.speculation.arrays import Floats
-from spectre.speculation.policy.average import MEMORY, Average
+from spectre.speculation.policy.average import Average
 from spectre.speculation.policy.cost import MOST_SLOWDOWN
 
 # Only proportions, for the first job to scale: on a GPU, about 128 sessions or 512 tokens double
 # the time of a small model's step. Jobs of other shapes then correct them.
 FIRST_PRICES = (1.0, 1 / 128, 1 / 512)
+# A drafter's own users come and go quickly, so the prices follow about this many jobs.
+MEMORY_JOBS = 4
 
 
 class JobTime:
@@ -39,7 +41,7 @@ class JobTime:
         self.error.add(abs(error))
         # Each price is scaled by its share of the blame, so none can fall below zero.
         blame = parts * parts.sum() / (parts @ parts)
-        self._prices = self._prices * np.exp(blame * error / min(self.samples, MEMORY))
+        self._prices = self._prices * np.exp(blame * error / min(self.samples, MEMORY_JOBS))
 
     def move_towards(self, other: "JobTime", share: float) -> None:
         self._prices = self._prices + share * (other._prices - self._prices)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,15 +37,23 @@ class Job:
     late: bool = False  # whether a round has gone on without it
 
 
+class Guesses(NamedTuple):
+    """What became of some sessions' drafts made ahead, kept as a new job replaces them."""
+
+    source: Source
+    outcomes: Ints  # that each was asked for
+    branch_keys: Ints
+    verdict_keys: Ints
+    overtaken: tuple[Ints, Ints, Ints] | None  # as `SlotTable.overtaken` gives them
+
+
 class Jobs:
     def __init__(self, table: SlotTable, sessions: Sessions, verification: Average) -> None:
         self._table, self._sessions, self._verification = table, sessions, verification
         self._round_ids = itertools.count(1)
         self._open: dict[int, Job] = {}
         self._before_verdict: list[Job] = []
-        # For each job ahead that has been replaced: its source, and for each of its requests the
-        # outcomes asked for, the keys of the branches, and the key of the verdict.
-        self.guesses: list[tuple[Source, Ints, Ints, Ints]] = []
+        self.guesses: list[Guesses] = []
 
     def can_draft(self, slots: Ints) -> Bools:
         """Whether each could be asked for drafts that a round then waits for."""
@@ -98,8 +107,10 @@ class Jobs:
             own = job.slots
             source.ask(round_id, list(itertools.compress(asks, theirs.tolist())))
             self._open[round_id], table.round[own] = job, round_id
+            late = own[table.late[own]]
+            guessed = table.outcomes[own], table.branch_keys[own], table.verdict_key[own]
             self.guesses.append(
-                (source, table.outcomes[own], table.branch_keys[own], table.verdict_key[own])
+                Guesses(source, *guessed, table.overtaken(late) if len(late) else None)
             )
             if outcomes:
                 table.deadline[own] = math.inf
@@ -150,6 +161,11 @@ class Jobs:
         if len(rows) < len(replies.sessions):
             replies = replies.take(rows)
         return job, slots[current], replies
+
+    def suspect_loss(self, number: int) -> None:
+        """That source has forgotten a session, so the replies that it owes will never come."""
+        table = self._table
+        table.deadline[(table.source == number) & (table.state == State.OVERDUE)] = -math.inf
 
     def tidy(self, now: float) -> None:
         """Brings up to date the sessions that have fallen behind, and drops jobs that are over."""

@@ -15,7 +15,7 @@ from spectre.speculation.arrays import Ints, StepTime, TokenRows
 from spectre.speculation.policy.agreement import NO_DRAFT
 from spectre.speculation.policy.estimates import Estimates
 from spectre.speculation.sources.source import Source
-from spectre.speculation.target.jobs import Job
+from spectre.speculation.target.jobs import Guesses, Job
 from spectre.speculation.target.slots import Offer
 
 # About this many requests of a round have their drafts written in the journal.
@@ -27,6 +27,7 @@ class Launch(NamedTuple):
 
     record: journal.Round
     offer: Offer | None
+    asked_ahead: bool
     drafting_seconds: float  # that the sources are expected to work beside it
     may_queue: bool  # whether it could have been launched before the last verdict
 
@@ -51,6 +52,7 @@ def learn_step(estimates: Estimates, ending: Ending) -> None:
     estimates.rounds_since_repair += 1
     if launch.record.repaired:
         estimates.rounds_since_repair = 0
+    if launch.record.repaired or launch.asked_ahead:
         estimates.probe_rounds_left = max(estimates.probe_rounds_left - 1, 0)
         estimates.seconds_without_drafts = 0.0
 
@@ -93,11 +95,13 @@ def learn_drafts(
         ending.launch.record.judged.append(entry)
 
 
-def learn_guesses(source: Source, outcomes: Ints, branch_keys: Ints, verdict_keys: Ints) -> None:
-    if outcomes.any():
-        matches = branch_keys == verdict_keys[:, None]
+def learn_guesses(guesses: Guesses) -> None:
+    own, matches = guesses.source.estimates, guesses.branch_keys == guesses.verdict_keys[:, None]
+    if guesses.outcomes.any():
         ranks = np.where(matches.any(axis=1), matches.argmax(axis=1), MAX_BRANCHES)
-        source.estimates.branch_hits.count(outcomes, ranks)
+        own.branch_hits.count(guesses.outcomes, ranks)
+    if guesses.overtaken and len(guesses.overtaken[0]):
+        own.calibration.count(*guesses.overtaken)
 
 
 def learn_job(job: Job, depth: int, took: float, working: float, *, awaited: bool) -> None:

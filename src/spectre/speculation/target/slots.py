@@ -158,6 +158,21 @@ class SlotTable:
         scores[_RUN[:-1] >= (self.room(slots) * valid)[:, None]] = NO_DRAFT
         return Offer(slots, self.source[slots], tokens, scores)
 
+    def overtaken(self, slots: Ints) -> tuple[Ints, Ints, Ints]:
+        """Judges the drafts of late replies by the tokens that plain rounds committed meanwhile.
+
+        For each reply that foresaw its verdict: the scores, how many were judged, how many right.
+        """
+        rows, branch = (self.branch_keys[slots] == self.verdict_key[slots][:, None]).nonzero()
+        slots = slots[rows]
+        ends, scores = self.verdict_key[slots] >> KEY_SHIFT, self.branch_scores[slots, branch]
+        places = np.minimum(ends[:, None] + _RUN[:-1], self.tokens.shape[1] - 1)
+        met = (places < self.length[slots][:, None]) & (scores != NO_DRAFT)
+        same = self.tokens[slots[:, None], places] == self.branch_tokens[slots, branch, 1:]
+        right = (same & met).cumprod(axis=1).sum(axis=1)
+        judged = np.minimum(right + 1, met.cumprod(axis=1).sum(axis=1))
+        return scores[judged > 0], judged[judged > 0], right[judged > 0]
+
     def _rest_of_late_branch(self, slots: Ints) -> tuple[Bools, Ints, Ints]:
         """A late branch is still of use if the tokens committed since are its first drafts."""
         ends = self.branch_keys[slots] >> KEY_SHIFT

@@ -144,6 +144,8 @@ class Speculator:
                 _, slots = self.sessions.find(number, np.array([ended.session]))
                 if len(slots):
                     self.sessions.close(slots)
+                    if ended.cause == wire.UNKNOWN:
+                        self._jobs.suspect_loss(number)
                     source.lost_session(ended.cause, self.sessions.held[number], now)
 
     def _take_replies(self, number: int, replies: Replies, working: float, now: float) -> None:
@@ -251,19 +253,18 @@ class Speculator:
             overdue = set(table.source[table.state == State.OVERDUE].tolist())
             for number, source in self.sessions.sources.items():
                 source.round_passed(now, overdue=number in overdue)
-            if plan.ahead_depth:
-                self._ask_ahead(slots, drafts, now)
+        asked = bool(plan.ahead_depth) and self._ask_ahead(slots, drafts, now)
         beside = plan.drafting_seconds if State.DRAFTING_AHEAD in table.state else 0.0
         if drafting:
             seconds = estimates.cost(tokens) + estimates.contention.share * beside
             for number, source in self.sessions.sources.items():
                 if self.sessions.held[number]:
                     source.expect_verdict(seconds)
-        self._launches.append(learning.Launch(record, offer, beside, may_queue=not drafting))
+        self._launches.append(learning.Launch(record, offer, asked, beside, may_queue=not drafting))
         self._chores_at = -math.inf
         return record
 
-    def _ask_ahead(self, slots: Ints, drafts: TokenRows, now: float) -> None:
+    def _ask_ahead(self, slots: Ints, drafts: TokenRows, now: float) -> bool:
         table, plan = self.table, self.planning.plan
         wanted = self._jobs.can_draft(slots) & (table.room(slots) > drafts.counts + 1)
         if not plan.waits_for_ahead:
@@ -271,10 +272,11 @@ class Speculator:
             busy = table.source[table.state == State.DRAFTING_AHEAD]
             wanted &= ~np.isin(table.source[slots], busy)
         if not wanted.any():
-            return
+            return False
         if plan.measures_contention and self.estimates.contention.takes_this_step_alone():
-            return
+            return False
         self._jobs.ahead(slots[wanted], drafts.take(wanted), plan.ahead_depth, plan.outcomes, now)
+        return True
 
     def _describe(self, record: journal.Round, offer: Offer | None) -> None:
         table, plan = self.table, self.planning.plan
@@ -305,7 +307,7 @@ class Speculator:
         for lesson in lessons:
             lesson()
         while self._jobs.guesses:
-            learning.learn_guesses(*self._jobs.guesses.pop())
+            learning.learn_guesses(self._jobs.guesses.pop())
         self._tabulate_chances()
         for number, source in self.sessions.sources.items():
             source.tick(now)
