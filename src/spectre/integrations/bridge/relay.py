@@ -21,7 +21,7 @@ class _Batch(NamedTuple):
     """Jobs that are equal in these go to the server in one call."""
 
     peer: Peer
-    count: int  # tokens to generate
+    new_tokens: int
     alone: Session | None
 
 

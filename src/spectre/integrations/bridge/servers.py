@@ -179,7 +179,7 @@ class LlamaCpp(StockServer):
         return (await self._http("/detokenize", {"tokens": tokens}))["content"]
 
     async def _complete(self, prompts: list[list[int]], count: int, salt: str) -> list[Any]:
-        # Unlike the others', its ignore_eos would forbid the end of text, which may be the right draft.
+        # Here ignore_eos would forbid the end of text, which may be the right draft.
         body = {
             "prompt": prompts, "n_predict": count, "temperature": 0, "samplers": ["temperature"],
             "n_probs": 1, "return_tokens": True, "cache_prompt": True,
