@@ -14,8 +14,7 @@ from typer.testing import CliRunner
 from benchmarks.rigs.servers import Server, free_port
 from spectre.bench.load import Arrivals, Sender
 from spectre.bench.prompts import OWN, read_prompts
-from spectre.bench.server import Server as Remote
-from spectre.bench.server import open_session
+from spectre.bench.server import ServerUnderTest, open_client
 from spectre.cli import app
 from spectre.errors import SetupError
 from spectre.planner.profile import load_profile
@@ -136,10 +135,10 @@ def test_a_server_that_hangs_up_after_each_stream_fails_no_request():
     async def send():
         async with (
             await asyncio.start_server(answer, "127.0.0.1") as listener,
-            open_session(None, 10) as session,
+            open_client(None, 10) as client,
         ):
             url = f"127.0.0.1:{listener.sockets[0].getsockname()[1]}"
-            sender = Sender(Remote(session, url, "model"), {}, lambda: None)
+            sender = Sender(ServerUnderTest(client, url, "model"), {}, lambda: None)
             await sender.run(read_prompts(OWN)[:4], Arrivals("concurrency", 1), 0)
         return [(timing.error, timing.tokens) for timing in sender.timings]
 

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from spectre.bench.prompts import Prompt
-from spectre.bench.server import Server
+from spectre.bench.server import ServerUnderTest
+
+ERROR_CHARACTERS = 300  # of a server's error that are kept for the report
 
 
 class Arrivals(NamedTuple):
@@ -28,6 +30,8 @@ class Arrivals(NamedTuple):
 
 @dataclass
 class Timing:
+    """When a request was sent, and when its first and last tokens came."""
+
     sent: float = field(default_factory=time.perf_counter)
     first: float | None = None
     last: float = 0.0
@@ -36,7 +40,9 @@ class Timing:
 
 
 class Sender:
-    def __init__(self, server: Server, options: dict[str, Any], done: Callable[[], None]) -> None:
+    def __init__(
+        self, server: ServerUnderTest, options: dict[str, Any], done: Callable[[], None]
+    ) -> None:
         self._server, self._options, self._done = server, options, done
         self.timings: list[Timing] = []
 
@@ -49,15 +55,14 @@ class Sender:
         try:
             async with self._server.request("POST", "/v1/chat/completions", body) as response:
                 if response.status != 200:
-                    timing.error = (
-                        f"HTTP {response.status}: {(await response.text(errors='replace'))[:300]}"
-                    )
+                    text = await response.text(errors="replace")
+                    timing.error = f"HTTP {response.status}: {text[:ERROR_CHARACTERS]}"
                 else:
                     await _read(response, timing)
         except TimeoutError:
             timing.error = "The server went silent"
         except (aiohttp.ClientError, ValueError, TypeError, AttributeError) as error:
-            timing.error = f"{type(error).__name__}: {error}"[:300]
+            timing.error = f"{type(error).__name__}: {error}"[:ERROR_CHARACTERS]
         self._done()
 
     async def run(self, prompts: Iterable[Prompt], arrivals: Arrivals, seed: int) -> None:
@@ -101,14 +106,14 @@ async def _read(response: aiohttp.ClientResponse, timing: Timing) -> None:
             continue
         event, now = json.loads(data), time.perf_counter()
         if error := event.get("error"):
-            timing.error = str(error)[:300]
+            timing.error = str(error)[:ERROR_CHARACTERS]
             return
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             finished |= bool(choice.get("finish_reason"))
             if any(value for key, value in delta.items() if key != "role"):
                 timing.first, timing.last = timing.first or now, now
-                timing.tokens += 1  # a guess, until the usage comes
+                timing.tokens += 1  # a chunk may hold several; the usage corrects this
         if usage := event.get("usage"):
             timing.tokens = int(usage.get("completion_tokens"))
     if not finished:

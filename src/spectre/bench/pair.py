@@ -12,11 +12,15 @@ from typing import NamedTuple, get_args
 
 import aiohttp
 
-from spectre.bench.server import Server
+from spectre.bench.server import ServerUnderTest
 from spectre.errors import SetupError
+from spectre.protocol.messages import MAX_DEPTH
 from spectre.settings import PolicyName
 
-CONNECT_SECONDS = 30
+PAIRING_SECONDS = 30  # once both are up, a target that can use its drafter does so far sooner
+# Shares of one GPU, which leave a little for each process's own overhead.
+TARGET_MEMORY, DRAFTER_MEMORY = "0.8", "0.15"
+LOG_CHARACTERS = 1500  # shown from the end of the log of a server that did not start
 
 
 class Pair(NamedTuple):
@@ -29,15 +33,16 @@ class Pair(NamedTuple):
 
 def parse_policy(text: str) -> tuple[str, int | None]:
     name, colon, depth = text.partition(":")
-    if name not in get_args(PolicyName) or (colon and depth not in map(str, range(1, 17))):
+    depths = map(str, range(1, MAX_DEPTH + 1))
+    if name not in get_args(PolicyName) or (colon and depth not in depths):
         raise SetupError(
             f"--policy takes one of {', '.join(get_args(PolicyName))}, then perhaps drafts from "
-            f"1 to 16 as in hybrid:4; not {text!a}"
+            f"1 to {MAX_DEPTH} as in hybrid:4; not {text!a}"
         )
     return name, int(depth) if colon else None
 
 
-async def set_policy(target: Server, text: str) -> None:
+async def set_policy(target: ServerUnderTest, text: str) -> None:
     policy, depth = parse_policy(text)
     body = {"policy": policy, "num_speculative_tokens": depth}
     async with target.request("PUT", "/policy", body) as response:
@@ -54,15 +59,15 @@ def _split(flags: str) -> list[str]:
 
 @contextlib.asynccontextmanager
 async def _serving(
-    session: aiohttp.ClientSession, model: str, flags: list[str]
-) -> AsyncIterator[Server]:
+    client: aiohttp.ClientSession, model: str, flags: list[str]
+) -> AsyncIterator[ServerUnderTest]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     # With no prefix cache, every repeat pays for its prefill.
     command = [sys.executable, "-m", "spectre", "serve", "--no-enable-prefix-caching", *flags]
     command += ["--host", "127.0.0.1", "--port", str(port), "--", model]
-    # Settings meant for a real server would reach both of these.
+    # Variables that are meant for the user's own server must not configure these two.
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith("SPECTRE_")
     }
@@ -71,11 +76,11 @@ async def _serving(
             *command, stdout=log, stderr=log, env=environment
         )
         try:
-            server = Server(session, f"127.0.0.1:{port}")
+            server = ServerUnderTest(client, f"127.0.0.1:{port}")
             while not await server.metrics():
                 if process.returncode is not None:
                     log.seek(0)
-                    said = log.read().decode(errors="replace").strip()[-1500:]
+                    said = log.read().decode(errors="replace").strip()[-LOG_CHARACTERS:]
                     raise SetupError(f"The server for {model} did not start:\n{said}")
                 await asyncio.sleep(0.2)
             await server.find_model()
@@ -88,20 +93,22 @@ async def _serving(
 
 @contextlib.asynccontextmanager
 async def started(
-    session: aiohttp.ClientSession, pair: Pair
-) -> AsyncIterator[tuple[Server, Server | None]]:
+    client: aiohttp.ClientSession, pair: Pair
+) -> AsyncIterator[tuple[ServerUnderTest, ServerUnderTest | None]]:
     """The target, and the drafter unless it is private."""
     async with contextlib.AsyncExitStack() as stack:
-        drafter, flags, own = None, ["--draft-model", pair.draft_model], _split(pair.target_flags)
+        drafter, flags = None, ["--draft-model", pair.draft_model]
+        given = _split(pair.target_flags)
         if not pair.private:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="spectre-", dir="/tmp"))
-            lend = ["--lend", link := f"ipc://{folder}/link", "--gpu-memory-utilization", "0.15"]
-            serving = _serving(session, pair.draft_model, lend + _split(pair.drafter_flags))
+            link = f"ipc://{folder}/link"
+            lend = ["--lend", link, "--gpu-memory-utilization", DRAFTER_MEMORY]
+            serving = _serving(client, pair.draft_model, lend + _split(pair.drafter_flags))
             drafter, flags = await stack.enter_async_context(serving), ["--drafter", link]
-            flags += ["--gpu-memory-utilization", "0.8"]
-        target = await stack.enter_async_context(_serving(session, pair.model, flags + own))
+            flags += ["--gpu-memory-utilization", TARGET_MEMORY]
+        target = await stack.enter_async_context(_serving(client, pair.model, flags + given))
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
+            async with asyncio.timeout(PAIRING_SECONDS):
                 while not (await target.metrics())["drafter_up"]:
                     await asyncio.sleep(0.1)
         except TimeoutError:

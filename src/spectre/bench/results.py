@@ -13,7 +13,9 @@ from spectre.planner.prices import Prices
 from spectre.speculation.journal import Round
 
 MODES = ("plain", "ordinary", "parallel")
-TIMELINE_ROUNDS = 24
+TIMELINE_ROUNDS = 24  # as many as can be told apart across the page
+TIMELINE_CANDIDATES = 500  # stretches that are compared to find one with little prefill
+KEPT_ERRORS = 5
 
 
 class Percentiles(msgspec.Struct):
@@ -22,7 +24,9 @@ class Percentiles(msgspec.Struct):
     p99: float
 
 
-class Traffic(msgspec.Struct):
+class Served(msgspec.Struct):
+    """How one server did with the requests that it was sent."""
+
     requests: int
     failed: int
     errors: dict[str, int]
@@ -32,13 +36,15 @@ class Traffic(msgspec.Struct):
     token_seconds: Percentiles | None
 
 
-class Run(msgspec.Struct):
+class Measurement(msgspec.Struct):
+    """One server or policy under one load, once."""
+
     name: str
     load: str
     repeat: int
     seconds: float
-    target: Traffic
-    native: Traffic | None
+    target: Served
+    native: Served | None
     accepted_length: float | None
     rollback_ratio: float | None
     modes: dict[str, float]
@@ -51,14 +57,14 @@ class Results(msgspec.Struct):
     spectre: str
     setup: dict[str, str]
     prices: Prices
-    runs: list[Run]
+    runs: list[Measurement]
 
 
 def _percentiles(values: Sequence[float]) -> Percentiles | None:
     return Percentiles(*np.percentile(values, (50, 90, 99)).tolist()) if values else None
 
 
-def traffic(timings: Sequence[Timing], seconds: float) -> Traffic:
+def summarise(timings: Sequence[Timing], seconds: float) -> Served:
     errors = Counter(timing.error for timing in timings if timing.error)
     good = [timing for timing in timings if not timing.error]
     tokens = sum(timing.tokens for timing in good)
@@ -68,44 +74,42 @@ def traffic(timings: Sequence[Timing], seconds: float) -> Traffic:
         for each in good
         if each.first and each.tokens > 1
     ]
-    return Traffic(
-        len(timings), errors.total(), dict(errors.most_common(5)), tokens, tokens / seconds,
-        _percentiles(firsts), _percentiles(gaps),
+    return Served(
+        len(timings), errors.total(), dict(errors.most_common(KEPT_ERRORS)),
+        tokens, tokens / seconds, _percentiles(firsts), _percentiles(gaps),
     )  # fmt: skip
 
 
 def speculation(counted: Counter[str]) -> tuple[float | None, float | None, dict[str, float]]:
     """Accepted length, rollback ratio and mode shares, from what a server's counters grew by."""
-    own = counted["request_rounds_total"]  # vLLM counts only the rounds that had drafts
-    rounds = own or counted["spec_decode_num_drafts_total"]
+    request_rounds = counted["request_rounds_total"]
+    # vLLM has no such counter, and its own counts only the rounds that had drafts.
+    rounds = request_rounds or counted["spec_decode_num_drafts_total"]
     length = 1 + counted["spec_decode_num_accepted_tokens_total"] / rounds if rounds else None
     modes = {mode: counted[f"rounds_total/{mode}"] for mode in MODES}
-    shares = (
-        {mode: count / total for mode, count in modes.items()}
-        if (total := sum(modes.values()))
-        else {}
-    )
-    return length, counted["rollbacks_total"] / own if own else None, shares
+    total = sum(modes.values())
+    shares = {mode: count / total for mode, count in modes.items()} if total else {}
+    rollback_ratio = counted["rollbacks_total"] / request_rounds if request_rounds else None
+    return length, rollback_ratio, shares
 
 
 def timeline(rounds: Sequence[Round]) -> list[Round]:
-    """A stretch from the middle of a run, with as little prefill as there is."""
-    starts = range(len(rounds) // 3, max(len(rounds) - TIMELINE_ROUNDS, len(rounds) // 3) + 1)
-    first = min(
-        starts[:500], key=lambda at: sum(r.prefill for r in rounds[at : at + TIMELINE_ROUNDS])
-    )
-    return [
-        msgspec.structs.replace(each, judged=[]) for each in rounds[first : first + TIMELINE_ROUNDS]
-    ]
+    """A stretch from after the first third of a measurement, with as little prefill as any."""
+    earliest = len(rounds) // 3
+    latest = max(len(rounds) - TIMELINE_ROUNDS, earliest)
+    starts = range(earliest, latest + 1)[:TIMELINE_CANDIDATES]
+    stretches = (rounds[at : at + TIMELINE_ROUNDS] for at in starts)
+    best = min(stretches, key=lambda stretch: sum(each.prefill for each in stretch))
+    return [msgspec.structs.replace(each, judged=[]) for each in best]
 
 
-class Cell(NamedTuple):
-    """The repeats of one server or policy under one load, and those of the first beside them."""
+class Repeats(NamedTuple):
+    """The measurements of one server or policy under one load, beside the baseline's."""
 
-    runs: list[Run]
-    baseline: list[Run]
+    runs: list[Measurement]
+    baseline: list[Measurement]
 
-    def median(self, of: Callable[[Run], float | None]) -> float | None:
+    def median(self, of: Callable[[Measurement], float | None]) -> float | None:
         values = [value for run in self.runs if (value := of(run)) is not None]
         return statistics.median(values) if values else None
 
@@ -115,10 +119,10 @@ class Cell(NamedTuple):
         return [a.target.throughput / b.target.throughput for a, b in pairs if b.target.throughput]
 
 
-def cells(runs: Sequence[Run]) -> list[Cell]:
-    groups: dict[str, dict[str, list[Run]]] = {}
+def by_load_and_name(runs: Sequence[Measurement]) -> list[Repeats]:
+    groups: dict[str, dict[str, list[Measurement]]] = {}
     for run in runs:
         groups.setdefault(run.load, {}).setdefault(run.name, []).append(run)
     return [
-        Cell(own, next(iter(load.values()))) for load in groups.values() for own in load.values()
+        Repeats(own, next(iter(load.values()))) for load in groups.values() for own in load.values()
     ]

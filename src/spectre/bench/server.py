@@ -15,26 +15,31 @@ from spectre.errors import SetupError
 from spectre.speculation.journal import Round
 from spectre.speculation.sources.drafters import PRIVATE
 
-POLL_SECONDS = 1.0
-MAX_ROUNDS = 200_000
+CONNECT_SECONDS = 10
+# Each reading of a server's rounds slows it a little, and it keeps only its latest ones. So the
+# pause between readings starts short, and is then adjusted to bring about ROUNDS_A_POLL.
+POLL_SECONDS, MAX_POLL_SECONDS = 1.0, 30.0
+ROUNDS_A_POLL = 2000
+MAX_ROUNDS = 200_000  # kept from one measurement, which bounds the memory of a long one
 
 
 class _Rounds(msgspec.Struct):
     rounds: list[Round]
 
 
-def open_session(api_key: str | None, silence: float) -> aiohttp.ClientSession:
+def open_client(api_key: str | None, silence: float) -> aiohttp.ClientSession:
+    """A request fails if the server sends nothing for `silence` seconds."""
     return aiohttp.ClientSession(
         # llama.cpp hangs up after a stream without saying so, and the next request would fail.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence),
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=silence),
         read_bufsize=1 << 20,
     )
 
 
-class Server:
-    def __init__(self, session: aiohttp.ClientSession, url: str, model: str | None = None) -> None:
+class ServerUnderTest:
+    def __init__(self, client: aiohttp.ClientSession, url: str, model: str | None = None) -> None:
         url = url if "://" in url else f"http://{url}"
         try:
             parts = urlsplit(url)
@@ -45,16 +50,16 @@ class Server:
         if parts.username is not None:
             raise SetupError("A URL goes into the report, so give its secret as --api-key")
         self.url = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-        self._session, self.model = session, model
-        self._seen = -1.0
+        self._client, self.model = client, model
+        self._last_ended = -1.0
 
     def request(
         self, method: str, route: str, body: object = None
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        return self._session.request(method, self.url + route, json=body, allow_redirects=False)
+        return self._client.request(method, self.url + route, json=body, allow_redirects=False)
 
     async def _get(self, route: str) -> bytes | None:
-        """For what not every server has."""
+        """None if it fails, because not every make of server has these routes."""
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with self.request("GET", route) as response:
                 return await response.read() if response.status == 200 else None
@@ -76,16 +81,15 @@ class Server:
             raise SetupError(f"{self.url} lists no model. Give --served-model-name") from None
 
     async def metrics(self) -> Counter[str]:
-        """By name with no prefix, summed over labels. Rounds keep their mode.
+        """Its metrics, by name with no prefix, summed over all labels but `mode`, as NAME/MODE.
 
         `remote_drafters` is 1 if the server knows of any.
         """
         named: dict[str, dict[str, float]] = {}
         with contextlib.suppress(ValueError):
             text = (await self._get("/metrics") or b"").decode()
-            for sample in (
-                s for each in text_string_to_metric_families(text) for s in each.samples
-            ):
+            families = text_string_to_metric_families(text)
+            for sample in (sample for family in families for sample in family.samples):
                 prefix, _, name = sample.name.rpartition(":")
                 name += f"/{sample.labels['mode']}" if "mode" in sample.labels else ""
                 if sample.labels.get("drafter", PRIVATE) != PRIVATE:
@@ -102,14 +106,17 @@ class Server:
             rounds = msgspec.json.decode(await self._get("/rounds") or b"", type=_Rounds).rounds
         except msgspec.DecodeError:
             return []
-        new = [each for each in rounds if each.ended > self._seen]
-        self._seen = max([self._seen, 0.0, *(each.ended for each in new)])
+        new = [each for each in rounds if each.ended > self._last_ended]
+        self._last_ended = max([self._last_ended, 0.0, *(each.ended for each in new)])
         return new
 
     async def follow_rounds(self, into: list[Round]) -> None:
-        """A server keeps only its latest. Each reading costs it a little, so they are few."""
+        """Collects its rounds until cancelled."""
         pause = POLL_SECONDS
         while len(into) < MAX_ROUNDS:
             await asyncio.sleep(pause)
             into += (new := await self.new_rounds())
-            pause = min(pause * 2000 / max(len(new), 1), 30)
+            pause = min(pause * ROUNDS_A_POLL / max(len(new), 1), MAX_POLL_SECONDS)
+
+
+Server, open_session = ServerUnderTest, open_client  # the names that benchmarks/gpu imports

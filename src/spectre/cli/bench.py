@@ -16,10 +16,11 @@ from spectre.cli.options import DrafterPrice, TargetGpus, TargetPrice, number, s
 from spectre.errors import SetupError
 
 if TYPE_CHECKING:
-    from spectre.bench.session import Benchmark
+    from spectre.bench.benchmark import Benchmark
 
 PAIR, LOAD = "Or start a pair", "Load"
 POLICIES = ["off", "hybrid", "auto"]
+INTERRUPTED = 128 + signal.SIGINT  # the exit status that a shell gives for Ctrl-C
 
 
 def _text(text: str, panel: str | None = None, **more: Any) -> object:
@@ -85,19 +86,19 @@ def bench(
     ] = 1,
 ) -> None:
     """Measure whether speculation pays for your models and your traffic."""
+    from spectre.bench.benchmark import Benchmark
     from spectre.bench.load import Arrivals
     from spectre.bench.pair import Pair, parse_policy
     from spectre.bench.prompts import OWN, read_prompts
-    from spectre.bench.session import Benchmark
     from spectre.planner.prices import Prices
 
     if bool(urls) == bool(model or draft_model) or bool(model) != bool(draft_model):
         raise SetupError("Give either the URLs of servers, or both --model and --draft-model")
     if urls and (policy or private or target_flags or drafter_flags):
         raise SetupError("--policy, --private and the servers' flags need --model, not URLs")
-    if (native_url and not (urls and native_rate)) or (
-        native_rate and (private or (urls and not native_url))
-    ):
+    needless_url = native_url and not (urls and native_rate)
+    has_drafter_server = native_url if urls else not private
+    if needless_url or (native_rate and not has_drafter_server):
         raise SetupError(
             "--native-rate needs a drafter's server: --native-url beside URLs, "
             "or a pair that is not --private"
@@ -108,14 +109,12 @@ def bench(
     loads = [Arrivals("concurrency", each) for each in concurrency or ()]
     loads += [Arrivals("rate", each) for each in rate or ()]
     loads += [Arrivals("replay", replay)] if replay else []
-    options = {"max_tokens": max_tokens, "temperature": temperature} | (
-        {"ignore_eos": True} if ignore_eos else {}
-    )
-    pair = (
-        Pair(model, draft_model, private, target_flags, drafter_flags)
-        if model and draft_model
-        else None
-    )
+    options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
+    if ignore_eos:
+        options["ignore_eos"] = True
+    pair = None
+    if model and draft_model:
+        pair = Pair(model, draft_model, private, target_flags, drafter_flags)
     benchmark = Benchmark(
         read_prompts(prompts or OWN), list(dict.fromkeys(loads)) or [Arrivals("concurrency", 1)],
         requests, options, repeats,
@@ -126,10 +125,8 @@ def bench(
     setup |= {"target's flags": target_flags, "drafter's flags": drafter_flags}
     setup["prompts"] = f"{len(benchmark.prompts)} from {prompts.name if prompts else 'Spectre'}"
     setup["requests"] = ", ".join(f"{name} {value}" for name, value in options.items())
-    setup |= {
-        "native requests a second": (native_rate and f"{native_rate:g}") or None,
-        "repeats": str(repeats),
-    }
+    setup["native requests a second"] = f"{native_rate:g}" if native_rate else None
+    setup["repeats"] = str(repeats)
     _run(benchmark, {name: value for name, value in setup.items() if value}, out)
 
 
@@ -157,7 +154,7 @@ def _run(benchmark: "Benchmark", setup: dict[str, str], out: Path) -> None:
         MofNCompleteColumn(),
         TimeElapsedColumn(),
     )
-    # As for Ctrl-C, so that the servers are stopped on the way out.
+    # SIGTERM is treated as Ctrl-C, so that the servers are stopped on the way out.
     before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with Progress(
         *columns, console=Console(stderr=True), transient=True, refresh_per_second=2
@@ -179,13 +176,13 @@ def _run(benchmark: "Benchmark", setup: dict[str, str], out: Path) -> None:
             elif not (out / "results.json").stat().st_size:
                 (out / "results.json").unlink()
     if stopped or any(run.target.failed for run in benchmark.runs):
-        raise typer.Exit(130 if stopped else 1)
+        raise typer.Exit(INTERRUPTED if stopped else 1)
 
 
 def _report(benchmark: "Benchmark", setup: dict[str, str], out: Path) -> None:
     import msgspec
 
-    from spectre.bench import page, summary
+    from spectre.bench.report import page, summary
     from spectre.bench.results import Results
     from spectre.planner.fit import fit_profile
 

@@ -10,12 +10,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+FILE_COLUMNS = 250  # so that a table in a file or a pipe is not folded
+
 
 def finite(value: float | list[float] | None) -> float | list[float] | None:
-    """A range lets NaN through."""
-    if any(
-        not math.isfinite(each) for each in (value if isinstance(value, list) else [value or 0])
-    ):
+    """Typer's own check of a range accepts NaN, because every comparison with it is false."""
+    numbers = value if isinstance(value, list) else [value or 0]
+    if not all(map(math.isfinite, numbers)):
         raise typer.BadParameter("it must be a finite number")
     return value
 
@@ -39,4 +40,6 @@ def show_table(title: str, rows: Sequence[Sequence[str]]) -> None:
     for row in rows[1:]:
         table.add_row(*map(Text, row))
     console = Console()
-    (console if console.is_terminal else Console(width=250)).print(table)
+    if not console.is_terminal:
+        console = Console(width=FILE_COLUMNS)
+    console.print(table)

@@ -17,6 +17,9 @@ from spectre.settings import PolicyName
 if TYPE_CHECKING:
     from spectre.planner.plan import Arrangement
 
+MAX_TOKENS = 1 << 21  # in one target's requests, which bounds a simulation's time and memory
+DEFAULT_ROUND_TRIP_MS = 0.2  # as within a data centre
+TRUSTED_STRETCH = 2  # how many times its largest batch a profile is extrapolated with no warning
 HEADER = (
     "drafter", "targets\neach", "fleet:\ntargets+\ndrafters", "speed-\nup",
     "fleet\ntokens/s", "lent\ntime",
@@ -54,8 +57,8 @@ def plan(
     measured, (name, depth) = load_profile(profile), parse_policy(policy)
     if gpus < target_gpus:
         raise SetupError(f"--gpus {gpus} is too few for a target that takes {target_gpus}")
-    if concurrency * (prompt_tokens + output_tokens) > 1 << 21:
-        raise SetupError("--concurrency times a request's tokens may be 2,097,152 at most")
+    if concurrency * (prompt_tokens + output_tokens) > MAX_TOKENS:
+        raise SetupError(f"--concurrency times a request's tokens may be {MAX_TOKENS:,} at most")
     if out and not out.parent.is_dir():
         raise SetupError(f"--out: there is no folder {out.parent}")
     from spectre.planner.fleet import Load
@@ -65,7 +68,8 @@ def plan(
         concurrency, prompt_tokens, output_tokens, native_rate, 0, cast(PolicyName, name), depth
     )
     prices = Prices(target_price, drafter_price, target_gpus)
-    trips, found = [ms / 1000 for ms in dict.fromkeys(round_trip_ms or [0.2])], []
+    trips = [ms / 1000 for ms in dict.fromkeys(round_trip_ms or [DEFAULT_ROUND_TRIP_MS])]
+    found = []
     with Console(stderr=True).status("Simulating") as status, _without_logs():
         for each in arrangements(measured, load, trips, prices, gpus):
             found.append(each)
@@ -75,7 +79,7 @@ def plan(
         rows = [_row(each) for each in found if each.round_trip in (None, trip)]
         show_table(f"\nA round trip of {1000 * trip:g} ms", [HEADER, *rows])
     print("Benefit is dollars in 1000 s for each GPU.", *advice(found), sep="\n")
-    if concurrency > 2 * measured.largest_batch:
+    if concurrency > TRUSTED_STRETCH * measured.largest_batch:
         largest = measured.largest_batch
         print(f"Warning: the profile saw {largest} requests at a time at most", file=sys.stderr)
     if out:
@@ -88,7 +92,7 @@ def plan(
 
 @contextlib.contextmanager
 def _without_logs() -> Iterator[None]:
-    """The simulated servers would write their own lines."""
+    """The simulated servers log as real ones do, which would bury the result."""
     logging.disable(logging.WARNING)
     try:
         yield

@@ -9,11 +9,11 @@ from spectre.planner.fleet import Load, simulate
 from spectre.planner.prices import Prices
 from spectre.planner.profile import Profile
 
-SHARES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-NO_GAIN = 1.03
-# A drafter carries as many targets as keep this much of what a dedicated one would add.
+TARGETS_EACH = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # the numbers of targets tried on one drafter
+NO_GAIN = 1.03  # a speed-up under this is too small to be worth a drafter
+# A drafter is said to carry its targets if each keeps this share of a dedicated drafter's gain.
 CARRIED = 0.75
-MAX_REQUESTS = 2048  # of one drafter's targets: four times the sessions that it takes
+MAX_REQUESTS = 2048  # of all one drafter's targets; four times its default limit of sessions
 
 
 class Arrangement(msgspec.Struct):
@@ -45,24 +45,31 @@ def arrangements(
     def arrange(kind: str, own: Load, each: int) -> Arrangement:
         found = alone if kind == "none" else simulate(profile, own, each)
         lends, native = kind != "none", kind != "dedicated" and load.native_rate > 0
-        size = each * prices.target_gpus + prices.drafter_gpus * lends
-        groups, rate = int(gpus // size), found.target.overall * each
+        group_gpus = each * prices.target_gpus + prices.drafter_gpus * lends
+        groups, group_rate = int(gpus // group_gpus), found.target.overall * each
+        unlinked_native_rate = alone.native_rate if kind == "shared" else 0
         return Arrangement(
-            kind, own.round_trip if lends else None,
-            each, groups * each, groups * lends, groups * size,
-            found.target.overall / plain, groups * rate, found.target.length,
-            found.lent if lends else None,
-            found.native_token if native else None,
-            found.native_first if native else None,
-            prices.benefit(rate, found.native_rate * lends, size),
-            prices.benefit(plain * each, alone.native_rate * (kind == "shared"), size),
-        )  # fmt: skip
+            kind=kind,
+            round_trip=own.round_trip if lends else None,
+            targets_each=each,
+            targets=groups * each,
+            drafters=groups if lends else 0,
+            gpus=groups * group_gpus,
+            speedup=found.target.overall / plain,
+            target_throughput=groups * group_rate,
+            accepted_length=found.target.length,
+            drafter_busy=found.lent if lends else None,
+            native_token=found.native_token if native else None,
+            native_first_token=found.native_first if native else None,
+            benefit=prices.benefit(group_rate, found.native_rate * lends, group_gpus),
+            benefit_unlinked=prices.benefit(plain * each, unlinked_native_rate, group_gpus),
+        )
 
     yield arrange("none", load, 1)
     for round_trip in round_trips:
         own = replace(load, round_trip=round_trip)
         fitting = [
-            each for each in SHARES if each * prices.target_gpus + prices.drafter_gpus <= gpus
+            each for each in TARGETS_EACH if each * prices.target_gpus + prices.drafter_gpus <= gpus
         ]
         if fitting:
             yield arrange("dedicated", replace(own, native_rate=0), 1)

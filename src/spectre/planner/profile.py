@@ -39,6 +39,7 @@ class StepTimes(msgspec.Struct, forbid_unknown_fields=True):
         """`base` is the curve's own time for the step."""
         extra = self.fixed + self.per_row * step.rows + self.per_context * step.context
         extra += self.per_prefill * step.prefill + self.per_attended * step.attended
+        # Fitted terms can be negative, and must not take a step far from the data to no time.
         return max(self.scale * base + extra, base / 2)
 
 

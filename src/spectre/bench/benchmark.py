@@ -11,19 +11,22 @@ from typing import Any, NamedTuple
 from spectre.bench import pair as pairs
 from spectre.bench.load import Arrivals, Sender
 from spectre.bench.prompts import Prompt
-from spectre.bench.results import Run, speculation, timeline, traffic
-from spectre.bench.server import Server, open_session
+from spectre.bench.results import Measurement, speculation, summarise, timeline
+from spectre.bench.server import ServerUnderTest, open_client
 from spectre.errors import SetupError
 from spectre.planner.prices import Prices
 from spectre.speculation.journal import Round
 
 WARM_TOKENS = 24
+# Unless --requests is given, there are enough to refill a fixed concurrency a few times, or to
+# keep up a rate for a while, and never too few for percentiles.
+REFILLS, RATE_SECONDS, LEAST_REQUESTS = 4, 10, 16
 SETTLE_SECONDS = 0.15  # for a server's counters to catch up with its last answer
 
 
 class Variant(NamedTuple):
     name: str
-    server: Server
+    server: ServerUnderTest
     policy: str | None = None
 
 
@@ -44,17 +47,14 @@ class Benchmark:
     api_key: str | None = None
     silence: float = 300.0
     # What it has found so far, which an interruption leaves in place.
-    runs: list[Run] = field(default_factory=list)
+    runs: list[Measurement] = field(default_factory=list)
     rounds: list[list[Round]] = field(default_factory=list)
-    lent: list[Round] = field(default_factory=list)
+    lent: list[Round] = field(default_factory=list)  # the drafter's rounds
 
     def chosen(self, load: Arrivals) -> list[Prompt]:
         if load.kind != "replay":
-            usual = (
-                max(16, 4 * int(load.amount))
-                if load.kind == "concurrency"
-                else max(16, int(10 * load.amount))
-            )
+            times = REFILLS if load.kind == "concurrency" else RATE_SECONDS
+            usual = max(LEAST_REQUESTS, int(times * load.amount))
             return list(itertools.islice(itertools.cycle(self.prompts), self.requests or usual))
         if any(prompt.at is None for prompt in self.prompts):
             raise SetupError("--replay needs a timestamp for every request in --prompts")
@@ -68,22 +68,21 @@ class Benchmark:
 
     async def run(self, say: Callable[[str], None], done: Callable[[], None]) -> None:
         async with (
-            open_session(self.api_key, self.silence) as session,
+            open_client(self.api_key, self.silence) as client,
             contextlib.AsyncExitStack() as stack,
         ):
             variants = [
-                Variant(name, Server(session, url, self.model)) for name, url in self.urls.items()
+                Variant(name, ServerUnderTest(client, url, self.model))
+                for name, url in self.urls.items()
             ]
-            drafter = Server(session, self.native_url) if self.native_url else None
+            drafter = ServerUnderTest(client, self.native_url) if self.native_url else None
             if self.pair:
                 say("Starting the servers")
-                target, drafter = await stack.enter_async_context(pairs.started(session, self.pair))
+                target, drafter = await stack.enter_async_context(pairs.started(client, self.pair))
                 variants = [Variant(policy, target, policy) for policy in self.policies]
                 self.rounds.append(await target.new_rounds())
                 self.lent += await drafter.new_rounds() if drafter else []
-            for server in {variant.server for variant in variants} | (
-                {drafter} if drafter else set()
-            ):
+            for server in filter(None, [*(variant.server for variant in variants), drafter]):
                 await server.find_model()
             for repeat, load in itertools.product(range(self.repeats), self.loads):
                 for variant in variants:
@@ -94,12 +93,11 @@ class Benchmark:
     async def _prepare(self, variant: Variant) -> None:
         if variant.policy:
             await pairs.set_policy(variant.server, variant.policy)
-        # Not one of the measured prompts, which a prefix cache would then know.
+        # The warm-up has a prompt of its own, so that it puts no measured one in a prefix cache.
         sender = Sender(variant.server, self.options, lambda: None)
         await sender.send(0, Prompt([{"role": "user", "content": "Count to twenty."}], WARM_TOKENS))
-        if (error := sender.timings[0].error) and not any(
-            run.name == variant.name for run in self.runs
-        ):
+        measured_before = any(run.name == variant.name for run in self.runs)
+        if (error := sender.timings[0].error) and not measured_before:
             raise SetupError(f"{variant.server.url} failed its first request: {error!a}")
         await asyncio.sleep(SETTLE_SECONDS)
         await variant.server.new_rounds()
@@ -107,17 +105,17 @@ class Benchmark:
     async def _measure(
         self,
         variant: Variant,
-        drafter: Server | None,
+        drafter: ServerUnderTest | None,
         load: Arrivals,
         repeat: int,
         done: Callable[[], None],
-    ) -> Run:
-        server, rounds, native = variant.server, list[Round](), None
+    ) -> Measurement:
+        server, rounds, native_sender = variant.server, list[Round](), None
         sender, before = Sender(server, self.options, done), await server.metrics()
         work = sender.run(self.chosen(load), load, repeat)
         if drafter and self.native_rate:
-            native = Sender(drafter, self.options, lambda: None)
-            work = native.beside(work, self.prompts, self.native_rate, repeat)
+            native_sender = Sender(drafter, self.options, lambda: None)
+            work = native_sender.beside(work, self.prompts, self.native_rate, repeat)
         followed = [(server, rounds), *([(drafter, self.lent)] if self.pair and drafter else [])]
         async with asyncio.TaskGroup() as group:
             following = [group.create_task(each.follow_rounds(into)) for each, into in followed]
@@ -131,22 +129,20 @@ class Benchmark:
             into += await each.new_rounds()
         self.rounds.append(rounds)
         counted = await server.metrics() - before
-        target, own = (
-            traffic(sender.timings, seconds),
-            traffic(native.timings, seconds) if native else None,
-        )
+        target = summarise(sender.timings, seconds)
+        native = summarise(native_sender.timings, seconds) if native_sender else None
         # Only a remote drafter has a GPU of its own.
         drafted = counted["rounds_total/ordinary"] + counted["rounds_total/parallel"]
         borrowed = drafted and before["remote_drafters"]
-        gpus = self.prices.target_gpus + self.prices.drafter_gpus * bool(borrowed or own)
-        benefit = self.prices.benefit(target.throughput, own.throughput if own else 0, gpus)
-        return Run(
+        gpus = self.prices.target_gpus + self.prices.drafter_gpus * bool(borrowed or native)
+        benefit = self.prices.benefit(target.throughput, native.throughput if native else 0, gpus)
+        return Measurement(
             variant.name,
             str(load),
             repeat,
             seconds,
             target,
-            own,
+            native,
             *speculation(counted),
             benefit,
             timeline(rounds),

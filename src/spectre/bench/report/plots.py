@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from spectre.bench.results import MODES, Cell
+from spectre.bench.results import MODES, Repeats
 from spectre.speculation.journal import Round
 
-# Told apart with any colour vision.
+# These can be told apart with the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, PINK, GREY = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#b8bec6"
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -23,7 +23,9 @@ STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-WIDTH = 10
+WIDTH = 10  # inches
+NAME_CHARACTERS = 28
+TARGET, DRAFTER = 0, 1  # the tracks of a timeline
 
 
 def _svg(figure: Figure) -> str:
@@ -32,22 +34,22 @@ def _svg(figure: Figure) -> str:
     return out.getvalue()[out.getvalue().index("<svg") :]
 
 
-def _name(cell: Cell) -> str:
-    name = "".join(char for char in cell.runs[0].name if char.isprintable())
-    return name if len(name) <= 28 else f"…{name[-27:]}"
+def _name(repeats: Repeats) -> str:
+    name = "".join(char for char in repeats.runs[0].name if char.isprintable())
+    return name if len(name) <= NAME_CHARACTERS else f"…{name[1 - NAME_CHARACTERS :]}"
 
 
-def _throughput(axes: Axes, cells: Sequence[Cell]) -> None:
-    for at, cell in enumerate(cells):
-        rates = [run.target.throughput for run in cell.runs]
+def _throughput(axes: Axes, compared: Sequence[Repeats]) -> None:
+    for at, repeats in enumerate(compared):
+        rates = [run.target.throughput for run in repeats.runs]
         middle = statistics.median(rates)
         axes.barh(at, middle, 0.6, color=BLUE, xerr=[[middle - min(rates)], [max(rates) - middle]])
     axes.set_xlabel("tokens/s, lowest to highest")
 
 
-def _latency(axes: Axes, cells: Sequence[Cell], field: str, label: str) -> None:
-    for at, cell in enumerate(cells):
-        if found := [each for run in cell.runs if (each := getattr(run.target, field))]:
+def _latency(axes: Axes, compared: Sequence[Repeats], field: str, label: str) -> None:
+    for at, repeats in enumerate(compared):
+        if found := [each for run in repeats.runs if (each := getattr(run.target, field))]:
             points = [
                 1000 * statistics.median(getattr(p, name) for p in found)
                 for name in ("p50", "p90", "p99")
@@ -58,9 +60,9 @@ def _latency(axes: Axes, cells: Sequence[Cell], field: str, label: str) -> None:
     axes.set_xlabel(f"{label}, ms: p50, p90, p99")
 
 
-def _modes(axes: Axes, cells: Sequence[Cell]) -> None:
-    for at, cell in enumerate(cells):
-        left, known = 0.0, [run.modes for run in cell.runs if run.modes]
+def _modes(axes: Axes, compared: Sequence[Repeats]) -> None:
+    for at, repeats in enumerate(compared):
+        left, known = 0.0, [run.modes for run in repeats.runs if run.modes]
         for mode, colour in zip(MODES, (GREY, ORANGE, GREEN), strict=True) if known else ():
             share = 100 * statistics.fmean(modes[mode] for modes in known)
             axes.barh(at, share, 0.6, left, color=colour)
@@ -73,50 +75,50 @@ def _modes(axes: Axes, cells: Sequence[Cell]) -> None:
     axes.set_xlabel("% of rounds")
 
 
-def overview(cells: Sequence[Cell]) -> str:
+def overview(compared: Sequence[Repeats]) -> str:
     with matplotlib.rc_context(STYLE):
-        figure = Figure((WIDTH, 1.5 + 0.7 * len(cells)), layout="constrained")
+        figure = Figure((WIDTH, 1.5 + 0.7 * len(compared)), layout="constrained")
         (speed, modes), (first, token) = figure.subplots(2, 2, sharey=True)
-        _throughput(speed, cells)
-        _modes(modes, cells)
-        _latency(first, cells, "first_token_seconds", "first token")
-        _latency(token, cells, "token_seconds", "each token")
-        speed.set_yticks(range(len(cells)), list(map(_name, cells)))
-        speed.set_ylim(len(cells) - 0.4, -0.6)
+        _throughput(speed, compared)
+        _modes(modes, compared)
+        _latency(first, compared, "first_token_seconds", "first token")
+        _latency(token, compared, "token_seconds", "each token")
+        speed.set_yticks(range(len(compared)), list(map(_name, compared)))
+        speed.set_ylim(len(compared) - 0.4, -0.6)
         return _svg(figure)
 
 
 def _rounds(axes: Axes, rounds: Sequence[Round]) -> None:
-    def bar(lane: int, start: float, seconds: float, colour: str) -> None:
+    def bar(track: int, start: float, seconds: float, colour: str) -> None:
         span = 1000 * (start - rounds[0].ended), 1000 * seconds
-        axes.broken_barh([span], (lane - 0.4, 0.8), color=colour, edgecolor="white", linewidth=0.6)
+        axes.broken_barh([span], (track - 0.4, 0.8), color=colour, edgecolor="white", linewidth=0.6)
 
     for before, each in itertools.pairwise(rounds):
         began = max(each.ended - each.seconds, before.ended)
-        bar(0, before.ended, began - before.ended, GREY)
-        bar(0, began, each.ended - began, PINK if each.prefill else BLUE)
+        bar(TARGET, before.ended, began - before.ended, GREY)
+        bar(TARGET, began, each.ended - began, PINK if each.prefill else BLUE)
         if each.ahead:
-            bar(1, before.ended - before.seconds, each.ahead, GREEN)
+            bar(DRAFTER, before.ended - before.seconds, each.ahead, GREEN)
         if each.repair:
-            bar(1, began - each.repair, each.repair, ORANGE)
+            bar(DRAFTER, began - each.repair, each.repair, ORANGE)
 
 
-def timelines(cells: Sequence[Cell]) -> str | None:
-    """On one scale, so that a faster policy shows more tokens in the same width."""
-    if not (cells := [cell for cell in cells if len(cell.runs[-1].timeline) > 1]):
+def timelines(compared: Sequence[Repeats]) -> str | None:
+    """All share one time axis, so a faster policy shows more tokens in the same width."""
+    if not (compared := [repeats for repeats in compared if len(repeats.runs[-1].timeline) > 1]):
         return None
-    stretches = [cell.runs[-1].timeline for cell in cells]
+    stretches = [repeats.runs[-1].timeline for repeats in compared]
     span = min(rounds[-1].ended - rounds[0].ended for rounds in stretches)
     with matplotlib.rc_context(STYLE):
-        figure = Figure((WIDTH, 0.9 + 0.95 * len(cells)), layout="constrained")
-        grid = figure.subplots(len(cells), sharex=True, squeeze=False)[:, 0]
-        for axes, cell, rounds in zip(grid, cells, stretches, strict=True):
+        figure = Figure((WIDTH, 0.9 + 0.95 * len(compared)), layout="constrained")
+        grid = figure.subplots(len(compared), sharex=True, squeeze=False)[:, 0]
+        for axes, repeats, rounds in zip(grid, compared, stretches, strict=True):
             _rounds(axes, rounds)
             tokens = sum(
                 each.committed for each in rounds[1:] if each.ended <= rounds[0].ended + span
             )
-            axes.set_title(f"{_name(cell)}: {tokens} tokens", loc="left", fontsize=10)
-            axes.set_yticks([0, 1], ["target", "drafter"])
+            axes.set_title(f"{_name(repeats)}: {tokens} tokens", loc="left", fontsize=10)
+            axes.set_yticks([TARGET, DRAFTER], ["target", "drafter"])
             axes.set(xlim=(0, 1000 * span), ylim=(1.5, -0.5))
         grid[-1].set_xlabel("ms")
         parts = {

@@ -1,0 +1,1 @@
+"""Shows the results of a benchmark: as tables in a terminal, and as a page with plots."""
