@@ -1,14 +1,17 @@
 """The real vLLM, SGLang and llama.cpp lent through the bridge, with real weights."""
 
+import itertools
+
 import pytest
 from transformers import AutoModelForCausalLM
 
-from benchmarks.rigs.servers import Server, wait_until
+from benchmarks.rigs.servers import Server, free_port, wait_until
 from spectre.models.checkpoint import open_checkpoint
-from spectre.protocol.messages import Ask
+from spectre.protocol.messages import UNKNOWN, Ask
 from tests.support.engines.gguf_file import write_gguf
 from tests.support.engines.peer import opening, peer_of
 from tests.support.engines.servers import (
+    ANSWER,
     PROMPTS,
     bridge,
     llama_server,
@@ -20,6 +23,9 @@ from tests.support.models import MEDIUM, SMALL, greedy_answer
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
+FLOAT32 = "--dtype", "float32", "--max-model-len", 256, "--kv-cache-memory-bytes", 1 << 26
+# Which drafts come in time is chance. The margin is three standard errors for so many of them.
+ENOUGH_DRAFTS, SAMPLING_MARGIN = 50, 0.2
 PRIORITIES = {
     "vllm": ["--scheduling-policy", "priority"],
     "sglang": ["--enable-priority-scheduling"],
@@ -67,25 +73,69 @@ def test_the_bridge_knows_the_server_and_relays_its_greedy_tokens(server, small)
         assert lent.metric("bridge_failed_calls_total") == 0
 
 
-def test_our_target_drafts_through_the_bridge(server):
+@pytest.fixture(scope="module")
+def target_answers(small):
+    """Prompts, each with the target's greedy answer."""
+    model = AutoModelForCausalLM.from_pretrained(MEDIUM, dtype="float32")
+    prompts = [small.tokenizer.encode(prompt) for prompt in PROMPTS]
+    return [(prompt, greedy_answer(model, prompt, ANSWER)) for prompt in prompts]
+
+
+def share_right(link, hello, target_answers):
+    """How often a drafter's next draft is the target's token. No deadline can hide a reply."""
+    right = 0
+    with peer_of(link, hello) as peer:
+        peer.greet()
+        for session, (prompt, answer) in enumerate(target_answers):
+            ask = opening(session, prompt, 1)
+            for at, token in enumerate(answer):
+                [[branch]] = peer.ask(ask)
+                right += branch.drafts == [token]
+                ask = Ask(session, len(prompt) + at, [token], 1)
+            assert peer.ask(Ask(session, 0, [])) == [UNKNOWN]  # which frees its place
+    return right / (len(target_answers) * ANSWER)
+
+
+@pytest.fixture(scope="module")
+def share_with_lend(small, target_answers):
+    link = f"tcp://127.0.0.1:{free_port()}"
+    with Server(SMALL, "--lend", link, *FLOAT32) as drafter:
+        drafter.ready()
+        share = share_right(link, small.hello, target_answers)
+    assert 0.5 < share < 1
+    return share
+
+
+def test_its_drafts_are_right_as_often_as_with_lend(server, small, target_answers, share_with_lend):
+    with bridge(server.url, SMALL) as lent:
+        share = share_right(lent.ready().link, small.hello, target_answers)
+    assert share == pytest.approx(share_with_lend, abs=0.02)  # a near-tie may fall differently
+
+
+def test_our_target_drafts_through_the_bridge(server, share_with_lend):
     # One draft a round, and patience: these servers are slow on a CPU.
     flags = "--policy", "ordinary", "--num-speculative-tokens", 1, "--breaker-misses", 1000
-    flags += "--dtype", "float32", "--max-model-len", 256, "--kv-cache-memory-bytes", 1 << 26
     with (
         bridge(server.url, SMALL) as lent,
-        Server(MEDIUM, "--drafter", lent.link, *flags) as target,
+        Server(MEDIUM, "--drafter", lent.link, *flags, *FLOAT32) as target,
     ):
         lent.kill()
-        expected = text_of(stream(target.ready(), PROMPTS[0]))
+        target.ready()
+        cases = itertools.cycle([(each, text_of(stream(target, each))) for each in PROMPTS])
         lent.start()
         target.connected()
 
-        def drafted():
-            assert text_of(stream(target, PROMPTS[0])) == expected
-            return target.metric("spec_decode_num_accepted_tokens_total")
+        def verified_enough():
+            prompt, expected = next(cases)
+            assert text_of(stream(target, prompt)) == expected
+            return target.metric("spec_decode_num_draft_tokens_total") >= ENOUGH_DRAFTS
 
-        wait_until(drafted, "drafts are accepted", 300)
-        assert lent.metric("bridge_draft_tokens_total") > 0
+        wait_until(verified_enough, "enough drafts are verified", 600)
+        wait_until(lambda: not target.metric("borrowed_sessions"), "the last round is counted")
+        accepted = target.metric("spec_decode_num_accepted_tokens_total")
+        verified = target.metric("spec_decode_num_draft_tokens_total")
+        assert accepted / verified > share_with_lend - SAMPLING_MARGIN
+        assert lent.metric("bridge_draft_tokens_total") >= verified
         assert text_of(stream(server, PROMPTS[0], 4))  # its own users are still served
 
 
