@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 from benchmarks.rigs.servers import Server, free_port
 from spectre.bench.load import Arrivals, Sender
+from spectre.bench.pair import without_secrets
 from spectre.bench.prompts import OWN, read_prompts
 from spectre.bench.server import ServerUnderTest, open_client
 from spectre.cli import app
@@ -121,6 +122,24 @@ def test_a_mistake_is_named(arguments, cause, tmp_path):
     result = CliRunner().invoke(app, ["bench", "--out", str(tmp_path), *arguments.split()])
     assert isinstance(result.exception, SetupError)
     assert cause in str(result.exception)
+
+
+def test_a_replay_says_how_long_it_takes_and_needs_a_unit_that_makes_sense(tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("timestamp,prompt\n1767225600000,a\n1767225690000,b\n")
+    command = ["bench", f"127.0.0.1:{free_port()}", "--out", str(tmp_path), "--replay", "2"]
+    command += ["--prompts", str(trace)]
+    assert "Give --time-unit" in str(CliRunner().invoke(app, command).exception)
+    assert "takes 45.0 s" in CliRunner().invoke(app, [*command, "--time-unit", "ms"]).stderr
+
+
+def test_no_key_among_a_servers_flags_is_shown():
+    flags = "--api-key one two --dtype float32 --hf_token=three --served-model-name 'a b'"
+    shown = "--api-key *** *** --dtype float32 --hf_token=*** --served-model-name 'a b'"
+    assert without_secrets(flags) == shown
+    with pytest.raises(SetupError, match="No closing quotation") as caught:
+        without_secrets("--api-key secret '")
+    assert "secret" not in str(caught.value)
 
 
 def test_a_server_that_hangs_up_after_each_stream_fails_no_request():

@@ -24,7 +24,27 @@ def read(tmp_path, name, content):
     return read_prompts(path)
 
 
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def batch(body, url="/v1/chat/completions"):
+    return {"custom_id": "one", "method": "POST", "url": url, "body": {"model": "m", **body}}
+
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 FORMATS = {
+    "parts.jsonl": lines({"messages": [user(parts(text))]} for text in TEXTS),
+    "batch.jsonl": lines(batch({"messages": [user(text)]}) for text in TEXTS),
+    "completions.jsonl": lines(batch({"prompt": text}, "/v1/completions") for text in TEXTS),
+    "responses.jsonl": lines(batch({"input": [user(text)]}, "/v1/responses") for text in TEXTS),
+    "alpaca.json": json.dumps(
+        [{"instruction": text, "input": "", "output": "…"} for text in TEXTS]
+    ),
     "a.jsonl": lines({"id": 1, "prompt": text} for text in TEXTS),
     "case.JSONL": lines({"Prompt": text, "messages": None} for text in TEXTS),
     "chat.jsonl": lines({"messages": [{"role": "user", "content": text}]} for text in TEXTS),
@@ -32,6 +52,7 @@ FORMATS = {
     "sharegpt.json": json.dumps([{"conversations": each} for each in [[], *HUMAN]], indent=2),
     "list.json": json.dumps(TEXTS),
     "misnamed.txt": lines({"text": text} for text in TEXTS),
+    "gaps.tsv": "prompt\tmax_tokens\n" + "".join(f"{text}\t\n" for text in TEXTS),
     "a.txt": "\n".join(TEXTS),
     "a.csv": 'id,prompt\n1,"Why, and how?"\n2,"Žluťoučký 🌍 said ""no""; twice\u2028over"\n',
 }
@@ -40,6 +61,7 @@ SAVED = {
     "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-le"),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n  \n")).encode(),
 }
 
@@ -66,6 +88,78 @@ def test_a_trace_keeps_its_times_and_lengths_and_drops_failed_requests(tmp_path,
     assert read(tmp_path, "trace.csv", content) == TIMED
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("alpaca.json", '[{"instruction": "Shorten it.", "input": "A text", "output": "A"}]'),
+        ("copy.jsonl", '{"instruction":"Shorten it.", "input":"A text", "output":"A", "text":"…"}'),
+        ("alpaca.csv", "instruction,input,output,text\nShorten it.,A text,A,…\n"),
+        ("passages.jsonl", '{"question": "Shorten it.", "context": ["A text"]}'),
+        ("dolly.jsonl", '{"context": "A text", "instruction": "Shorten it.", "response": "A"}'),
+    ],
+)
+def test_an_instruction_is_sent_with_its_input(tmp_path, name, content):
+    assert read(tmp_path, name, content) == [Prompt([user("Shorten it.\n\nA text")])]
+
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+ANSWER = {"role": "assistant", "content": "b"}
+CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f"}}]}
+RESULT = {"role": "tool", "content": "7", "tool_call_id": "1"}
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"system_prompt": "Be brief.", "question": "a"}, Prompt([SYSTEM, user("a")])),
+        (
+            {"instruction": "c", "system": "Be brief.", "history": [["a", "b"]]},
+            Prompt([SYSTEM, user("a"), ANSWER, user("c")]),
+        ),
+        (
+            batch({"messages": [SYSTEM, user(parts("a", "b"))], "max_completion_tokens": 9}),
+            Prompt([SYSTEM, user("a\nb")], 9),
+        ),
+        (
+            batch(
+                {"instructions": "Be brief.", "input": "a", "max_output_tokens": 9}, "/responses"
+            ),
+            Prompt([SYSTEM, user("a")], 9),
+        ),
+        (
+            {"messages": [user("a"), CALL | {"content": None}, RESULT, user("c"), ANSWER]},
+            Prompt([user("a"), CALL | {"content": ""}, RESULT, user("c")]),
+        ),
+    ],
+)
+def test_no_part_of_a_request_is_dropped(tmp_path, record, expected):
+    assert read(tmp_path, "a.jsonl", lines([record])) == [expected]
+
+
+def test_fields_that_are_not_sent_are_named(tmp_path, caplog):
+    caplog.set_level("INFO")
+    read(tmp_path, "a.jsonl", '{"question": "a", "choices": ["b"]}\n{"question": "c", "id": 2}')
+    assert "are not sent: 'choices', 'id'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "unit", "seconds"),
+    [
+        ({"timestamp": 4500, "hash_ids": [0, 1]}, None, 4.5),  # Mooncake
+        ({"timestamp": 4.5, "hash_ids": [0, 1], "chat_id": 3}, None, 4.5),  # Alibaba
+        ({"timestamp": 4500}, None, 4500),
+        ({"Timestamp (ms)": 4500}, None, 4.5),
+        ({"timestamp": 4500}, "ms", 4.5),
+        ({"timestamp": 4500, "hash_ids": []}, "s", 4500),
+        ({"timestamp": "1970-01-01 00:00:09"}, "ms", 9),
+    ],
+)
+def test_a_trace_keeps_its_real_pace(tmp_path, fields, unit, seconds):
+    path = tmp_path / "trace.jsonl"
+    path.write_text(lines([{"input_length": 900, "output_length": 40} | fields]))
+    assert read_prompts(path, unit) == [Prompt([], 40, seconds, 900)]
+
+
 def test_dates_are_times_too(tmp_path):
     content = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
     content += "2026-01-31 12:00:00,9,2\n2026-01-31 12:01:00.5,9,2"
@@ -84,7 +178,12 @@ def test_a_prompt_is_made_to_a_traces_length():
     [
         ("a.txt", "\n \n", "has no prompts"),
         ("a.txt", "one\ncafé".encode("cp1252"), "line 2 is not UTF-8"),
-        ("a.txt", "one".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        ("a.jsonl", '{"prompt": ["a", "b"]}', "one prompt or several"),
+        ("a.jsonl", lines([{"messages": [user(parts(None))]}]), "a part with no `text`"),
+        ("a.txt", b"PK\3\4\0\0", "it is binary"),
+        ("a.jsonl", lines([batch({"input": "a"}, "/v1/embeddings")]), "to '/v1/embeddings'"),
+        ("a.jsonl", lines([{"messages": [user([IMAGE])]}]), "line 1: .*the type 'image_url'"),
+        ("a.jsonl", '{"instruction": "a", "input": [1, 2]}', "input or context is not text"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b"', "line 2 is not JSON"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"body": "b"}', "line 3: it has no prompt.*'body'"),
         ("a.jsonl", '{"prompt": null}', "line 1: it has no prompt.*only null"),

@@ -21,6 +21,8 @@ WARM_TOKENS = 24
 # Unless --requests is given, there are enough to refill a fixed concurrency a few times, or to
 # keep up a rate for a while, and never too few for percentiles.
 REFILLS, RATE_SECONDS, LEAST_REQUESTS = 4, 10, 16
+# No timestamp in seconds is this large, even as a Unix time, so one that is has another unit.
+LATEST_SECONDS = 1e11
 SETTLE_SECONDS = 0.15  # for a server's counters to catch up with its last answer
 
 
@@ -58,6 +60,8 @@ class Benchmark:
             return list(itertools.islice(itertools.cycle(self.prompts), self.requests or usual))
         if any(prompt.at is None for prompt in self.prompts):
             raise SetupError("--replay needs a timestamp for every request in --prompts")
+        if any((prompt.at or 0) > LATEST_SECONDS for prompt in self.prompts):
+            raise SetupError("The timestamps are too large to be seconds. Give --time-unit")
         trace = sorted(self.prompts, key=lambda prompt: prompt.at or 0)[: self.requests]
         return [each._replace(at=(each.at or 0) - (trace[0].at or 0)) for each in trace]
 
@@ -65,6 +69,14 @@ class Benchmark:
     def total_requests(self) -> int:
         each = sum(len(self.chosen(load)) for load in self.loads)
         return each * self.repeats * len(self.urls or self.policies)
+
+    @property
+    def replay_seconds(self) -> float | None:
+        """How long it takes to send the trace once, if there is one."""
+        for load in self.loads:
+            if load.kind == "replay":
+                return (self.chosen(load)[-1].at or 0) / load.amount
+        return None
 
     async def run(self, say: Callable[[str], None], done: Callable[[], None]) -> None:
         async with (

@@ -21,6 +21,7 @@ PAIRING_SECONDS = 30  # once both are up, a target that can use its drafter does
 # Shares of one GPU, which leave a little for each process's own overhead.
 TARGET_MEMORY, DRAFTER_MEMORY = "0.8", "0.15"
 LOG_CHARACTERS = 1500  # shown from the end of the log of a server that did not start
+_SECRET_FLAGS = ("--api-key", "--hf-token")
 
 
 class Pair(NamedTuple):
@@ -50,11 +51,25 @@ async def set_policy(target: ServerUnderTest, text: str) -> None:
             raise SetupError(f"The target refused the policy {text}: {await response.text()}")
 
 
+def without_secrets(flags: str) -> str:
+    """A server's flags as a report may show them."""
+    shown, secret = [], False
+    for word in _split(flags):
+        name, equals, _ = word.partition("=")
+        if name.replace("_", "-") in _SECRET_FLAGS:
+            shown.append(f"{name}=***" if equals else name)
+            secret = True
+            continue
+        secret = secret and not word.startswith("--")
+        shown.append("***" if secret else shlex.quote(word))
+    return " ".join(shown)
+
+
 def _split(flags: str) -> list[str]:
     try:
         return shlex.split(flags)
     except ValueError as error:
-        raise SetupError(f"Cannot read the flags {flags!a}: {error}") from None
+        raise SetupError(f"Cannot read --target-flags or --drafter-flags: {error}") from None
 
 
 @contextlib.asynccontextmanager
@@ -69,7 +84,9 @@ async def _serving(
     command += ["--host", "127.0.0.1", "--port", str(port), "--", model]
     # Variables that are meant for the user's own server must not configure these two.
     environment = {
-        name: value for name, value in os.environ.items() if not name.startswith("SPECTRE_")
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("SPECTRE_", "VLLM_API_KEY"))
     }
     with tempfile.TemporaryFile() as log:
         process = await asyncio.create_subprocess_exec(

@@ -1,7 +1,8 @@
 """Reads the requests of a benchmark from a file, whatever its format."""
 
-import codecs
+import io
 import json
+import logging
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -9,22 +10,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spectre.bench import tables
+from spectre.bench.conversations import Message, messages_of, user_message
 from spectre.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 OWN = Path(__file__).with_name("prompts.txt")
 MAX_FILE_BYTES = 1 << 30
 MAX_TOKENS = 1 << 20
-CHARACTERS_A_TOKEN = 4.6
-Message = dict[str, str]
+CHARACTERS_A_TOKEN = 4.6  # in the built-in prompts, from which those of a given length are made
+SHORTEST_OWN = 40  # characters; each built-in prompt has at least this many
+SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant"}
-_BLANK = re.compile(r"[\s,\ufeff\x1a]*")
+_BATCH_ROUTES = ("/completions", "/responses")
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*[{"\]]|\{\s*")')
+# Files that were joined end to end have a byte-order mark where each began.
+_BETWEEN_JSON_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 class Prompt(NamedTuple):
@@ -38,15 +39,11 @@ class Prompt(NamedTuple):
         if self.length is None:
             return self.messages
         own = [prompt.messages[0]["content"] for prompt in _own()]
-        question, wanted = own[index % len(own)], int(self.length * CHARACTERS_A_TOKEN)
-        notes = f"Notes {index}: " + " ".join(
-            own[(index * 7 + at) % len(own)] for at in range(wanted // 40)
-        )
-        return [_user(f"{notes[: max(wanted - len(question), 0)]}\n\n{question}".strip())]
-
-
-def _user(text: str) -> Message:
-    return {"role": "user", "content": text}
+        question, characters = own[index % len(own)], int(self.length * CHARACTERS_A_TOKEN)
+        # Each request begins differently, so that no prefix cache knows it.
+        chosen = (own[(index * 7 + at) % len(own)] for at in range(characters // SHORTEST_OWN))
+        notes = f"Notes {index}: {' '.join(chosen)}"[: max(characters - len(question), 0)]
+        return [user_message(f"{notes}\n\n{question}".strip())]
 
 
 @cache
@@ -54,53 +51,61 @@ def _own() -> list[Prompt]:
     return read_prompts(OWN)
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_prompts(path: Path, time_unit: str | None = None) -> list[Prompt]:
+    """`time_unit` is that of the timestamps, where they are numbers. By default the file tells."""
+    prompts, ignored = [], dict[str, None]()
     try:
-        prompts = list(_parse(_text(path), path.suffix.lower()))
+        for place, record in _records(_read_text(path), path.suffix.lower()):
+            try:
+                prompt, unused = _prompt(record, time_unit)
+            except ValueError as error:
+                raise ValueError(f"{place}: {error}") from None
+            prompts += [prompt] if prompt else []
+            ignored |= dict.fromkeys(unused)
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None
     if not prompts:
         raise SetupError(f"{path} has no prompts")
+    if ignored:
+        log.info("These fields of %s are not sent: %s", path.name, _listed(list(ignored)))
     return prompts
 
 
-def _text(path: Path) -> str:
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(ascii, names))[:200]
+
+
+def _read_text(path: Path) -> str:
     with path.open("rb") as file:
+        # A pipe has no size, so the limit is also on what is read.
         raw = file.read(MAX_FILE_BYTES + 1) if path.stat().st_size <= MAX_FILE_BYTES else None
     if raw is None or len(raw) > MAX_FILE_BYTES:
         raise ValueError(f"it is over {MAX_FILE_BYTES >> 30} GiB; use a part of it")
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
     try:
-        text = raw.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8. Unpack it, or save it as UTF-8 text") from None
     if "\0" in text:
-        raise ValueError("it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8 text")
-    return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+        raise ValueError("it is binary. Unpack it, or save it as UTF-8 text")
+    return text
 
 
-def _parse(text: str, suffix: str) -> Iterator[Prompt]:
-    looks_json = re.match(r'\s*(\[\s*[{"\]]|\{\s*")', text)
-    if looks_json or suffix in (".json", ".jsonl", ".ndjson"):
-        records = _json_records(text)
-    elif suffix in (".csv", ".tsv") or tables.has_header(text):
-        records = tables.records(text)
-    else:
-        records = ((f"line {at}", line) for at, line in enumerate(text.split("\n"), 1))
-    for place, record in records:
-        try:
-            if prompt := _prompt(record):
-                yield prompt
-        except ValueError as error:
-            raise ValueError(f"{place}: {error}") from None
+def _records(text: str, suffix: str) -> Iterator[tuple[str, Any]]:
+    """Each record, with its place in the file."""
+    if suffix in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text):
+        return _json_records(text)
+    if suffix in (".csv", ".tsv") or tables.has_header(text):
+        return tables.records(text)
+    return ((f"line {at}", line) for at, line in enumerate(text.split("\n"), 1))
 
 
 def _json_records(text: str) -> Iterator[tuple[str, Any]]:
+    """Takes values one after another, which covers both a JSON list and JSON lines."""
     decoder, at, line, counted = json.JSONDecoder(), 0, 1, 0
-    while (at := _BLANK.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+    while (at := _BETWEEN_JSON_VALUES.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
         try:
             value, at = decoder.raw_decode(text, at)
@@ -114,25 +119,37 @@ def _json_records(text: str) -> Iterator[tuple[str, Any]]:
             yield f"line {line}", value
 
 
-def _prompt(record: Any) -> Prompt | None:
-    """None for a record with nothing to send: a blank one, or a trace's failed request."""
+def _prompt(record: Any, time_unit: str | None) -> tuple[Prompt | None, list[str]]:
+    """The prompt, and the names of the record's fields that have no part in it.
+
+    There is no prompt for a blank record, or for a trace's failed request.
+    """
     if isinstance(record, str):
-        return Prompt([_user(record.strip())]) if record.strip() else None
+        return (Prompt([user_message(record.strip())]) if record.strip() else None), []
     if not isinstance(record, dict):
         raise ValueError("it is neither text nor an object")
-    record = {key: value for key, value in record.items() if value is not None}
-    fields = tables.known_fields(record)
-    length, most = (_count(fields, name) for name in ("prompt_tokens", "output_tokens"))
-    at = tables.seconds(fields["time"]) if "time" in fields else None
-    messages = _messages(fields)
+    record = {key: value for key, value in _out_of_batch(record).items() if value is not None}
+    fields, unused = tables.known_fields(record)
+    length, most = _count(fields, "prompt_tokens"), _count(fields, "output_tokens")
+    messages = messages_of(fields)
     if messages is None and length is None:
         raise ValueError(
             "it has no prompt, messages, conversations, turns or count of request tokens, only "
-            + (ascii(list(record))[1:-1][:200] or "null or nothing")
+            + (_listed(list(record)) or "null or nothing")
         )
+    at = _arrival(fields, time_unit)
     if most == 0 or not (messages or length):
-        return None
-    return Prompt(messages or [], most, at, None if messages else length)
+        return None, unused
+    return Prompt(messages or [], most, at, None if messages else length), unused
+
+
+def _out_of_batch(record: dict[str, Any]) -> dict[str, Any]:
+    """A line of an OpenAI batch file has its request under `body`."""
+    if not isinstance(body := record.get("body"), dict):
+        return record
+    if "url" in record and not str(record["url"]).endswith(_BATCH_ROUTES):
+        raise ValueError(f"it is a request to {ascii(record['url'])[:60]}, which writes no text")
+    return {key: value for key, value in record.items() if key not in ("body", "url")} | body
 
 
 def _count(fields: dict[str, Any], name: str) -> int | None:
@@ -143,32 +160,12 @@ def _count(fields: dict[str, Any], name: str) -> int | None:
     return count
 
 
-def _messages(fields: dict[str, Any]) -> list[Message] | None:
-    if "messages" in fields:
-        return _conversation(fields["messages"], "last")
-    if "conversations" in fields:
-        return _conversation(fields["conversations"], "first")
-    text = fields.get("prompt")
-    if isinstance(turns := fields.get("turns"), list):
-        text = turns[0] if turns else ""
-    if text is not None and not isinstance(text, str):
-        raise ValueError("its prompt is not text")
-    return None if text is None else [_user(text)] if text.strip() else []
-
-
-def _conversation(turns: Any, until: str) -> list[Message]:
-    """Up to the first or the last turn of the user's, so that there is something to answer."""
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise ValueError("its conversation is not a list of objects")
-    messages = []
-    for turn in ({key.lower(): value for key, value in turn.items()} for turn in turns):
-        role, text = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-        if not isinstance(role, str) or not isinstance(text, str):
-            raise ValueError("each turn needs a role (or `from`), and text as content (or `value`)")
-        messages.append({"role": _ROLES.get(role.lower(), role.lower()), "content": text})
-    asks = [at for at, message in enumerate(messages) if message["role"] == "user"]
-    if not asks:
-        return []
-    if until == "last":
-        return messages[: asks[-1] + 1]
-    return [each for each in messages[: asks[0]] if each["role"] == "system"] + [messages[asks[0]]]
+def _arrival(fields: dict[str, Any], unit: str | None) -> float | None:
+    if "time" in fields:
+        # Mooncake's traces are in milliseconds. Alibaba's have the same fields, and also a
+        # `chat_id`, and are in seconds.
+        is_mooncake = "hash_ids" in fields and "chat_id" not in fields
+        return tables.seconds(fields["time"], SECONDS_IN[unit or ("ms" if is_mooncake else "s")])
+    if "time_ms" in fields:
+        return tables.seconds(fields["time_ms"], SECONDS_IN[unit or "ms"])
+    return None

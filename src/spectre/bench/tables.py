@@ -6,59 +6,96 @@ import math
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+# What each field may be called, in lower case and without anything but letters.
 _NAMES = {
     "prompt": "prompt text question instruction",
+    "input": "input",
+    "context": "context",
+    "system": "system systemprompt instructions",
+    "history": "history",
     "turns": "turns",
     "messages": "messages",
     "conversations": "conversations conversation",
     "time": "timestamp time arrival arrivaltime arrivedat timestamps timestampseconds",
+    "time_ms": "timestampms timems arrivalms arrivaltimems",
     "prompt_tokens": "requesttokens prompttokens inputtokens contexttokens inputlength",
     "output_tokens": "responsetokens outputtokens generatedtokens completiontokens "
-    "maxtokens outputlength",
+    "maxtokens maxcompletiontokens maxoutputtokens maxnewtokens outputlength",
+    "hash_ids": "hashids",
+    "chat_id": "chatid",
 }
 _FIELD = {alias: field for field, aliases in _NAMES.items() for alias in aliases.split()}
+_NOT_SENT = ("hash_ids", "chat_id")  # they only tell whose trace it is
+_OPTIONAL = ("time", "time_ms", "output_tokens")  # an empty cell of these is no value
 _SEPARATORS = ",;\t|"
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,. '’\u00a0\u202f])\d{3}(\1\d{3})*")
-HEADER_WITHIN = 20  # lines
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,. '’\u00a0\u202f])\d{3}(\1\d{3})*")  # as in 12,345
+HEADER_WITHIN = 20  # lines, which leaves room for a title and comments
+HEADER_CHARACTERS = 4096  # of a line that are looked at for the names of columns
 
 
+@lru_cache(1024)
 def _field(name: str) -> str | None:
     return _FIELD.get(re.sub(r"[^a-z]", "", name.lower()))
 
 
-def known_fields(record: dict[str, Any]) -> dict[str, Any]:
+def _fields_among(names: list[str]) -> list[str | None]:
+    """The field that each name stands for, or None."""
+    fields = [_field(name) for name in names]
+    plain = [name.strip().lower() for name in names]
+    if "instruction" in plain and "output" in plain and "text" in plain:
+        # Copies of Alpaca also have a `text`, which is the whole example with its answer.
+        fields[plain.index("text")] = None
+    return fields
+
+
+def known_fields(record: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """A record's values by field, and the names in it that are not sent."""
     fields: dict[str, Any] = {}
     given: dict[str, str] = {}
-    for name, value in record.items():
-        if (field := _field(name)) is None:
+    unused = []
+    for (name, value), field in zip(record.items(), _fields_among(list(record)), strict=True):
+        if name and (field is None or field in _NOT_SENT):
+            unused.append(name)
+        if field is None or (value == "" and field in _OPTIONAL):
             continue
         if field in given and fields[field] != value:
             raise ValueError(f"both {given[field]!a} and {name!a} could be its {field}. Keep one")
         fields[field], given[field] = value, name
-    return fields
+    return fields, unused
 
 
-def _header(text: str) -> tuple[int, str, list[str]] | None:
-    """Its line, the separator and the names. A title or comments may come before it."""
+class _Header(NamedTuple):
+    line: int  # from 0
+    separator: str
+    names: list[str]
+
+    @property
+    def fields(self) -> list[str]:
+        return [field for field in _fields_among(self.names) if field]
+
+
+def _header(text: str) -> _Header | None:
+    """The first line that names a column of prompts or of their lengths."""
     for at, line in enumerate(text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN]):
-        rows = [
-            (next(csv.reader([line[:4096]], delimiter=each, skipinitialspace=True), []), each)
-            for each in _SEPARATORS
-        ]
-        names, separator = max(
-            rows, key=lambda row: (sum(map(bool, map(_field, row[0]))), len(row[0]))
-        )
-        if {"prompt", "prompt_tokens"} & set(map(_field, names)):
-            return at, separator, names
+        readings = []
+        for separator in _SEPARATORS:
+            rows = csv.reader(
+                [line[:HEADER_CHARACTERS]], delimiter=separator, skipinitialspace=True
+            )
+            readings.append(_Header(at, separator, next(rows, [])))
+        best = max(readings, key=lambda header: (len(header.fields), len(header.names)))
+        if "prompt" in best.fields or "prompt_tokens" in best.fields:
+            return best
     return None
 
 
 def has_header(text: str) -> bool:
-    """Whether a file of no telling name is a table, and not one prompt a line."""
+    """Whether a file whose name does not say so is a table, and not one prompt a line."""
     header = _header(text)
-    return header is not None and sum(map(bool, map(_field, header[2]))) > 1
+    return header is not None and len(header.fields) > 1
 
 
 def records(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -68,7 +105,7 @@ def records(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
             "semicolons, tabs or bars; name the file .txt if each line is a prompt"
         )
     skipped, separator, names = header
-    used = [field for field in map(_field, names) if field]
+    used = header.fields
     if twice := next((field for field in used if used.count(field) > 1), None):
         raise ValueError(f"line {skipped + 1}: two columns could be the {twice}. Keep one")
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
@@ -90,6 +127,7 @@ def records(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def whole(value: Any) -> int:
+    """A count, which a spreadsheet may have written with a mark between its thousands."""
     if isinstance(value, str):
         text = value.strip()
         if _GROUPED.fullmatch(text):
@@ -111,7 +149,8 @@ def _number(text: str) -> float | str:
         return text
 
 
-def seconds(value: Any) -> float:
+def seconds(value: Any, unit: float) -> float:
+    """A number of `unit` seconds, or a date."""
     if isinstance(value, str):
         text = value.strip()
         if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
@@ -126,4 +165,4 @@ def seconds(value: Any) -> float:
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < math.inf:
         raise ValueError(f"{ascii(value)[:60]} is not a time")
-    return float(value)
+    return float(value) * unit

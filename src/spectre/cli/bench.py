@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -51,7 +51,7 @@ def bench(
     target_flags: Annotated[str, _text("More flags of `spectre serve`, quoted.", PAIR)] = "",
     drafter_flags: Annotated[str, _text("The same for the drafter.", PAIR)] = "",
     prompts: Annotated[
-        Path | None, _text("JSONL, ShareGPT, Spec-Bench, CSV or a prompt a line.", LOAD)
+        Path | None, _text("JSON, JSONL, CSV, a trace, an OpenAI batch, or a prompt a line.", LOAD)
     ] = None,
     concurrency: Annotated[
         list[int] | None, number("Requests at a time. Repeat. Default: 1.", 1, 10_000, LOAD)
@@ -62,6 +62,10 @@ def bench(
     replay: Annotated[
         float | None,
         number("Follow the file's timestamps, this many times as fast.", 1e-3, 1e9, LOAD),
+    ] = None,
+    time_unit: Annotated[
+        Literal["s", "ms", "us", "ns"] | None,
+        _text("Of the file's timestamps. Default: s; ms in Mooncake's traces.", LOAD),
     ] = None,
     requests: Annotated[
         int | None, number("In a run. Default: 16 or more, by the load.", 1, 1_000_000, LOAD)
@@ -88,12 +92,14 @@ def bench(
     """Measure whether speculation pays for your models and your traffic."""
     from spectre.bench.benchmark import Benchmark
     from spectre.bench.load import Arrivals
-    from spectre.bench.pair import Pair, parse_policy
+    from spectre.bench.pair import Pair, parse_policy, without_secrets
     from spectre.bench.prompts import OWN, read_prompts
     from spectre.planner.prices import Prices
 
     if bool(urls) == bool(model or draft_model) or bool(model) != bool(draft_model):
         raise SetupError("Give either the URLs of servers, or both --model and --draft-model")
+    if api_key and not re.fullmatch(r"[ -~]+", api_key):
+        raise SetupError("--api-key must be printable ASCII")
     if urls and (policy or private or target_flags or drafter_flags):
         raise SetupError("--policy, --private and the servers' flags need --model, not URLs")
     needless_url = native_url and not (urls and native_rate)
@@ -116,13 +122,17 @@ def bench(
     if model and draft_model:
         pair = Pair(model, draft_model, private, target_flags, drafter_flags)
     benchmark = Benchmark(
-        read_prompts(prompts or OWN), list(dict.fromkeys(loads)) or [Arrivals("concurrency", 1)],
+        read_prompts(prompts or OWN, time_unit),
+        list(dict.fromkeys(loads)) or [Arrivals("concurrency", 1)],
         requests, options, repeats,
         Prices(target_price, drafter_price, target_gpus, 0 if private else drafter_gpus),
         _named(urls or []), pair, policies, native_rate, native_url, served_model_name, api_key,
     )  # fmt: skip
     setup = {"target": model, "drafter": draft_model, **benchmark.urls}
-    setup |= {"target's flags": target_flags, "drafter's flags": drafter_flags}
+    setup |= {
+        "target's flags": without_secrets(target_flags),
+        "drafter's flags": without_secrets(drafter_flags),
+    }
     setup["prompts"] = f"{len(benchmark.prompts)} from {prompts.name if prompts else 'Spectre'}"
     setup["requests"] = ", ".join(f"{name} {value}" for name, value in options.items())
     setup["native requests a second"] = f"{native_rate:g}" if native_rate else None
@@ -148,6 +158,9 @@ def _run(benchmark: "Benchmark", setup: dict[str, str], out: Path) -> None:
         (out / "results.json").open("a").close()
     except OSError as error:
         raise SetupError(f"Cannot write to {out}: {error.strerror}") from None
+    if seconds := benchmark.replay_seconds:
+        # Said at once, because a trace that was read in the wrong unit shows in nothing else.
+        print(f"Each replay of the trace takes {seconds:,.1f} s", file=sys.stderr)
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
