@@ -128,6 +128,10 @@ class Settings:
     )
     link_insecure: bool = option(False, "Link", "Allow TCP beyond loopback with no key.")
 
+    # The fields that the user set by flag, file or variable. Another engine's defaults differ from
+    # ours, so it must be told of these even where they equal our default.
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+
     def __post_init__(self) -> None:
         for item in fields(self):
             value = getattr(self, item.name)

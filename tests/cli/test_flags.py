@@ -44,6 +44,14 @@ def test_flags_override_the_environment_which_overrides_the_file(tmp_path):
     assert parsed("--port", "8000", SPECTRE_CONFIG=str(config), **env) == expected
 
 
+def test_what_was_given_is_recorded_even_at_its_default(tmp_path):
+    (config := tmp_path / "spectre.yaml").write_text("max-num-seqs: 256\nlend:\n")
+    settings = parsed("m", "--config", str(config), "--port", "8000", SPECTRE_DTYPE="auto")
+    assert settings.given == {"model", "max_num_seqs", "port", "dtype"}
+    with pytest.raises(SetupError, match="not a setting"):
+        parsed("m", SPECTRE_GIVEN="port")
+
+
 def test_the_variables_of_kubernetes_services_are_not_settings():
     env = {}
     for service in ("SPECTRE", "SPECTRE_DRAFTER"):

@@ -13,7 +13,7 @@ from spectre.settings import Settings
 
 PREFIX = "SPECTRE_"
 VERSION = "1"
-_FIELDS = {item.name: item for item in fields(Settings)}
+_FIELDS = {item.name: item for item in fields(Settings) if item.name != "given"}
 # Kubernetes describes every Service in variables, and a Service may well be named spectre-*.
 _SERVICE_LINK = re.compile(
     r".*_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)"
@@ -25,7 +25,7 @@ def gather(flags: dict[str, Any], config: Path | None) -> Settings:
     values = (_from_file(config) if config else {}) | _from_environment() | flags
     if not values.get("model"):
         raise SetupError("Name a model: `spectre serve MODEL`, or `model:` in the --config file")
-    return Settings(**values)
+    return Settings(**values, given=frozenset(values))
 
 
 def _from_environment() -> dict[str, Any]:
