@@ -22,12 +22,12 @@ LARGE = {
 }
 
 
-async def cost(server: Server, session: aiohttp.ClientSession, batch: int, tokens: int) -> float:
+async def cost(server: Server, client: aiohttp.ClientSession, batch: int, tokens: int) -> float:
     """Microseconds of CPU time for each token."""
 
     async def stream() -> None:
         body = {"messages": [MESSAGE], "max_tokens": tokens, "ignore_eos": True, "stream": True}
-        async with session.post("/v1/chat/completions", json=body | {"temperature": 0}) as response:
+        async with client.post("/v1/chat/completions", json=body | {"temperature": 0}) as response:
             response.raise_for_status()
             await response.read()
 
@@ -37,12 +37,12 @@ async def cost(server: Server, session: aiohttp.ClientSession, batch: int, token
     return 1e6 * (sum(process.cpu_times()[:2]) - before) / (batch * tokens)
 
 
-async def delay(session: aiohttp.ClientSession, path: str, body: object) -> str:
+async def delay(client: aiohttp.ClientSession, path: str, body: object) -> str:
     """The slowest of the small requests that run while a large one does."""
 
     async def post(path: str, data: str) -> tuple[int, float]:
         began = time.perf_counter()
-        async with session.post(path, data=data) as response:
+        async with client.post(path, data=data) as response:
             await response.read()
             return response.status, time.perf_counter() - began
 
@@ -56,11 +56,11 @@ async def delay(session: aiohttp.ClientSession, path: str, body: object) -> str:
 
 async def run(server: Server, args: argparse.Namespace) -> None:
     connector, patient = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(None)
-    async with aiohttp.ClientSession(server.url, connector=connector, timeout=patient) as session:
-        costs = [await cost(server, session, args.batch, args.tokens) for _ in range(3)]
+    async with aiohttp.ClientSession(server.url, connector=connector, timeout=patient) as client:
+        costs = [await cost(server, client, args.batch, args.tokens) for _ in range(3)]
         print(f"Microseconds for each streamed token at batch {args.batch}: {spread(costs, 0)}")
         for name, request in LARGE.items():
-            print(f"{name}: {await delay(session, *request)}")
+            print(f"{name}: {await delay(client, *request)}")
 
 
 def main() -> None:

@@ -18,8 +18,8 @@ TOKENS = 16
 
 
 class Load:
-    def __init__(self, session: aiohttp.ClientSession) -> None:
-        self._session, self._numbers = session, itertools.count()
+    def __init__(self, client: aiohttp.ClientSession) -> None:
+        self._client, self._numbers = client, itertools.count()
         self.outcomes: Counter[str] = Counter()
         self.refusals: list[float] = []
 
@@ -28,7 +28,7 @@ class Load:
         body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         began = time.perf_counter()
         try:
-            async with self._session.post("/v1/completions", json=body) as response:
+            async with self._client.post("/v1/completions", json=body) as response:
                 text = await response.text()
         except aiohttp.ClientError as error:
             self.outcomes[type(error).__name__] += 1
@@ -56,8 +56,8 @@ class Load:
 
 async def run(target: Server, args: argparse.Namespace) -> Counter[str]:
     connector, patient = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(None)
-    async with aiohttp.ClientSession(target.url, connector=connector, timeout=patient) as session:
-        load, rng, memory = Load(session), random.Random(0), []
+    async with aiohttp.ClientSession(target.url, connector=connector, timeout=patient) as client:
+        load, rng, memory = Load(client), random.Random(0), []
         await load.capacity(args.batch)  # warms up
         rate = await load.capacity(args.batch)
         began = due = time.perf_counter()

@@ -10,6 +10,12 @@ T = TypeVar("T")
 PolicyName = Literal["off", "ordinary", "parallel", "hybrid", "auto"]
 
 
+# Places in the queue beyond the requests that run, unless --max-num-queued-reqs says otherwise.
+WAITING_REQUESTS = 1024
+# Drafts in a round: the most that `auto` may choose, and what a fixed policy takes.
+AUTO_DEPTH, FIXED_DEPTH = 16, 3
+
+
 def option(default: T, group: str, text: str, within: tuple[float, float] | None = None) -> T:
     return field(default=default, metadata={"group": group, "help": text, "within": within})
 
@@ -167,11 +173,11 @@ class Settings:
 
     @property
     def most_requests(self) -> int:
-        return self.max_num_queued_reqs or self.max_num_seqs + 1024
+        return self.max_num_queued_reqs or self.max_num_seqs + WAITING_REQUESTS
 
     @property
     def depth(self) -> int:
-        return self.num_speculative_tokens or (16 if self.policy == "auto" else 3)
+        return self.num_speculative_tokens or (AUTO_DEPTH if self.policy == "auto" else FIXED_DEPTH)
 
     @property
     def borrows(self) -> bool:

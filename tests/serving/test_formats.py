@@ -35,17 +35,19 @@ def ask(tokenizer, question, settings=BASE, **fields):
     """Reasoning, content, calls and finish reason, which drafts must leave as they are."""
     checkpoint, results = checkpoint_of(taught_model(), tokenizer=tokenizer), []
     fields = {"temperature": 0, "max_tokens": 300} | fields
-    job = prepare(checkpoint, settings, messages=[{"role": "user", "content": question}], **fields)
+    prepared = prepare(
+        checkpoint, settings, messages=[{"role": "user", "content": question}], **fields
+    )
     for policy in ("off", "ordinary"):
-        rig, (transcripts, usage) = Rig(), transcripts_of(job)
+        rig, (transcripts, usage) = Rig(), transcripts_of(prepared)
         rig.outputs["target", 0], transcript = [], transcripts[0]
-        rig.add("target", checkpoint, draft=checkpoint, policy=policy).handle(job.submits[0])
+        rig.add("target", checkpoint, draft=checkpoint, policy=policy).handle(prepared.submits[0])
         rig.finish()
         for output in itertools.takewhile(
             lambda _, t=transcript: not t.finish, rig.outputs["target", 0]
         ):
             transcript.add(output)
-        message = choice_of(job, transcript, transcript.take())["message"]
+        message = choice_of(prepared, transcript, transcript.take())["message"]
         calls = [call["function"] for call in message.get("tool_calls", ())]
         calls = [(call["name"], json.loads(call["arguments"])) for call in calls]
         results.append((message.get("reasoning"), message["content"], calls, transcript.finish))
@@ -74,13 +76,13 @@ def test_qwen_thinks_speaks_and_calls():
 def test_one_accepted_run_across_two_calls_streams_the_same_calls(model):
     tokenizer = tokenizer_for("qwen")
     checkpoint = checkpoint_of(model, tokenizer=tokenizer)
-    job = prepare(checkpoint, messages=HISTORY[:1], tools=TOOLS, stream=True)
+    prepared = prepare(checkpoint, messages=HISTORY[:1], tools=TOOLS, stream=True)
     tokens = [*tokenizer.encode(f"{ADD}\n{SAY}"), EOS]
     for cut in range(1, len(tokens)):
-        transcript, calls = transcripts_of(job)[0][0], [{}, {}]
+        transcript, calls = transcripts_of(prepared)[0][0], [{}, {}]
         for run, finish in (tokens[:cut], None), (tokens[cut:], "stop"):
             transcript.add(Output(0, run, len(run) - 1, finish))
-            for part in choice_of(job, transcript, transcript.take())["delta"].get(
+            for part in choice_of(prepared, transcript, transcript.take())["delta"].get(
                 "tool_calls", ()
             ):
                 for key, text in part["function"].items():
@@ -149,14 +151,16 @@ def test_a_schema_holds_after_the_reasoning(family, asked, thought):
 @pytest.mark.parametrize("tags", [True, False])
 def test_strict_tools_leave_text_free(model, tags):
     tokenizer = tokenizer_for("qwen", tags)
-    job = prepare(checkpoint_of(model, tokenizer=tokenizer), messages=HISTORY[:1], tools=STRICT)
+    prepared = prepare(
+        checkpoint_of(model, tokenizer=tokenizer), messages=HISTORY[:1], tools=STRICT
+    )
     call = '<tool_call>\n{"name": "add", "arguments": {"x": %d}}\n</tool_call>'
     for text, allowed in [
         ("Just {text}", True),
         ("<think>a</think>\n\nSo\n" + call % 3 + "\n" + call % 4, True),
         ("So\n" + call % 1, False),
     ]:
-        matcher = LLMatcher(from_tokenizer(tokenizer), job.submits[0].grammar, log_level=0)
+        matcher = LLMatcher(from_tokenizer(tokenizer), prepared.submits[0].grammar, log_level=0)
         assert (
             matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
         ) == allowed
@@ -173,8 +177,8 @@ HISTORY = [
 
 def test_calls_and_their_results_reach_any_template(model, target):
     def rendered(checkpoint):
-        job = prepare(checkpoint, messages=HISTORY, tools=TOOLS)
-        return checkpoint.tokenizer.decode(job.submits[0].prompt)
+        prepared = prepare(checkpoint, messages=HISTORY, tools=TOOLS)
+        return checkpoint.tokenizer.decode(prepared.submits[0].prompt)
 
     llama = checkpoint_of(model, tokenizer=tokenizer_for("llama"))
     assert rendered(llama) == 'asBe.add{"x": 3}add{"x": 3}45;'

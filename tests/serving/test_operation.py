@@ -104,14 +104,14 @@ def test_the_model_goes_by_its_served_names(server):
 
 
 def test_the_log_has_request_ids_and_no_users_text(server):
-    answer = complete(server, {"x-request-id": "job-7"}, prompt="secret", ignore_eos=True)
-    assert (answer.headers["x-request-id"], answer.json()["id"]) == ("job-7", "cmpl-job-7")
+    answer = complete(server, {"x-request-id": "call-7"}, prompt="secret", ignore_eos=True)
+    assert (answer.headers["x-request-id"], answer.json()["id"]) == ("call-7", "cmpl-call-7")
     complete(server, secret=1)
     last = server.http.get("/secret?secret", headers={"x-request-id": 'a "secret"'})
     wait_until(lambda: last.headers["x-request-id"] in server.log, "it is logged")
     lines = {line.get("request_id"): line for line in map(json.loads, server.log.splitlines())}
     expected = {"status": 200, "route": "/v1/completions", "prompt_tokens": 6, "finish": "length"}
-    assert lines["job-7"].items() >= expected.items()
+    assert lines["call-7"].items() >= expected.items()
     assert not re.search("secret|new-key", server.log)
 
 

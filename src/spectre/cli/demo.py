@@ -1,10 +1,12 @@
 """`spectre demo`: one answer with a remote drafter, the same one without, and the difference."""
 
 import asyncio
+import operator
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from itertools import takewhile
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 PROMPT = "Write a Python function that merges two sorted lists, and explain how it works."
 DRAFTED = "green"
 CONNECT_SECONDS = 30
+# A short answer comes first, so that neither timed run pays for first-use costs.
+WARM_UP_TOKENS = 8
 
 
 class Run(NamedTuple):
@@ -77,7 +81,9 @@ async def _compare(large: Settings, small: Settings, prompt: str, max_tokens: in
             [submit] = prompter.prepare(body, target.new_id).submits
         except ApiError as error:
             raise SetupError(str(error)) from None
-        await _run(target, replace(submit, id=target.new_id(), max_tokens=min(8, max_tokens)))
+        await _run(
+            target, replace(submit, id=target.new_id(), max_tokens=min(WARM_UP_TOKENS, max_tokens))
+        )
 
         console.print(f"\n{prompt}", style="bold", markup=False)
         console.print(f"[{DRAFTED}]Accepted drafts are {DRAFTED}.[/]\n")
@@ -120,11 +126,10 @@ async def _run(
 
 
 def _verdict(fast: list[int], plain: list[int]) -> str:
-    from spectre.speculation.target.sessions import first_difference
-
     if fast == plain:
         return "The answer matches plain decoding, token for token."
+    same = len(list(takewhile(bool, map(operator.eq, fast, plain))))
     return (
-        f"The answer differs from plain decoding at token {first_difference(fast, plain) + 1}. "
+        f"The answer differs from plain decoding at token {same + 1}. "
         "In 16-bit arithmetic, two tokens that nearly tie can swap with the shape of a step."
     )

@@ -61,28 +61,31 @@ class RequestMetrics(Collector):
         reasons = ("stop", "length", "abort", "error")
         self.finished = counter("request_success", "Requests ended.", "finished_reason", reasons)
         self.refused = counter("admission_rejections", "429s, by limit.", "reason", QUEUE_LIMITS)
-        self.rounds: Tally[tuple[int, int]] = Tally()  # by drafts verified, and drafts accepted
+        self._rounds: Tally[tuple[int, int]] = Tally()  # by drafts verified, and drafts accepted
+
+    def count_round(self, verified: int, accepted: int) -> None:
+        self._rounds[verified, accepted] += 1
 
     def collect(self) -> Iterator[Metric]:
         yield from self._registry.collect()
-        deepest = max((drafted for drafted, _ in self.rounds), default=0)
+        deepest = max((drafted for drafted, _ in self._rounds), default=0)
         for column, what in enumerate(("verified", "accepted")):
             name = f"{PREFIX}spec_decode_num_{what}_tokens_per_pos"
             family = CounterMetricFamily(name, f"Drafts {what}, by depth.", labels=["position"])
             for position in range(deepest):
-                total = sum(count for key, count in self.rounds.items() if key[column] > position)
+                total = sum(count for key, count in self._rounds.items() if key[column] > position)
                 family.add_metric([str(position)], total)
             yield family
 
 
-class Stopwatch:
+class ChoiceTimer:
     """Times one choice by when its outputs left the engine, however slowly they are read."""
 
     def __init__(self, metrics: RequestMetrics, arrived_at: float) -> None:
         self._metrics, self._arrived_at, self._cached = metrics, arrived_at, 0
         self._queued_at = self._admitted_at = self._first_at = self._last_at = time.monotonic()
 
-    def lap(self, output: Output) -> None:
+    def record_output(self, output: Output) -> None:
         metrics, now = self._metrics, output.received_at
         if start := output.start:
             self._admitted_at, self._cached, self._first_at = start.admitted_at, start.cached, now
@@ -90,10 +93,10 @@ class Stopwatch:
         else:
             metrics.gap.observe(now - self._last_at)
         if output.drafted:
-            metrics.rounds[output.drafted, output.accepted] += 1
+            metrics.count_round(output.drafted, output.accepted)
         self._last_at = now
 
-    def stop(self, submit: Submit, tokens: int, finish: str) -> None:
+    def record_finish(self, submit: Submit, tokens: int, finish: str) -> None:
         metrics, decoding = self._metrics, self._last_at - self._first_at
         metrics.finished.labels("length" if finish == "length" else "stop").inc()
         metrics.whole.observe(self._last_at - self._arrived_at)

@@ -56,7 +56,7 @@ class StatsCollector(Collector):
         yield from choice_metrics(stats.choices, PREFIX)
 
 
-class Labelled(Collector):
+class LabelledCollector(Collector):
     """Gives every metric the operator's prefix, and the labels that vLLM's dashboards select by."""
 
     def __init__(
@@ -70,10 +70,10 @@ class Labelled(Collector):
     def collect(self) -> Iterator[Metric]:
         for collector in self._collectors:
             for family in collector.collect():
-                family.name = self._renamed(family.name)
-                family.samples = [
-                    each._replace(name=self._renamed(each.name), labels=self._labels | each.labels)
-                    for each in family.samples
-                    if not each.name.endswith("_created")
-                ]
-                yield family
+                renamed = Metric(self._renamed(family.name), family.documentation, family.type)
+                for sample in family.samples:
+                    # vLLM has no `_created` series, and they would double the page.
+                    if not sample.name.endswith("_created"):
+                        labels = self._labels | sample.labels
+                        renamed.add_sample(self._renamed(sample.name), labels, sample.value)
+                yield renamed

@@ -5,7 +5,8 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 
-MAX_MESSAGE = 600
+# An error may quote the request, so its parts are cut to these many characters.
+MAX_MESSAGE, MAX_PARAM = 600, 200
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
@@ -25,7 +26,7 @@ class ApiError(Exception):
     def invalid(cls, error: ValidationError) -> "ApiError":
         errors = error.errors(include_url=False, include_input=False)
         first = next((each for each in errors if each["type"] == "extra_forbidden"), errors[0])
-        param, problem = ".".join(map(str, first["loc"]))[:200], first["msg"]
+        param, problem = ".".join(map(str, first["loc"]))[:MAX_PARAM], first["msg"]
         if first["type"] == "extra_forbidden":
             problem = "this field is not supported"
         problem = problem.removeprefix("Value error, ")

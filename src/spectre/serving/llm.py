@@ -14,7 +14,7 @@ from spectre.engine.process.client import EngineClient, start_engine
 from spectre.errors import SetupError
 from spectre.models.checkpoint import open_models
 from spectre.serving.dialects import shapes
-from spectre.serving.dialects.prompts import Job, Prompter
+from spectre.serving.dialects.prompts import PreparedRequest, Prompter
 from spectre.serving.dialects.schemas import ChatRequest, CompletionRequest
 from spectre.serving.errors import ApiError
 from spectre.serving.generation.transcript import Transcript, Usage
@@ -106,7 +106,7 @@ class LLM:
         checkpoint, draft = open_models(settings)
         # A loop of its own, so that it works where one is already running, as in a notebook.
         self._loop, stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
-        thread = threading.Thread(target=_spin, args=(self._loop, stack), daemon=True)
+        thread = threading.Thread(target=_run_loop, args=(self._loop, stack), daemon=True)
         thread.start()
         self._closer = weakref.finalize(self, _stop, self._loop, thread)
         try:
@@ -118,7 +118,8 @@ class LLM:
         except BaseException:
             self.close()
             raise
-        self._width = 2 * settings.max_num_seqs
+        # Twice what can run, so that the engine always has a request ready to admit.
+        self._most_in_flight = 2 * settings.max_num_seqs
 
     def generate(
         self, prompts: str | Sequence[str | Sequence[int]], **options: Unpack[GenerateOptions]
@@ -151,18 +152,18 @@ class LLM:
     ) -> list[Completion]:
         if not self._closer.alive:
             raise RuntimeError("This LLM is closed")
-        jobs = []
+        requests = []
         # All are checked before any runs, so that a bad one does not waste an hour's work.
         for index, body in enumerate(bodies):
             try:
                 parsed = parse(
                     json.dumps(body | {"stream": False}, default=_plain).encode(), schema
                 )
-                jobs.append(self._prompter.prepare(parsed, self._engine.new_id))
+                requests.append(self._prompter.prepare(parsed, self._engine.new_id))
             except ApiError as error:
                 raise ValueError(f"Input {index}: {error}") from None
         try:
-            return self._wait(_complete_all(self._engine, jobs, self._width))
+            return self._wait(_complete_all(self._engine, requests, self._most_in_flight))
         except ApiError as error:
             raise ValueError(str(error)) from None
 
@@ -171,7 +172,7 @@ class LLM:
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C
+            future.cancel()  # Ctrl-C interrupts only this thread, so the work must be told
 
 
 def _plain(value: Any) -> Any:
@@ -181,7 +182,7 @@ def _plain(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else list(value)
 
 
-def _spin(loop: asyncio.AbstractEventLoop, stack: contextlib.AsyncExitStack) -> None:
+def _run_loop(loop: asyncio.AbstractEventLoop, stack: contextlib.AsyncExitStack) -> None:
     with asyncio.Runner(loop_factory=lambda: loop) as runner:  # it cancels what is left
         runner.get_loop().run_forever()
         runner.run(stack.aclose())
@@ -193,13 +194,15 @@ def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
         thread.join()
 
 
-async def _complete_all(engine: EngineClient, jobs: list[Job], width: int) -> list[Completion]:
-    choices = [(job, index) for job in jobs for index in range(len(job.submits))]
+async def _complete_all(
+    engine: EngineClient, requests: list[PreparedRequest], width: int
+) -> list[Completion]:
+    choices = [(prepared, index) for prepared in requests for index in range(len(prepared.submits))]
     remaining, done = enumerate(choices), {}
 
     async def work() -> None:
-        for place, (job, index) in remaining:
-            done[place] = await _complete(engine, job, index)
+        for place, (prepared, index) in remaining:
+            done[place] = await _complete(engine, prepared, index)
 
     try:
         async with asyncio.TaskGroup() as group:
@@ -210,9 +213,9 @@ async def _complete_all(engine: EngineClient, jobs: list[Job], width: int) -> li
     return [done[place] for place in range(len(choices))]
 
 
-async def _complete(engine: EngineClient, job: Job, index: int) -> Completion:
-    submit, tokens = job.submits[index], []
-    transcript = Transcript(job, index, usage := Usage(len(submit.prompt)))
+async def _complete(engine: EngineClient, prepared: PreparedRequest, index: int) -> Completion:
+    submit, tokens = prepared.submits[index], []
+    transcript = Transcript(prepared, index, usage := Usage(len(submit.prompt)))
     with contextlib.closing(engine.open([submit])) as stream:
         while not transcript.finish:
             output = await stream.next()
@@ -220,12 +223,12 @@ async def _complete(engine: EngineClient, job: Job, index: int) -> Completion:
                 transcript.echo(output.start.scores)
             transcript.add(output)
             tokens += output.tokens
-    choice = shapes.choice_of(job, transcript, piece := transcript.take())
+    choice = shapes.choice_of(prepared, transcript, delta := transcript.take())
     return Completion(
-        piece.text,
+        delta.text,
         tokens[: transcript.count],
         transcript.finish,
-        piece.reasoning,
+        delta.reasoning,
         choice.get("message", {}).get("tool_calls", []),
         choice["logprobs"],
         usage.prompt,

@@ -1,4 +1,4 @@
-"""The engine's process, from outside. It starts before its model is known, to import meanwhile."""
+"""Starts the engine's process early, so that it imports torch while the model is downloaded."""
 
 import contextlib
 import os
@@ -17,26 +17,26 @@ _BOOT = """
 import pickle, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-def told():
+def receive():
     try:
         return pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):
         sys.exit()
-sys.path[:] = told()
+sys.path[:] = receive()
 from transformers import AutoConfig, AutoTokenizer
 from spectre.engine.process.loop import main
-main(told())
+main(receive())
 """
 
 
 class Child(NamedTuple):
     process: "subprocess.Popen[bytes]"
-    line: socket.socket  # each process learns of the other's death when its end of this closes
+    lifeline: socket.socket  # each process learns of the other's death when this closes
 
 
 @contextlib.contextmanager
 def spawned(settings: Settings) -> Iterator[Child]:
-    """The child waits for the pickled bytes of `main`'s arguments on the line."""
+    """The child waits for the pickled bytes of `main`'s arguments on the lifeline."""
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
@@ -51,7 +51,7 @@ def spawned(settings: Settings) -> Iterator[Child]:
 
 
 def _environment(settings: Settings) -> dict[str, str]:
-    """The child reads these as it imports torch."""
+    """torch reads these as it is imported, so they must be set before the child starts."""
     defaults = {"THP_MEM_ALLOC_ENABLE": "1"}
     if settings.lend or (settings.drafter and settings.borrows):
         # torch's idle threads spin for milliseconds, on cores that the other side may need.

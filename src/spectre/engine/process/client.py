@@ -34,6 +34,11 @@ from spectre.settings import Settings
 from spectre.speculation.journal import Round
 
 KEPT_ROUNDS = 4096
+# The engine's last message, which may say why it failed, can arrive just after its exit is seen.
+LAST_MESSAGE_SECONDS = 0.05
+DRAFTER_POLL_SECONDS = 0.02
+# A socket's path has 107 bytes at most, of which our own folder and file take 24.
+LONGEST_TEMP_PATH = 80
 STOPPED = "The engine has stopped"
 
 
@@ -41,12 +46,12 @@ class EngineDiedError(RuntimeError):
     """The engine's process has ended, or is about to."""
 
 
-class Stream:
+class OutputStream:
     """The outputs of some requests, in the order in which they came."""
 
-    def __init__(self, client: "EngineClient", keys: set[int]) -> None:
+    def __init__(self, client: "EngineClient", request_ids: set[int]) -> None:
         self._client = client
-        self.unfinished = keys
+        self.unfinished = request_ids
         self.queue: asyncio.Queue[Output | str] = asyncio.Queue()
 
     async def next(self) -> Output:
@@ -58,22 +63,22 @@ class Stream:
                     self.unfinished.remove(output.id)
                 return output
 
-    def abort(self, key: int) -> None:
-        self.unfinished.discard(key)
-        if self._client.forget(key):
-            self._client.send(Abort(key))
+    def abort(self, request_id: int) -> None:
+        self.unfinished.discard(request_id)
+        if self._client.forget(request_id):
+            self._client.send(Abort(request_id))
 
     def close(self) -> None:
-        for key in list(self.unfinished):
-            self.abort(key)
+        for request_id in list(self.unfinished):
+            self.abort(request_id)
 
 
 class EngineClient:
     def __init__(self, socket: zmq.asyncio.Socket) -> None:
         self._socket = socket
         self._ids = itertools.count()
-        self._streams: dict[int, Stream] = {}
-        self._unstarted: dict[int, int] = {}
+        self._streams: dict[int, OutputStream] = {}
+        self._queued_prompts: dict[int, int] = {}  # their lengths, until their first output
         self.queued_tokens = 0  # of the prompts that have no answer yet
         self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
         self.died = asyncio.Event()
@@ -93,20 +98,22 @@ class EngineClient:
     def new_id(self) -> int:
         return next(self._ids)
 
-    def open(self, submits: Sequence[Submit]) -> Stream:
+    def open(self, submits: Sequence[Submit]) -> OutputStream:
         """The caller closes the stream, which aborts what has not finished."""
         if self.died.is_set():
             raise EngineDiedError(STOPPED)
-        stream = Stream(self, {submit.id for submit in submits})
+        stream = OutputStream(self, {submit.id for submit in submits})
         for submit in submits:
-            self._streams[submit.id], self._unstarted[submit.id] = stream, len(submit.prompt)
+            self._streams[submit.id] = stream
+            self._queued_prompts[submit.id] = len(submit.prompt)
             self.queued_tokens += len(submit.prompt)
             self.send(submit)
         return stream
 
-    def forget(self, key: int) -> bool:
-        self.queued_tokens -= self._unstarted.pop(key, 0)
-        return self._streams.pop(key, None) is not None
+    def forget(self, request_id: int) -> bool:
+        """Stops delivering a request's outputs. Returns whether it was still in the engine."""
+        self.queued_tokens -= self._queued_prompts.pop(request_id, 0)
+        return self._streams.pop(request_id, None) is not None
 
     async def generate(self, submit: Submit) -> AsyncGenerator[Output]:
         """Yields outputs until one finishes. Closing it early aborts the request."""
@@ -118,7 +125,7 @@ class EngineClient:
         """Whether a drafter became usable in that time."""
         deadline = time.monotonic() + seconds
         while not any(self.stats.drafters.values()) and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(DRAFTER_POLL_SECONDS)
         return any(self.stats.drafters.values())
 
     async def listen(self) -> None:
@@ -133,7 +140,7 @@ class EngineClient:
                 self.ready.set_exception(SetupError(event.reason))
             else:
                 self.ready.set_result(event)
-            # A message that is already there comes with no pause, which would starve the readers.
+            # `recv` does not yield if a message is waiting, so a busy engine would starve readers.
             await asyncio.sleep(0)
 
     def _deliver(self, outputs: list[Output]) -> None:
@@ -145,9 +152,9 @@ class EngineClient:
                 if output.finish:
                     self.forget(output.id)
                 elif output.start:
-                    self.queued_tokens -= self._unstarted.pop(output.id)
+                    self.queued_tokens -= self._queued_prompts.pop(output.id)
 
-    def mourn(self, reason: str = STOPPED) -> None:
+    def fail_all(self, reason: str = STOPPED) -> None:
         """Fails the requests in flight, and all later ones."""
         self.died.set()
         if not self.ready.done():
@@ -157,11 +164,11 @@ class EngineClient:
 
 
 def _socket_folder() -> tempfile.TemporaryDirectory[str]:
-    fits = len(os.fsencode(tempfile.gettempdir())) < 80  # a socket's path has 107 bytes at most
+    fits = len(os.fsencode(tempfile.gettempdir())) < LONGEST_TEMP_PATH
     return tempfile.TemporaryDirectory(prefix="spectre-", dir=None if fits else "/tmp")
 
 
-def _last_words(process: subprocess.Popen[bytes], starting: bool) -> str:
+def _cause_of_exit(process: subprocess.Popen[bytes], starting: bool) -> str:
     if not starting:
         return STOPPED
     if process.poll() == -signal.SIGKILL:
@@ -185,17 +192,18 @@ async def start_engine(
         pair.sndhwm = pair.rcvhwm = pair.linger = 0
         pair.bind(path)
         client = EngineClient(pair)
-        process, ours = child or stack.enter_context(spawned(settings))
+        process, lifeline = child or stack.enter_context(spawned(settings))
 
         async def watch() -> None:
             with contextlib.suppress(ConnectionError):
-                await loop.sock_sendall(ours, boot)
-                await loop.sock_recv(ours, 1)
-            await asyncio.sleep(0.05)  # its last words may still be in the socket
-            client.mourn(_last_words(process, starting=not client.ready.done()))
+                await loop.sock_sendall(lifeline, arguments)
+                await loop.sock_recv(lifeline, 1)
+            await asyncio.sleep(LAST_MESSAGE_SECONDS)
+            client.fail_all(_cause_of_exit(process, starting=not client.ready.done()))
 
-        ours.setblocking(False)
-        boot = pickle.dumps(pickle.dumps((settings, checkpoint, draft, path)))
+        lifeline.setblocking(False)
+        # Pickled twice, so that the child has read it all before it starts to unpack the model.
+        arguments = pickle.dumps(pickle.dumps((settings, checkpoint, draft, path)))
         tasks = [asyncio.create_task(watch()), asyncio.create_task(client.listen())]
         try:
             await client.ready
@@ -203,7 +211,7 @@ async def start_engine(
             yield client
         finally:
             client.ready.cancel()
-            client.mourn()
+            client.fail_all()
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)

@@ -20,16 +20,20 @@ from spectre.logs import configure_logging
 from spectre.models.checkpoint import Checkpoint
 from spectre.settings import Settings
 
-REPORT_INTERVAL = 0.1
-AUDIT_INTERVAL = 10.0
+# An engine with no outputs still reports this often, so that the metrics stay current.
+REPORT_SECONDS = 0.1
+# An idle engine checks this often that no KV page has leaked.
+AUDIT_SECONDS = 10.0
+# Python's default of 700 would run the garbage collector several times in a round.
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def main(arguments: bytes) -> None:
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     _run(*pickle.loads(arguments))
 
 
-def _follow_parent() -> None:
+def _exit_with_parent() -> None:
     """The parent holds the other end of standard input, which closes however it dies."""
     try:
         os.read(0, 1)
@@ -71,7 +75,7 @@ def quiet_collector() -> None:
     """A full collection over torch's objects takes 100 ms, and a round makes few cycles."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _serve(engine: Engine, socket: Socket) -> None:
@@ -82,11 +86,11 @@ def _serve(engine: Engine, socket: Socket) -> None:
             engine.handle(decode(socket.recv()))
         sleep = engine.step()
         now = time.monotonic()
-        if engine.has_outputs or now - reported_at > REPORT_INTERVAL:
+        if engine.has_outputs or now - reported_at > REPORT_SECONDS:
             offer(socket, encode(engine.report()))  # its queue has no limit, so none is dropped
             reported_at = now
         if sleep > 0:
-            if engine.idle and now - audited_at > AUDIT_INTERVAL and not engine.stats.lent_sessions:
+            if engine.idle and now - audited_at > AUDIT_SECONDS and not engine.stats.lent_sessions:
                 engine.audit()
                 audited_at = now
             watched = [socket, *(each for link in engine.links for each in link.sockets)]

@@ -8,40 +8,46 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from spectre.engine.process.client import EngineClient, EngineDiedError
-from spectre.metrics.requests import RequestMetrics, Stopwatch
-from spectre.serving.dialects.prompts import Job
+from spectre.metrics.requests import ChoiceTimer, RequestMetrics
+from spectre.serving.dialects.prompts import PreparedRequest
 from spectre.serving.dialects.schemas import ChatRequest
 from spectre.serving.dialects.shapes import Json, choice_of, usage_of
 from spectre.serving.errors import ApiError
-from spectre.serving.generation.transcript import Piece, Transcript, transcripts_of
-from spectre.serving.http.gate import Visit
+from spectre.serving.generation.transcript import Delta, Transcript, transcripts_of
+from spectre.serving.http.gate import RequestRecord
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-# Past this many tokens with logprobs, a choice is written in a thread, beside the other streams.
-MANY_SCORES = 256
-# A reader that has fallen behind gives way after this many outputs.
-CATCH_UP = 64
+# A choice with more scored tokens than this is written in a thread, or other streams would pause.
+THREADED_SCORES = 256
+# Outputs that are already queued come with no await, so a backlog would starve other requests.
+OUTPUTS_BETWEEN_PAUSES = 64
 
 
 class Answer(Response):
     """Generates from the moment it is made, and stops as soon as the client leaves."""
 
     def __init__(
-        self, job: Job, model: str, engine: EngineClient, metrics: RequestMetrics, visit: Visit
+        self,
+        prepared: PreparedRequest,
+        model: str,
+        engine: EngineClient,
+        metrics: RequestMetrics,
+        record: RequestRecord,
     ) -> None:
         super().__init__()
-        self._job, self._metrics, self._visit = job, metrics, visit
-        self._transcripts, self._usage = transcripts_of(job)
-        self._watches = {key: Stopwatch(metrics, visit.arrived_at) for key in self._transcripts}
-        chat = isinstance(job.body, ChatRequest)
+        self._prepared, self._metrics, self._record = prepared, metrics, record
+        self._transcripts, self._usage = transcripts_of(prepared)
+        self._timers = {key: ChoiceTimer(metrics, record.arrived_at) for key in self._transcripts}
+        chat = isinstance(prepared.body, ChatRequest)
+        chat_object = "chat.completion.chunk" if prepared.body.stream else "chat.completion"
         self._envelope: Json = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{visit.id}",
-            "object": "chat.completion" + ".chunk" * job.body.stream if chat else "text_completion",
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{record.id}",
+            "object": chat_object if chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
         self._outputs = 0
-        self._stream = engine.open(job.submits)
+        self._stream = engine.open(prepared.submits)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def client_left() -> None:
@@ -56,13 +62,13 @@ class Answer(Response):
                 watching.add_done_callback(lambda _: answering.cancel())
         finally:
             self._stream.close()
-            self._record()
+            self._report()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             # The status waits for the first token, so that an early error is a plain one.
             first = await self._next()
-            if self._job.body.stream:
+            if self._prepared.body.stream:
                 await self._send_events(first, send)
                 return
             response = await self._whole()
@@ -73,7 +79,7 @@ class Answer(Response):
     async def _next(self) -> Transcript:
         """The next choice to have something new."""
         self._outputs += 1
-        if self._outputs % CATCH_UP == 0:
+        if self._outputs % OUTPUTS_BETWEEN_PAUSES == 0:
             await asyncio.sleep(0)
         try:
             output = await self._stream.next()
@@ -82,33 +88,33 @@ class Answer(Response):
                 await asyncio.to_thread(transcript.echo, output.start.scores)
             transcript.add(output)
         except (ApiError, EngineDiedError) as error:
-            self._visit.fields["finish"] = "error"
+            self._record.fields["finish"] = "error"
             raise (
                 error if isinstance(error, ApiError) else ApiError(str(error), status=503)
             ) from None
-        self._watches[output.id].lap(output)
+        self._timers[output.id].record_output(output)
         if transcript.finish:
             self._stream.abort(output.id)
-            self._watches.pop(output.id).stop(
+            self._timers.pop(output.id).record_finish(
                 transcript.submit, transcript.count, transcript.finish
             )
         return transcript
 
-    async def _choice(self, transcript: Transcript, piece: Piece, first: bool) -> msgspec.Raw:
+    async def _choice(self, transcript: Transcript, delta: Delta, first: bool) -> msgspec.Raw:
         def write() -> msgspec.Raw:
-            choice = choice_of(self._job, transcript, piece, first=first)
+            choice = choice_of(self._prepared, transcript, delta, first=first)
             return msgspec.Raw(msgspec.json.encode(choice))
 
-        return await asyncio.to_thread(write) if len(piece.scored) > MANY_SCORES else write()
+        return await asyncio.to_thread(write) if len(delta.scored) > THREADED_SCORES else write()
 
-    async def _chunk(self, transcript: Transcript, piece: Piece, first: bool) -> Json:
+    async def _chunk(self, transcript: Transcript, delta: Delta, first: bool) -> Json:
         choice = (
-            await self._choice(transcript, piece, first)
-            if piece.scored
-            else choice_of(self._job, transcript, piece, first=first)
+            await self._choice(transcript, delta, first)
+            if delta.scored
+            else choice_of(self._prepared, transcript, delta, first=first)
         )
         chunk = {**self._envelope, "choices": [choice]}
-        if self._job.body.stream_options.continuous_usage_stats:
+        if self._prepared.body.stream_options.continuous_usage_stats:
             chunk["usage"] = usage_of(self._usage)
         return chunk
 
@@ -136,23 +142,23 @@ class Answer(Response):
                 # When this process or its reader is behind, what has piled up goes as one chunk.
                 if first or transcript.finish or several or self._stream.queue.empty():
                     begun.add(transcript.index)
-                    piece = transcript.take()
-                    if piece or first or transcript.finish:
-                        await event(await self._chunk(transcript, piece, first))
+                    delta = transcript.take()
+                    if delta or first or transcript.finish:
+                        await event(await self._chunk(transcript, delta, first))
                 if not self._stream.unfinished:
                     break
                 transcript = await self._next()
-            if self._job.body.stream_options.include_usage:
+            if self._prepared.body.stream_options.include_usage:
                 await event({**self._envelope, "choices": [], "usage": usage_of(self._usage)})
         except ApiError as error:
             await event(error.body())
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
-    def _record(self) -> None:
-        fields, usage, transcripts = self._visit.fields, self._usage, self._transcripts.values()
+    def _report(self) -> None:
+        fields, usage, transcripts = self._record.fields, self._usage, self._transcripts.values()
         cut = str(fields.pop("finish", "abort"))
-        self._metrics.finished.labels(cut).inc(len(self._watches))
-        self._metrics.n.observe(self._job.body.n)
+        self._metrics.finished.labels(cut).inc(len(self._timers))
+        self._metrics.n.observe(self._prepared.body.n)
         self._metrics.longest.observe(max(transcript.count for transcript in transcripts))
         fields.update(
             finish=",".join(sorted({transcript.finish or cut for transcript in transcripts})),

@@ -31,7 +31,7 @@ COMPLETION_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedRequest:
     """A request that is ready to run: a `Submit` for each choice, `n` for each prompt in turn."""
 
     body: ChatRequest | CompletionRequest
@@ -66,7 +66,9 @@ class Prompter:
         self._splits = settings.split_reasoning and self._template.thinks
         self._grammars = Grammars(self.vocabulary.added, self._template.calls)
 
-    def prepare(self, body: ChatRequest | CompletionRequest, new_id: Callable[[], int]) -> Job:
+    def prepare(
+        self, body: ChatRequest | CompletionRequest, new_id: Callable[[], int]
+    ) -> PreparedRequest:
         unset = {k: v for k, v in self._defaults.items() if k not in body.model_fields_set}
         body, thinking, functions = body.model_copy(update=unset), Thinking.OVER, []
         self.check_ids(body.logit_bias, "logit_bias")
@@ -81,7 +83,9 @@ class Prompter:
             prompts = [self._encode(p, "prompt", body.add_special_tokens) for p in body.prompt]
         submits = self._submits(body, prompts, self._grammars.write(body, thinking), new_id)
         names = frozenset(function.name for function in functions)
-        return Job(body, submits, self.vocabulary, thinking, self._template.calls, names)
+        return PreparedRequest(
+            body, submits, self.vocabulary, thinking, self._template.calls, names
+        )
 
     def _submits(
         self,

@@ -29,7 +29,7 @@ Name = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=256)]
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
-    # Clients often send these at the value that asks for nothing.
+    # Unsupported fields that clients often send, each with the value that asks for nothing.
     neutral: ClassVar[dict[str, Any]] = {}
     _keys: ClassVar[frozenset[str]] = frozenset()
 
@@ -48,7 +48,7 @@ class Body(BaseModel):
             if value is None or (value == neutral and type(value) is type(neutral)):
                 continue
             if key not in cls._keys:
-                # Alone, since a million unknown keys would otherwise make a million errors.
+                # Only this key is kept, or a million unknown keys would make a million errors.
                 return {key: value}
             kept[key] = value
         return kept
@@ -82,7 +82,7 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-class Addressed(Body):
+class ModelRequest(Body):
     model: str | None = None
 
 
@@ -99,7 +99,7 @@ class Defaults(Body):
     max_tokens: Count | None = None
 
 
-class Generation(Defaults, Addressed):
+class Generation(Defaults, ModelRequest):
     neutral = {
         "best_of": 1,
         "store": False,
@@ -241,14 +241,14 @@ class ChatRequest(Generation, Conversation):
     parallel_tool_calls: StrictBool = True
 
 
-class TokenizeRequest(Addressed, Conversation):
+class TokenizeRequest(ModelRequest, Conversation):
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: StrictBool | None = None
     return_token_strs: StrictBool = False
 
 
-class DetokenizeRequest(Addressed):
+class DetokenizeRequest(ModelRequest):
     tokens: Annotated[list[Count], Field(fail_fast=True)]
 
 

@@ -3,37 +3,41 @@
 import uuid
 from typing import Any
 
-from spectre.serving.dialects.prompts import Job
+from spectre.serving.dialects.prompts import PreparedRequest
 from spectre.serving.dialects.schemas import ChatRequest
 from spectre.serving.generation.calls import CallPart
-from spectre.serving.generation.transcript import Piece, Scored, Transcript, Usage
+from spectre.serving.generation.transcript import Delta, Scored, Transcript, Usage
 from spectre.serving.generation.vocabulary import Vocabulary
 
 Json = dict[str, Any]
 
 
-def choice_of(job: Job, transcript: Transcript, piece: Piece, *, first: bool = True) -> Json:
+def choice_of(
+    prepared: PreparedRequest, transcript: Transcript, delta: Delta, *, first: bool = True
+) -> Json:
     choice: Json = {"index": transcript.index}
-    chat, streamed = isinstance(job.body, ChatRequest), job.body.stream
+    chat, streamed = isinstance(prepared.body, ChatRequest), prepared.body.stream
     if chat:
-        choice["delta" if streamed else "message"] = _message(piece, streamed, first)
+        choice["delta" if streamed else "message"] = _message(delta, streamed, first)
     else:
-        choice["text"] = piece.text
+        choice["text"] = delta.text
     choice["logprobs"] = None
     if transcript.submit.logprobs is not None:
-        choice["logprobs"] = (_chat_logprobs if chat else _logprobs)(piece.scored, job.vocabulary)
+        choice["logprobs"] = (_chat_logprobs if chat else _logprobs)(
+            delta.scored, prepared.vocabulary
+        )
     choice["finish_reason"] = transcript.finish
     return choice
 
 
-def _message(piece: Piece, streamed: bool, first: bool) -> Json:
+def _message(delta: Delta, streamed: bool, first: bool) -> Json:
     message: Json = {"role": "assistant"} if first else {}
-    absent = not (streamed or piece.text) and (piece.calls or piece.reasoning)
-    message["content"] = None if absent else piece.text
-    if piece.reasoning:  # vLLM's name for it, and DeepSeek's
-        message["reasoning"] = message["reasoning_content"] = piece.reasoning
-    if piece.calls:
-        message["tool_calls"] = [_call(part, streamed) for part in piece.calls]
+    only_calls_or_reasoning = (delta.calls or delta.reasoning) and not delta.text
+    message["content"] = None if only_calls_or_reasoning and not streamed else delta.text
+    if delta.reasoning:  # vLLM's clients read the first name, and DeepSeek's the second
+        message["reasoning"] = message["reasoning_content"] = delta.reasoning
+    if delta.calls:
+        message["tool_calls"] = [_call(part, streamed) for part in delta.calls]
     return message
 
 

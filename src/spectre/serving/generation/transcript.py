@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from spectre.engine.commands import Output, Score
-from spectre.serving.dialects.prompts import Job
+from spectre.serving.dialects.prompts import PreparedRequest
 from spectre.serving.dialects.schemas import ChatRequest, CompletionRequest
 from spectre.serving.errors import ApiError
 from spectre.serving.generation.calls import CallParser, CallPart
@@ -23,7 +23,7 @@ class Scored(NamedTuple):
 
 
 @dataclass(slots=True)
-class Piece:
+class Delta:
     text: str
     reasoning: str
     calls: list[CallPart]
@@ -46,23 +46,25 @@ class Usage:
 
 
 class Transcript:
-    def __init__(self, job: Job, index: int, usage: Usage) -> None:
-        body = job.body
-        self.index, self.submit = index, job.submits[index]
+    def __init__(self, prepared: PreparedRequest, index: int, usage: Usage) -> None:
+        body = prepared.body
+        self.index, self.submit = index, prepared.submits[index]
         self.count = 0
         self.finish: str | None = None
-        self._job, self._usage = job, usage
+        self._prepared, self._usage = prepared, usage
         self.echoes = isinstance(body, CompletionRequest) and body.echo
         # A completion continues its prompt; a chat answer starts afresh.
         context = () if isinstance(body, ChatRequest) else self.submit.prompt
-        self._detokenizer = Detokenizer(job.vocabulary.backend, context)
+        self._detokenizer = Detokenizer(prepared.vocabulary.backend, context)
         self._stopper = Stopper(body.stop)
-        self._splitter = None if job.thinking is Thinking.OVER else ReasoningSplitter(job.thinking)
+        self._splitter = (
+            None if prepared.thinking is Thinking.OVER else ReasoningSplitter(prepared.thinking)
+        )
         self._parser = None
-        if isinstance(body, ChatRequest) and job.functions:
+        if isinstance(body, ChatRequest) and prepared.functions:
             parallel = body.parallel_tool_calls and isinstance(body.tool_choice, str)
-            self._parser = CallParser(job.calls, job.functions, parallel=parallel)
-        self._tags = job.vocabulary.tags if self._splitter or self._parser else {}
+            self._parser = CallParser(prepared.calls, prepared.functions, parallel=parallel)
+        self._tags = prepared.vocabulary.tags if self._splitter or self._parser else {}
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._scored: list[Scored] = []
@@ -70,7 +72,11 @@ class Transcript:
 
     def echo(self, scores: list[Score]) -> None:
         """Puts the prompt before the answer. It takes time in proportion to the prompt."""
-        body, tokens, backend = self._job.body, self.submit.prompt, self._job.vocabulary.backend
+        body, tokens, backend = (
+            self._prepared.body,
+            self.submit.prompt,
+            self._prepared.vocabulary.backend,
+        )
         assert isinstance(body, CompletionRequest)
         given = body.prompt[self.index // body.n]
         text = given if isinstance(given, str) else backend.decode(tokens)
@@ -84,12 +90,12 @@ class Transcript:
 
     def add(self, output: Output) -> None:
         """If this sets `finish` and the output has none, the caller aborts the request."""
-        job, usage, before = self._job, self._usage, self.count
+        prepared, usage, before = self._prepared, self._usage, self.count
         if output.finish == "error":
-            raise _grammar_error(job, output.error)
-        if output.start and self.index % job.body.n == 0:
+            raise _grammar_error(prepared, output.error)
+        if output.start and self.index % prepared.body.n == 0:
             usage.cached += output.start.cached
-        if self.echoes and job.body.max_tokens == 0:
+        if self.echoes and prepared.body.max_tokens == 0:
             self.finish = "length"
             return
         end = len(output.tokens) - 1 if output.finish == "stop" else -1
@@ -113,9 +119,9 @@ class Transcript:
         self._offset += len(text)
         if self.count > self.submit.min_tokens:
             text = self._stopper.add(text)
-        self._sort(text, tokens=1)
+        self._distribute(text, tokens=1)
 
-    def _sort(self, text: str, tokens: int = 0) -> None:
+    def _distribute(self, text: str, tokens: int = 0) -> None:
         if (splitter := self._splitter) and splitter.state is not Thinking.OVER:
             was = splitter.state
             thought, text = splitter.add(text)
@@ -125,7 +131,7 @@ class Transcript:
 
     def _end(self, finish: str | None) -> None:
         if not self._stopper.stopped:
-            self._sort(self._stopper.add(self._detokenizer.flush()) + self._stopper.held)
+            self._distribute(self._stopper.add(self._detokenizer.flush()) + self._stopper.held)
         thought, text = self._splitter.flush() if self._splitter else ("", "")
         self._reasoning.append(thought)
         parser = self._parser
@@ -133,21 +139,23 @@ class Transcript:
         finish = "stop" if self._stopper.stopped else finish
         self.finish = "tool_calls" if finish == "stop" and parser and parser.count else finish
 
-    def take(self) -> Piece:
+    def take(self) -> Delta:
         calls = self._parser.take() if self._parser else []
-        piece = Piece("".join(self._text), "".join(self._reasoning), calls, self._scored)
+        delta = Delta("".join(self._text), "".join(self._reasoning), calls, self._scored)
         self._text, self._reasoning, self._scored = [], [], []
-        return piece
+        return delta
 
 
-def transcripts_of(job: Job) -> tuple[dict[int, Transcript], Usage]:
+def transcripts_of(prepared: PreparedRequest) -> tuple[dict[int, Transcript], Usage]:
     """By the id of each choice in the engine."""
-    usage = Usage(sum(len(submit.prompt) for submit in job.submits[:: job.body.n]))
-    return {s.id: Transcript(job, index, usage) for index, s in enumerate(job.submits)}, usage
+    usage = Usage(sum(len(submit.prompt) for submit in prepared.submits[:: prepared.body.n]))
+    return {
+        s.id: Transcript(prepared, index, usage) for index, s in enumerate(prepared.submits)
+    }, usage
 
 
-def _grammar_error(job: Job, problem: str) -> ApiError:
-    formatted = job.body.response_format and job.body.response_format.type != "text"
-    if formatted and job.functions:
+def _grammar_error(prepared: PreparedRequest, problem: str) -> ApiError:
+    formatted = prepared.body.response_format and prepared.body.response_format.type != "text"
+    if formatted and prepared.functions:
         return ApiError(f"response_format or tools: {problem}", "response_format")
     return ApiError.about("response_format" if formatted else "tools", problem)

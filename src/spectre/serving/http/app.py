@@ -15,16 +15,16 @@ from spectre import __version__
 from spectre.engine.commands import SetPolicy, SetTerms
 from spectre.engine.process.client import STOPPED, EngineClient, EngineDiedError
 from spectre.metrics.requests import RequestMetrics
-from spectre.metrics.stats import Labelled, StatsCollector
+from spectre.metrics.stats import LabelledCollector, StatsCollector
 from spectre.models.checkpoint import Checkpoint
 from spectre.serving.dialects.answers import Answer
 from spectre.serving.dialects.prompts import Prompter
 from spectre.serving.dialects.schemas import (
-    Addressed,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
     LendingChange,
+    ModelRequest,
     PolicyChange,
     TokenizeRequest,
 )
@@ -35,7 +35,7 @@ from spectre.serving.http.gate import Gate
 from spectre.settings import Settings
 from spectre.speculation.drafter.lender import Terms
 
-A = TypeVar("A", bound=Addressed)
+A = TypeVar("A", bound=ModelRequest)
 T = TypeVar("T")
 
 
@@ -91,7 +91,7 @@ def _add_model(
             raise ApiError(message, "model", 404, "model_not_found")
         return name or settings.names[0]
 
-    async def prepared(request: Request, schema: type[A], work: Callable[[A], T]) -> T:
+    async def read_and_run(request: Request, schema: type[A], work: Callable[[A], T]) -> T:
         def parse_and_work() -> T:
             body = bodies.parse(raw, schema)
             served(body.model)
@@ -102,9 +102,13 @@ def _add_model(
         return await admission.prepare(len(raw), parse_and_work)
 
     async def answer(request: Request, schema: type[ChatRequest | CompletionRequest]) -> Response:
-        job = await prepared(request, schema, lambda body: prompter.prepare(body, engine.new_id))
-        admission.check(len(job.submits))
-        return Answer(job, served(job.body.model), engine, metrics, request.scope["visit"])
+        prepared = await read_and_run(
+            request, schema, lambda body: prompter.prepare(body, engine.new_id)
+        )
+        admission.check(len(prepared.submits))
+        return Answer(
+            prepared, served(prepared.body.model), engine, metrics, request.scope["record"]
+        )
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -122,7 +126,7 @@ def _add_model(
             sizes = {"count": len(tokens), "max_model_len": ready.window}
             return _json({**sizes, "tokens": tokens, "token_strs": pieces})
 
-        return await prepared(request, TokenizeRequest, work)
+        return await read_and_run(request, TokenizeRequest, work)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
@@ -131,7 +135,7 @@ def _add_model(
             [text] = tokenizer.decode_batch([body.tokens], skip_special_tokens=False)
             return _json({"prompt": text})
 
-        return await prepared(request, DetokenizeRequest, work)
+        return await read_and_run(request, DetokenizeRequest, work)
 
     def card(name: str) -> dict[str, Any]:
         named = {"id": name, "object": "model", "created": started, "owned_by": "spectre"}
@@ -151,7 +155,7 @@ def _add_status(
 ) -> None:
     labels = {"model_name": settings.names[0], "engine": "0"}
     collectors = StatsCollector(lambda: engine.stats), requests
-    labelled = Labelled(collectors, settings.metrics_prefix, labels)
+    labelled = LabelledCollector(collectors, settings.metrics_prefix, labels)
     schema = cache(lambda: openapi.describe(app, keyed=bool(settings.api_key)))
 
     @app.get("/health")

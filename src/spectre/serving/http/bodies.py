@@ -38,15 +38,17 @@ def parse(body: bytes, schema: type[B]) -> B:
 
 
 def _check_shape(body: bytes) -> None:
-    """Before it is parsed, because the parser holds the GIL while it builds millions of lists."""
+    """Checks the raw bytes, because the parser holds the GIL while it builds millions of lists."""
     if body.count(b"[") + body.count(b"{") <= limits.DEPTH:
         return
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
-    brackets = marks[~(quotes | np.logical_xor.accumulate(quotes))]
+    in_string = quotes | np.logical_xor.accumulate(quotes)
+    brackets = marks[~in_string]
     opens = (brackets == ord("[")) | (brackets == ord("{"))
     if np.count_nonzero(opens) > limits.CONTAINERS:
         raise ApiError(f"The body has over {limits.CONTAINERS} arrays and objects")
-    if np.where(opens[: 2 * limits.CONTAINERS], 1, -1).cumsum().max(initial=0) > limits.DEPTH:
+    depths = np.where(opens[: 2 * limits.CONTAINERS], 1, -1).cumsum()
+    if depths.max(initial=0) > limits.DEPTH:
         raise ApiError(f"The body nests over {limits.DEPTH} deep")

@@ -21,10 +21,12 @@ CLIENT_LEFT = 499  # as nginx logs it
 
 
 @dataclass(slots=True)
-class Visit:
+class RequestRecord:
+    """What the log says about one HTTP request."""
+
     id: str
     arrived_at: float
-    fields: dict[str, object] = field(default_factory=dict)  # for the log, so never a user's text
+    fields: dict[str, object] = field(default_factory=dict)  # never a user's text
 
 
 class Gate:
@@ -35,7 +37,7 @@ class Gate:
         headers, status = dict(scope["headers"]), CLIENT_LEFT
         given = headers.get(b"x-request-id", b"")
         name = given.decode() if _ID.fullmatch(given) else uuid.uuid4().hex
-        visit = scope["visit"] = Visit(name, time.monotonic())
+        record = scope["record"] = RequestRecord(name, time.monotonic())
 
         async def send_named(message: Message) -> None:
             nonlocal status
@@ -56,11 +58,11 @@ class Gate:
                 failure = ApiError(f"The server failed; its log has request {name}", status=500)
                 await failure.response()(scope, receive, send_named)
         if scope["path"] not in _POLLED_PATHS:
-            # The route's pattern and not the path, which is the client's text.
+            # The path is the client's text and may be private, so the route's pattern is logged.
             route = getattr(scope.get("route"), "path", "-")
-            seconds = round(time.monotonic() - visit.arrived_at, 3)
+            seconds = round(time.monotonic() - record.arrived_at, 3)
             fields = {"request_id": name, "route": route, "status": status, "seconds": seconds}
-            log.info("Request", extra={"fields": fields | visit.fields})
+            log.info("Request", extra={"fields": fields | record.fields})
 
     def _admits(self, authorization: bytes) -> bool:
         scheme, _, token = authorization.partition(b" ")

@@ -24,9 +24,12 @@ log = logging.getLogger(__name__)
 # A connection whose client has taken nothing of what is sent to it for this long is closed.
 STALLED_SECONDS = 120
 # How long the requests that a shutdown cuts short get to say so.
-FAREWELL_SECONDS = 0.5
+LAST_ERRORS_SECONDS = 0.5
 # How long /health goes on failing after the engine dies, before the process exits too.
-MOURNING_SECONDS = 5
+EXIT_DELAY_SECONDS = 5
+# Clients drop an idle connection sooner than this, so none sends a request just as it is closed.
+KEEP_ALIVE_SECONDS = 75
+WANTED_OPEN_FILES = 1 << 16
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -50,7 +53,7 @@ def _cannot_listen(settings: Settings, error: Exception) -> SetupError:
     )
 
 
-class _Server(uvicorn.Server):
+class _DrainingServer(uvicorn.Server):
     """Drains on a signal. At the timeout or a second Ctrl-C, what is left gets an error."""
 
     def __init__(self, config: uvicorn.Config, engine: EngineClient, timeout: float) -> None:
@@ -71,7 +74,7 @@ class _Server(uvicorn.Server):
         if not self.should_exit:
             self.engine_failed = True
             log.error("The engine has stopped, so the server will exit")
-            await asyncio.sleep(MOURNING_SECONDS)
+            await asyncio.sleep(EXIT_DELAY_SECONDS)
             self._cut_short()
 
     def _drain(self) -> None:
@@ -82,8 +85,8 @@ class _Server(uvicorn.Server):
 
     def _cut_short(self) -> None:
         self.should_exit = True
-        self._engine.mourn("The server is shutting down")
-        self._loop.call_later(FAREWELL_SECONDS, self._hang_up)
+        self._engine.fail_all("The server is shutting down")
+        self._loop.call_later(LAST_ERRORS_SECONDS, self._hang_up)
 
     def _hang_up(self) -> None:
         for connection in list(self.server_state.connections):
@@ -100,7 +103,7 @@ async def serve(
     """Returns whether it was asked to stop, and did not lose its engine."""
     if defaults := model_defaults(settings, checkpoint):
         log.info("Requests take the model's defaults", extra={"fields": defaults})
-    # As for Ctrl-C, so that the engine's process is always stopped on the way out.
+    # SIGTERM raises KeyboardInterrupt as Ctrl-C does, so the engine is stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     async with start_engine(settings, checkpoint, draft, child) as engine:
         config = uvicorn.Config(
@@ -111,9 +114,9 @@ async def serve(
             lifespan="off",
             ws="none",
             proxy_headers=False,
-            timeout_keep_alive=75,  # longer than clients keep a connection, or they race its close
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
-        server = _Server(config, engine, settings.shutdown_timeout)
+        server = _DrainingServer(config, engine, settings.shutdown_timeout)
         try:
             listener.listen(config.backlog)
         except OSError as error:  # another server bound it too, and loaded sooner
@@ -137,4 +140,4 @@ def _allow_many_connections() -> None:
     """The usual soft limit of 1,024 files is under the length of the queue."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, WANTED_OPEN_FILES)), hard))
