@@ -21,6 +21,9 @@ spec:
             - --host=0.0.0.0
             - --lend=tcp://0.0.0.0:7100
             - --link-key=/keys/drafter.key
+          env:
+            - name: SPECTRE_API_KEY
+              valueFrom: {secretKeyRef: {name: api-key, key: key}}
           ports:
             - {name: http, containerPort: 8000}
             - {name: link, containerPort: 7100}

@@ -25,6 +25,9 @@ spec:
             - --link-key=/keys/large.key
             - --
             - --tensor-parallel-size=8
+          env:
+            - name: SPECTRE_API_KEY
+              valueFrom: {secretKeyRef: {name: api-key, key: key}}
           ports:
             - {name: http, containerPort: 8000}
           resources:

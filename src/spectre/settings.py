@@ -14,10 +14,19 @@ PolicyName = Literal["off", "ordinary", "parallel", "hybrid", "auto"]
 WAITING_REQUESTS = 1024
 # Drafts in a round: the most that `auto` may choose, and what a fixed policy takes.
 AUTO_DEPTH, FIXED_DEPTH = 16, 3
+# How a shell, Kubernetes or a template refers to a variable: ${KEY}, $(KEY), $KEY and {{KEY}}.
+_UNEXPANDED = re.compile(r".*\$\{\w.*\}.*|\$\(.+\)|\$[A-Z_][A-Z0-9_]*|\$?\{\{.+\}\}")
 
 
-def option(default: T, group: str, text: str, within: tuple[float, float] | None = None) -> T:
-    return field(default=default, metadata={"group": group, "help": text, "within": within})
+def option(
+    default: T,
+    group: str,
+    text: str,
+    within: tuple[float, float] | None = None,
+    secret: bool = False,
+) -> T:
+    metadata = {"group": group, "help": text, "within": within}
+    return field(default=default, repr=not secret, metadata=metadata)
 
 
 def flag(name: str) -> str:
@@ -34,7 +43,11 @@ class Settings:
         (), "Server", "The model's name in the API. Repeat for aliases. Default: MODEL."
     )
     api_key: tuple[str, ...] = option(
-        (), "Server", "Require this bearer token, except at /health and /metrics. Repeat to rotate."
+        (),
+        "Server",
+        "Require this bearer token, except at /health and /metrics. Give two to rotate. "
+        "Default: VLLM_API_KEY.",
+        secret=True,
     )
     max_num_queued_reqs: int | None = option(
         None,
@@ -146,8 +159,8 @@ class Settings:
                 raise SetupError(f"{flag(item.name)} must be one of {', '.join(known)}")
         if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", self.metrics_prefix):
             raise SetupError("--metrics-prefix must be a word of letters, digits and underscores")
-        if not all(re.fullmatch(r"[!-~]+", key) for key in self.api_key):
-            raise SetupError("--api-key must be printable ASCII with no spaces, and not empty")
+        for key in self.api_key:
+            check_api_key(key, "--api-key")
         if not all(name and name.isprintable() for name in self.served_model_name):
             raise SetupError("--served-model-name must be printable, and not empty")
         self.context_keep  # noqa: B018 - parsed now, so that a typo fails before the model loads
@@ -180,8 +193,34 @@ class Settings:
         return self.num_speculative_tokens or (AUTO_DEPTH if self.policy == "auto" else FIXED_DEPTH)
 
     @property
+    def unused(self) -> dict[str, str]:
+        """The given flags that can have no effect, each with what it lacks."""
+        has_drafter = bool(self.drafter or self.draft_model)
+        lacking = {
+            "Borrowing": "" if has_drafter else "--drafter or --draft-model",
+            "Lending": "" if self.lend else "--lend",
+            "Link": "" if self.drafter or self.lend else "--drafter or --lend",
+        }
+        return {
+            flag(item.name): lacks
+            for item in fields(self)
+            if item.name in self.given and (lacks := lacking.get(item.metadata.get("group", "")))
+        }
+
+    @property
     def borrows(self) -> bool:
         return self.policy != "off" and bool(self.drafter or self.draft_model)
+
+
+def check_api_key(key: str, source: str) -> None:
+    """No error here may quote the key."""
+    if not re.fullmatch(r"[!-~]+", key):
+        raise SetupError(f"{source} must be printable ASCII with no spaces, and not empty")
+    if _UNEXPANDED.fullmatch(key):
+        raise SetupError(
+            f"{source} is the name of a variable that nothing expanded, so anyone could guess it. "
+            "Give the key itself, or set SPECTRE_API_KEY"
+        )
 
 
 def _check(name: str, value: Any, within: tuple[float, float] | None) -> None:

@@ -6,6 +6,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from spectre.cli.api_keys import KeyedCommand
 from spectre.cli.flags import reference, with_settings
 from spectre.errors import SetupError
 from spectre.settings import Settings
@@ -13,7 +14,7 @@ from spectre.settings import Settings
 
 def parsed(*arguments, **env):
     app, seen = typer.Typer(), []
-    app.command()(with_settings(lambda settings, _: seen.append(settings)))
+    app.command(cls=KeyedCommand)(with_settings(lambda settings, _: seen.append(settings)))
     assert CliRunner().invoke(app, arguments, env=env, catch_exceptions=False).exit_code == 0
     return seen[0]
 
@@ -76,6 +77,15 @@ def test_the_variables_of_kubernetes_services_are_not_settings():
         ("- port", {}, "must hold settings"),
         ('api-key: "hunter2', {}, "line 1: not valid YAML"),
         ("api-key: hunter2 é", {}, "--api-key must be printable ASCII"),
+        ("api-key:", {}, "api-key is empty"),
+        ("api-key: []", {}, "api-key is empty"),
+        ("api-key: #hunter2", {}, "api-key is empty"),
+        ("api-key: ${hunter2}", {}, "nothing expanded"),
+        ("api-key: $VLLM_API_KEY", {"VLLM_API_KEY": "hunter2"}, "nothing expanded"),
+        ("", {"SPECTRE_API_KEY": "$(hunter2)"}, "nothing expanded"),
+        ("", {"VLLM_API_KEY": ""}, "VLLM_API_KEY must be .* not empty"),
+        ("api-key: *hunter2", {}, "not valid YAML: found undefined alias"),
+        ("{api-key=hunter2}", {}, "'api-key' is not a setting"),
         ("metrics-prefix: a-b", {}, "--metrics-prefix"),
         (None, {}, "Cannot read the config file"),
         ("", {"SPECTRE_APIKEY": "hunter2"}, "Did you mean SPECTRE_API_KEY"),
@@ -90,6 +100,67 @@ def test_a_bad_setting_is_refused_by_name(tmp_path, text, env, cause):
     with pytest.raises(SetupError, match=cause) as caught:
         parsed("m", "--config", str(config), **env)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_may_be_in_any_encoding_of_yaml(tmp_path, encoding):
+    (config := tmp_path / "spectre.yaml").write_text("model: é", encoding)
+    assert parsed("--config", str(config)).model == "é"
+
+
+@pytest.mark.parametrize(
+    ("line", "text", "env", "model", "keys"),
+    [
+        ("m", "", {"VLLM_API_KEY": "a,b"}, "m", ("a,b",)),
+        ("m --engine sglang", "", {"VLLM_API_KEY": "a"}, "m", ("a",)),
+        ("m", "api-key: b", {"VLLM_API_KEY": "a"}, "m", ("b",)),
+        ("m", "api-key:", {"VLLM_API_KEY": "a"}, "m", ("a",)),
+        ("m", "api-key:", {"SPECTRE_API_KEY": "a"}, "m", ("a",)),
+        ("m", "", {"SPECTRE_API_KEY": "a_PORT=tcp://b"}, "m", ("a_PORT=tcp://b",)),
+        ("m --api-key a b", "", {}, "m", ("a", "b")),
+        ("--api-key a b/c --port 1 m", "", {}, "m", ("a", "b/c")),
+        ("--api-key a m", "", {}, "m", ("a",)),
+        ("--api-key a b m -- --flag word", "", {}, "m", ("a", "b")),
+        ("--api-key a b", "model: m", {}, "m", ("a", "b")),
+        ("--api-key a other/model", "model: m", {}, "other/model", ("a",)),
+        ("--api-key a -- --flag word", "model: m", {}, "m", ("a",)),
+    ],
+)
+def test_keys_come_from_wherever_vllm_takes_them(tmp_path, line, text, env, model, keys):
+    (config := tmp_path / "spectre.yaml").write_text(text)
+    settings = parsed("--config", str(config), *line.split(), **env)
+    assert (settings.model, settings.api_key, "api_key" in settings.given) == (model, keys, True)
+    assert "api_key=" not in repr(settings)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("serve m --api-key a hunter2 --port 0", "--port must be"),
+        ("serve m --api-key=a hunter2", "Unexpected word after the model"),
+        ("serve m -- --api-key=hunter2", "Unexpected '--api-key'"),
+        ("bridge http://127.0.0.1:1 --tokenizer m --lend x --server-api-key a hunter2", "one URL"),
+        ("bridge --tokenizer m --lend x --server-api-key a hunter2", "not a server's URL"),
+    ],
+)
+def test_no_error_prints_a_key(line, cause):
+    code, error = run(line)
+    assert (code, cause in error, "hunter2" in error) == (1, True, False), error
+
+
+def test_an_open_server_and_flags_with_no_effect_are_warned_of():
+    line = "serve m --host 0.0.0.0 --num-speculative-tokens 5 --lend-kv-share 0.5 -- --stop-here"
+    _, log = run(line)
+    assert "There is no --api-key" in log
+    assert "--num-speculative-tokens has no effect without --drafter or --draft-model" in log
+    assert "--lend-kv-share has no effect without --lend" in log
+    assert "WARNING" not in run("serve m --host 0.0.0.0 --api-key a -- --stop-here")[1]
+
+
+def run(line):
+    command = [sys.executable, "-m", "spectre", *line.split()]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    return result.returncode, result.stdout + result.stderr
 
 
 def test_a_model_is_required():

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from spectre import __version__
+from spectre.cli.api_keys import KeyedCommand, without_keys
 from spectre.cli.bench import bench
 from spectre.cli.bridge import bridge
 from spectre.cli.demo import demo
@@ -17,11 +18,12 @@ from spectre.errors import SetupError
 from spectre.logs import configure_logging
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
+app.command(cls=KeyedCommand)(serve)
 app.command()(demo)
 app.command()(bench)
 app.command()(plan)
-app.command()(bridge)
+# The parser's own error for an extra word would print it, and it may be a key.
+app.command(context_settings={"allow_extra_args": True})(bridge)
 app.command()(keygen)
 
 
@@ -47,4 +49,4 @@ def main() -> None:
     try:
         app(prog_name="spectre")
     except SetupError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {without_keys(str(error), sys.argv)}")

@@ -14,6 +14,7 @@ from spectre.settings import Settings
 
 
 def bridge(
+    context: typer.Context,
     url: Annotated[str, typer.Argument(help="The server, as http://HOST:PORT.")],
     tokenizer: Annotated[str, Option(help="Its model on huggingface.co, or a folder.")],
     lend: Annotated[str, Option(help="Draft for targets at tcp://HOST:PORT or ipc://PATH.")],
@@ -43,6 +44,9 @@ def bridge(
     ] = False,
 ) -> None:
     """Lend a running vLLM, SGLang or llama.cpp server as a drafter."""
+    if context.args:
+        raise SetupError("`spectre bridge` takes one URL, and one --server-api-key")
+    base = _base_of(url)
     from spectre.integrations.bridge import service
     from spectre.integrations.bridge.vocabulary import Vocabulary
     from spectre.link import address
@@ -57,7 +61,7 @@ def bridge(
     )  # fmt: skip
     if server_api_key and not re.fullmatch(r"[ -~]+", server_api_key):
         raise SetupError("--server-api-key must be printable ASCII")
-    base, where = _base_of(url), address.checked(lend, settings)
+    where = address.checked(lend, settings)
     limits = service.Limits(lend_max_sessions, lend_max_tokens, lend_time_share, priority)
     with bind(settings) as pages, contextlib.closing(Listener(where, link_key)) as listener:
         vocabulary = Vocabulary.load(tokenizer)

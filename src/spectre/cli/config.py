@@ -9,22 +9,35 @@ from pathlib import Path
 from typing import Any
 
 from spectre.errors import SetupError
-from spectre.settings import Settings
+from spectre.settings import Settings, check_api_key
 
 PREFIX = "SPECTRE_"
 VERSION = "1"
+VLLM_KEY = "VLLM_API_KEY"
 _FIELDS = {item.name: item for item in fields(Settings) if item.name != "given"}
 # Kubernetes describes every Service in variables, and a Service may well be named spectre-*.
 _SERVICE_LINK = re.compile(
-    r".*_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)"
+    r"\w*_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)"
 )
 
 
-def gather(flags: dict[str, Any], config: Path | None) -> Settings:
+def stored_values(config: Path | None) -> dict[str, Any]:
+    """What the file and the environment set, by the name of its field."""
     config = config or (Path(path) if (path := os.environ.get(f"{PREFIX}CONFIG")) else None)
-    values = (_from_file(config) if config else {}) | _from_environment() | flags
+    return (_from_file(config) if config else {}) | _from_environment()
+
+
+def settings_of(values: dict[str, Any]) -> Settings:
     if not values.get("model"):
         raise SetupError("Name a model: `spectre serve MODEL`, or `model:` in the --config file")
+    # As in vLLM, its variable holds one key, and counts only if no other is given.
+    if not values.get("api_key") and (key := os.environ.get(VLLM_KEY)) is not None:
+        check_api_key(key, VLLM_KEY)
+        values = values | {"api_key": (key,)}
+    if values.get("api_key") == ():
+        raise SetupError(
+            "api-key is empty in the config file. Give a key, or remove the line to serve with none"
+        )
     return Settings(**values, given=frozenset(values))
 
 
@@ -45,13 +58,15 @@ def _from_file(path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for line, key, value in _entries(path):
         where, name = f"{path}, line {line}", key.replace("-", "_")
-        if name in values:
+        if values.get(name, ()) != ():
             raise SetupError(f"{where}: {key} is set twice")
         if name == "version":
             if value != VERSION:
                 raise SetupError(f"{where}: this release reads only version {VERSION}")
         elif name not in _FIELDS:
             raise _unknown(where, key, [known.replace("_", "-") for known in _FIELDS])
+        elif name == "api_key" and value is None:
+            values[name] = ()  # other settings may be left blank, but this would open the server
         elif value is not None:
             listed = [value] if _repeats(name) and isinstance(value, str) else value
             values[name] = _convert(name, listed, f"{where}: {key}")
@@ -71,9 +86,11 @@ def _entries(path: Path) -> list[tuple[int, str, Any]]:
 
     try:
         root = yaml.compose(path.expanduser().read_bytes(), yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
+    except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise SetupError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+        # The parser quotes what it found, which may be a key.
+        problem = re.sub(r"""['"].*['"]""", "…", error.problem or "")
+        raise SetupError(f"{path}, line {line}: not valid YAML: {problem}") from None
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise SetupError(f"Cannot read the config file {path}: {error}") from None
     if root is None:
@@ -98,6 +115,7 @@ def _convert(name: str, value: Any, where: str) -> Any:
 
 
 def _unknown(where: str, key: str, known: Iterable[str]) -> SetupError:
+    key = re.split(r"[\s:=]", key)[0]  # after a mistyped separator comes a value, perhaps a key
     close = difflib.get_close_matches(key, list(known), 1)
     hint = f"Did you mean {close[0]}?" if close else "`spectre serve --help` lists them."
     return SetupError(f"{where}: {key!r} is not a setting. {hint}")

@@ -117,6 +117,8 @@ async def _run(
     tokens: list[int] = []
     accepted, started = 0, time.perf_counter()
     async for output in target.generate(submit):
+        if output.finish == "error":
+            raise SetupError(output.error)
         tokens += output.tokens
         accepted += output.accepted
         for index, token in enumerate(output.tokens):

@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from spectre.cli.config import gather
+from spectre.cli.api_keys import MORE_KEYS, split_words
+from spectre.cli.config import settings_of, stored_values
 from spectre.settings import Settings, flag
 
 _OPTIONS = [item for item in fields(Settings) if item.metadata]
@@ -39,14 +40,26 @@ def _parameter(item: Field[Any]) -> inspect.Parameter:
 
 def with_settings(run: Callable[[Settings, list[str]], None]) -> Callable[..., None]:
     def command(
-        context: typer.Context, engine_flags: list[str] | None, config: Path | None, **values: Any
+        context: typer.Context,
+        model: str | None,
+        engine_flags: list[str] | None,
+        config: Path | None,
+        **values: Any,
     ) -> None:
-        given = {
+        flags: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in values.items()
             if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"
         }
-        run(gather(given, config), engine_flags or [])
+        stored = stored_values(config)
+        positional = [] if model is None else [model, *(engine_flags or [])]
+        after_key = context.meta.get(MORE_KEYS, ())
+        model, more_keys, rest = split_words(positional, after_key, "model" in stored)
+        if model is not None:
+            flags["model"] = model
+        if more_keys:
+            flags["api_key"] += tuple(more_keys)
+        run(settings_of(stored | flags), rest)
 
     def keyword(name: str, annotation: Any) -> inspect.Parameter:
         kind = inspect.Parameter.KEYWORD_ONLY

@@ -1,15 +1,22 @@
 """`spectre serve`."""
 
 import contextlib
+import logging
 import os
+import re
 
 import typer
 
+from spectre.cli.config import VLLM_KEY
 from spectre.cli.flags import with_settings
 from spectre.engine.process.child import spawned
 from spectre.errors import SetupError
 from spectre.logs import configure_logging
 from spectre.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK = re.compile(r"127[.\d]+|::1|localhost")
 
 
 @with_settings
@@ -25,13 +32,17 @@ def serve(settings: Settings, engine_flags: list[str]) -> None:
         address.checked(text, settings)
     if settings.link_key is not None:
         keys.load_key(settings.link_key, lending=bool(settings.lend))
+    _warn_of_surprises(settings, engine_flags)
     if settings.engine != "spectre":
         from spectre.integrations.launch import launch
 
         launch(settings, engine_flags)
         return
     if engine_flags:
-        raise SetupError(f"Unexpected {engine_flags[0]!r}: only vLLM and SGLang take more flags")
+        # Only a flag's name is shown, because a value may be a key.
+        name = engine_flags[0].partition("=")[0]
+        what = repr(name) if name.startswith("-") else "word after the model"
+        raise SetupError(f"Unexpected {what}: only vLLM and SGLang take more flags")
     with contextlib.suppress(KeyboardInterrupt), spawned(settings) as child:
         import uvloop
 
@@ -42,3 +53,13 @@ def serve(settings: Settings, engine_flags: list[str]) -> None:
             checkpoint, draft = open_models(settings)
             if not uvloop.run(server.serve(settings, listener, checkpoint, draft, child)):
                 raise typer.Exit(1)
+
+
+def _warn_of_surprises(settings: Settings, engine_flags: list[str]) -> None:
+    keyed = settings.api_key or any(re.match("--api[-_]key", word) for word in engine_flags)
+    if not keyed and not _LOOPBACK.fullmatch(settings.host):
+        log.warning("There is no --api-key, so anyone who reaches this host can use the server")
+    if (key := os.environ.get(VLLM_KEY)) and key not in settings.api_key:
+        log.warning("%s is not accepted as a key, because --api-key overrides it", VLLM_KEY)
+    for name, lacks in settings.unused.items():
+        log.warning("%s has no effect without %s", name, lacks)
