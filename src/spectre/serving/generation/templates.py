@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from itertools import groupby
 from typing import Any
 
 from pydantic_core import from_json
@@ -12,6 +13,7 @@ from spectre.serving.errors import ApiError
 from spectre.serving.generation import reasoning
 from spectre.serving.generation.calls import LLAMA, QWEN
 
+# Until it is rendered, a turn's content is the list of its parts' texts.
 Turn = dict[str, Any]
 _TOOLS_NOTE = """You can use these tools:
 {tools}
@@ -20,6 +22,24 @@ To use one, write its name and arguments as JSON, in this form:
 <tool_call>
 {{"name": "...", "arguments": {{...}}}}
 </tool_call>"""
+
+# A template may drop what it does not expect, with no error. These short conversations show what
+# it keeps of each role. The mark is digits, which no filter of case or whitespace changes.
+_MARK = "7304918265"
+_QUESTION: Turn = {"role": "user", "content": ["?"]}
+_ANSWER: Turn = {"role": "assistant", "content": ["!"]}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+_PROBES: dict[str, list[Turn]] = {
+    "user": [{"role": "user", "content": [_MARK]}],
+    "system": [{"role": "system", "content": [_MARK]}, _QUESTION],
+    "assistant": [_QUESTION, {"role": "assistant", "content": [_MARK]}, _QUESTION],
+    "tool": [
+        _QUESTION,
+        {"role": "assistant", "content": [], "tool_calls": [_CALL]},
+        {"role": "tool", "content": [_MARK], "tool_call_id": _CALL["id"]},
+    ],
+}
+_TWO_SYSTEM_TURNS = [*_PROBES["system"], _ANSWER, *_PROBES["system"]]
 
 
 class ChatTemplate:
@@ -34,23 +54,47 @@ class ChatTemplate:
         own = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {"self", "messages", "conversations", *own}
 
+        self._roles_with_parts: set[str] = set()
+        for role, probe in _PROBES.items():
+            if not self._marks(probe) and self._marks(probe, also_parts=role):
+                self._roles_with_parts.add(role)
+        user_marks = self._marks(_PROBES["user"])
+        self._drops_users = user_marks == 0
+        self._lacks_system = bool(user_marks) and not self._marks(_PROBES["system"])
+        self._keeps_one_system = self._marks(_TWO_SYSTEM_TURNS) == 1
+
+    def _marks(self, probe: list[Turn], also_parts: str = "") -> int | None:
+        """How many of a probe's marks reach the prompt. None if the template refuses it."""
+        try:
+            turns = _with_content(probe, self._roles_with_parts | {also_parts})
+            return self._apply(turns, [], Conversation()).count(_MARK)
+        except ApiError:
+            return None
+
     def render(self, messages: list[Message], tools: list[Tool], options: Conversation) -> str:
         if not self._tokenizer.chat_template:
             raise ApiError.about("messages", "the model has no chat template; use /v1/completions")
+        if self._drops_users:
+            raise ApiError.about("messages", "the model's chat template leaves out a user's text")
         if taken := self._reserved.intersection(options.chat_template_kwargs):
             raise ApiError.about("chat_template_kwargs", f"{min(taken)} cannot be set here")
         turns = [_turn(index, message) for index, message in enumerate(messages)]
-        described = [_described(tool) for tool in tools]
-        if len(json.dumps(described)) > limits.TOOL_BYTES:
-            raise ApiError.about("tools", f"together they are over {limits.TOOL_BYTES} bytes")
+        described = describe_tools(tools)
         if not self._knows_tools:
-            turns, described = _spelled_out(turns, described), []
+            turns, described = _with_tools_as_text(turns, described), []
         elif self.calls is LLAMA:
             turns = [each for turn in turns for each in _one_call_each(turn)]
+        if self._lacks_system:
+            turns = _system_in_first_user_turn(turns)
+        elif self._keeps_one_system:
+            turns = _one_system_turn(turns)
+        return self._apply(_with_content(turns, self._roles_with_parts), described, options)
+
+    def _apply(self, turns: list[Turn], tools: list[dict[str, Any]], options: Conversation) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 turns,
-                tools=described or None,
+                tools=tools or None,
                 add_generation_prompt=options.add_generation_prompt,
                 tokenize=False,
                 **options.chat_template_kwargs,
@@ -58,6 +102,18 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and fails in any way on odd input
             raise ApiError.about("messages", f"the chat template says: {error}") from None
         return text
+
+
+def describe_tools(tools: list[Tool]) -> list[dict[str, Any]]:
+    """The tools as a template takes them, if they are within the limit."""
+    described = []
+    for tool in tools:
+        fields = {key: value for key, value in tool.function if value is not None}
+        del fields["strict"]
+        described.append({"type": tool.type, "function": fields})
+    if len(json.dumps(described)) > limits.TOOL_BYTES:
+        raise ApiError.about("tools", f"together they are over {limits.TOOL_BYTES} bytes")
+    return described
 
 
 def _turn(index: int, message: Message) -> Turn:
@@ -71,11 +127,12 @@ def _turn(index: int, message: Message) -> Turn:
         "name": message.name,
         "tool_call_id": message.tool_call_id,
         "tool_calls": [_call(call) for call in message.tool_calls],
+        "reasoning": thought,  # a template reads one name or the other
         "reasoning_content": thought,
     }
     return {
         "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(part.text for part in message.content or ()),
+        "content": [part.text for part in message.content or ()],
         **{key: value for key, value in optional.items() if value},
     }
 
@@ -90,34 +147,67 @@ def _call(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": call.type, "function": function}
 
 
-def _described(tool: Tool) -> dict[str, Any]:
-    function = {key: value for key, value in tool.function if value is not None and key != "strict"}
-    return {"type": tool.type, "function": function}
+def _text(turn: Turn) -> str:
+    return "\n".join(turn["content"])
+
+
+def _with_content(turns: list[Turn], roles_with_parts: set[str]) -> list[Turn]:
+    """Gives each turn its content in the form that the template reads for its role."""
+
+    def content(turn: Turn) -> str | list[dict[str, str]]:
+        if turn["role"] in roles_with_parts:
+            return [{"type": "text", "text": text} for text in turn["content"]]
+        return _text(turn)
+
+    return [{**turn, "content": content(turn)} for turn in turns]
 
 
 def _one_call_each(turn: Turn) -> list[Turn]:
     """Llama's template refuses a turn with several calls."""
-    return [{**turn, "tool_calls": [call]} for call in turn.get("tool_calls", ())] or [turn]
+    if not (calls := turn.get("tool_calls")):
+        return [turn]
+    later = [{"role": turn["role"], "content": [], "tool_calls": [call]} for call in calls[1:]]
+    return [{**turn, "tool_calls": calls[:1]}, *later]
 
 
-def _spelled_out(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
+def _one_system_turn(turns: list[Turn]) -> list[Turn]:
+    notes = [_text(turn) for turn in turns if turn["role"] == "system"]
+    others = [turn for turn in turns if turn["role"] != "system"]
+    return [{"role": "system", "content": ["\n\n".join(notes)]}, *others] if notes else turns
+
+
+def _system_in_first_user_turn(turns: list[Turn]) -> list[Turn]:
+    first, *others = _one_system_turn(turns)
+    if first["role"] != "system":
+        return turns
+    if not others or others[0]["role"] != "user":
+        return [{**first, "role": "user"}, *others]
+    content = [f"{_text(first)}\n\n{_text(others[0])}"]
+    return [{**others[0], "content": content}, *others[1:]]
+
+
+def _with_tools_as_text(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
     """For a template that would drop tools: they, their calls and results become plain text."""
-
-    def written(value: object) -> str:
-        return json.dumps(value, ensure_ascii=False)
-
     plain: list[Turn] = []
-    for previous, turn in zip([{}, *turns], turns, strict=False):
-        if turn["role"] == "tool":
-            results = [plain.pop()["content"]] if previous.get("role") == "tool" else []
-            results.append(f"<tool_response>\n{turn['content']}\n</tool_response>")
-            plain.append({"role": "user", "content": "\n".join(results)})
-            continue
-        calls = [written(call["function"]) for call in turn.pop("tool_calls", ())]
-        parts = [turn["content"], *(f"{QWEN.opener}\n{call}\n{QWEN.closer}" for call in calls)]
-        plain.append({**turn, "content": "\n".join(filter(None, parts))})
+    for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{_text(turn)}\n</tool_response>" for turn in run)
+            plain.append({"role": "user", "content": ["\n".join(results)]})
+        else:
+            plain += map(_with_calls_as_text, run)
     if tools:
-        notes = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-        notes.append(_TOOLS_NOTE.format(tools="\n".join(written(t["function"]) for t in tools)))
-        plain.insert(0, {"role": "system", "content": "\n\n".join(notes)})
+        notes = [_text(plain.pop(0))] if plain[0]["role"] == "system" else []
+        notes.append(_TOOLS_NOTE.format(tools="\n".join(_json(t["function"]) for t in tools)))
+        plain.insert(0, {"role": "system", "content": ["\n\n".join(notes)]})
     return plain
+
+
+def _with_calls_as_text(turn: Turn) -> Turn:
+    if not (calls := turn.pop("tool_calls", ())):
+        return turn
+    written = (f"{QWEN.opener}\n{_json(call['function'])}\n{QWEN.closer}" for call in calls)
+    return {**turn, "content": ["\n".join(filter(None, [_text(turn), *written]))]}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
