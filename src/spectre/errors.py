@@ -4,6 +4,8 @@ LESS_MEMORY = (
     "Free some, or lower --kv-cache-memory-bytes, --max-model-len or --max-num-batched-tokens, "
     "or choose a smaller model"
 )
+# An output's error begins with this if the request's own grammar caused it.
+GRAMMAR_ERROR = "Grammar error: "
 
 
 class SetupError(Exception):

@@ -1,22 +1,16 @@
 """What a request asks beyond sampling. It holds at each position, given the drafts before it."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, lru_cache
-
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLTokenizer
-from llguidance.hf import from_tokenizer
+from llguidance import LLMatcher
 from torch import Tensor
 
 from spectre.engine.commands import Submit
 from spectre.engine.device.transfer import upload
+from spectre.engine.logits.grammars import error_of
 from spectre.engine.logits.logprobs import Scorer
 from spectre.engine.logits.penalties import Penalizer
 from spectre.engine.sequence import Row
-from spectre.models.checkpoint import Checkpoint
-
-KEPT_GRAMMARS = 16
 
 
 def adjusts(submit: Submit) -> bool:
@@ -54,9 +48,10 @@ class Constraint:
 
     def apply(self, logits: Tensor, first: int, row: Row) -> None:
         """From `first`, `logits` has a row for the last committed token and one for each draft."""
-        early = min(self._shortest - (row.start + row.size - row.sampled + 1), row.sampled)
+        first_position = row.start + row.size - row.sampled + 1
+        early = min(self._shortest - first_position, row.sampled)  # samples before `min_tokens`
         if self._bias or early > 0:
-            ids, amounts, ends = self._on(logits.device)
+            ids, amounts, ends = self._tensors(logits.device)
             if self._bias:
                 logits[first : first + row.sampled, ids] += amounts
             if early > 0:
@@ -64,16 +59,11 @@ class Constraint:
         if self._matcher:
             _mask(logits[first : first + row.sampled], self._matcher, row.drafts or [])
 
-    def _on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def _tensors(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         if self._uploaded is None:
             amounts = upload(list(self._bias.values()), device, torch.float32)
             self._uploaded = upload(list(self._bias), device), amounts, upload(self._ends, device)
         return self._uploaded
-
-
-def error_of(matcher: LLMatcher) -> str:
-    """Without the parser's state, which follows it."""
-    return matcher.get_error().partition("\n<")[0]
 
 
 def _mask(logits: Tensor, matcher: LLMatcher, drafts: list[int]) -> None:
@@ -84,27 +74,5 @@ def _mask(logits: Tensor, matcher: LLMatcher, drafts: list[int]) -> None:
         matcher.consume_token(draft)
         masks.append(matcher.compute_logit_bias())
     banned = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1) == 0
-    mask = torch.from_numpy(banned[:, : logits.shape[1]])
-    logits.masked_fill_(mask.to(logits.device, non_blocking=True), -torch.inf)
-
-
-class Compiler:
-    """A grammar can take a second to compile, so it is done beside the engine's loop."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._worker = ThreadPoolExecutor(1, "grammar")
-        # The choices of a request share a grammar, and so do an agent's turns.
-        self._compiled = lru_cache(KEPT_GRAMMARS)(self._build)
-
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        tokenizer, eos = self._checkpoint.tokenizer, sorted(self._checkpoint.eos)
-        size = max(self._checkpoint.config.vocab_size, len(tokenizer))
-        return from_tokenizer(tokenizer, size, eos or None)
-
-    def compile(self, grammar: str) -> Future[LLMatcher]:
-        return self._worker.submit(lambda: self._compiled(grammar).deep_copy())
-
-    def _build(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer, grammar, log_level=0)
+    mask = upload(banned[:, : logits.shape[1]], logits.device, torch.bool)
+    logits.masked_fill_(mask, -torch.inf)

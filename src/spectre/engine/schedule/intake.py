@@ -5,7 +5,8 @@ from concurrent.futures import Future
 from llguidance import LLMatcher
 
 from spectre.engine.commands import Output, Submit
-from spectre.engine.logits.constraints import Compiler, Constraint, adjusts, error_of
+from spectre.engine.logits.constraints import Constraint, adjusts
+from spectre.engine.logits.grammars import GrammarCompiler, error_of
 from spectre.engine.logits.penalties import Penalizer
 from spectre.engine.schedule.scheduler import Scheduler
 from spectre.models.checkpoint import Checkpoint
@@ -13,7 +14,7 @@ from spectre.models.checkpoint import Checkpoint
 
 class Intake:
     def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler, window: int) -> None:
-        self._compiler = Compiler(checkpoint)
+        self._compiler = GrammarCompiler(checkpoint)
         self._scheduler = scheduler
         self._window = window
         self._compiling: dict[int, tuple[Submit, Future[LLMatcher]]] = {}
@@ -38,8 +39,10 @@ class Intake:
         self._scheduler.add(submit, self._window, constraint)
 
     def abort(self, key: int) -> None:
-        if compiling := self._compiling.pop(key, None):
-            compiling[1].cancel()
+        if key in self._compiling:
+            _, future = self._compiling.pop(key)
+            if not any(other is future for _, other in self._compiling.values()):
+                future.cancel()
         self._scheduler.remove(key)
 
     def take_compiled(self) -> list[Output]:
@@ -50,5 +53,5 @@ class Intake:
             if error := str(future.exception() or error_of(future.result())):
                 failed.append(Output(key, [], finish="error", error=error))
             else:
-                self._queue(submit, future.result())
+                self._queue(submit, future.result().deep_copy())
         return failed
