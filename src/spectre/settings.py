@@ -64,6 +64,18 @@ class Settings:
     shutdown_timeout: float = option(
         25.0, "Server", "Seconds that requests get to finish after SIGTERM.", (0, 86_400)
     )
+    upload_timeout: float = option(
+        30.0,
+        "Server",
+        "Seconds that a request may take to arrive, plus 1 for each 16 KiB of its body.",
+        (0.1, 86_400),
+    )
+    stall_timeout: float = option(
+        30.0,
+        "Server",
+        "Seconds with no progress after which the engine counts as frozen, and the server exits.",
+        (1, 86_400),
+    )
     generation_defaults: bool = option(
         True, "Server", "Fill in what a request leaves unset from generation_config.json."
     )

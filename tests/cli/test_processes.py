@@ -45,7 +45,7 @@ def test_freezing_killing_and_restarting_the_drafter_change_no_text(folders, tmp
     link, options = f"tcp://127.0.0.1:{free_port()}", {"max_tokens": 1500, "ignore_eos": True}
     borrow = ["--drafter", link, "--policy", "hybrid", "--link-key", tmp_path / "target.key"]
     lend = ["--lend", link, "--link-key", tmp_path / "drafter.key"]
-    with Server(folders[0], *borrow) as target:
+    with Server(folders[0], *borrow, "--stall-timeout", 600) as target:
         expected = target.ready().chat("Hello", **options).text  # with no drafter up
         engine = engine_of(target)
 

@@ -1,4 +1,4 @@
-"""What one request may ask for. Each is well above real use, and docs/api.md states them all."""
+"""What one request may ask for. docs/api.md states them all."""
 
 BODY_BYTES = 8 << 20
 DEPTH = 100  # of arrays and objects in a body
@@ -14,3 +14,6 @@ BIASES = 4096
 SCHEMA_BYTES = 256 << 10
 TOOLS = 512
 TOOL_BYTES = 1 << 20
+OPTIONAL_PROPERTIES = 1000  # in a row, in one object of a schema
+COMPILE_SECONDS = 0.7  # of CPU time, for all the schemas of a request
+HEAD_BYTES = 64 << 10  # of a request's line and headers

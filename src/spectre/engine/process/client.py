@@ -28,6 +28,7 @@ from spectre.engine.commands import (
     Submit,
 )
 from spectre.engine.process.child import Child, spawned
+from spectre.engine.process.heartbeat import falls_silent
 from spectre.errors import LESS_MEMORY, SetupError
 from spectre.models.checkpoint import Checkpoint
 from spectre.settings import Settings
@@ -43,7 +44,7 @@ STOPPED = "The engine has stopped"
 
 
 class EngineDiedError(RuntimeError):
-    """The engine's process has ended, or is about to."""
+    """The engine's process has ended or frozen, or is about to be stopped."""
 
 
 class OutputStream:
@@ -82,6 +83,7 @@ class EngineClient:
         self.queued_tokens = 0  # of the prompts that have no answer yet
         self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
         self.died = asyncio.Event()
+        self.failure = ""  # why, once `died` is set
         self.stats = Stats()
         self.rounds: deque[Round] = deque(maxlen=KEPT_ROUNDS)
 
@@ -101,7 +103,7 @@ class EngineClient:
     def open(self, submits: Sequence[Submit]) -> OutputStream:
         """The caller closes the stream, which aborts what has not finished."""
         if self.died.is_set():
-            raise EngineDiedError(STOPPED)
+            raise EngineDiedError(self.failure)
         stream = OutputStream(self, {submit.id for submit in submits})
         for submit in submits:
             self._streams[submit.id] = stream
@@ -156,6 +158,7 @@ class EngineClient:
 
     def fail_all(self, reason: str = STOPPED) -> None:
         """Fails the requests in flight, and all later ones."""
+        self.failure = self.failure or reason
         self.died.set()
         if not self.ready.done():
             self.ready.set_exception(SetupError(reason))
@@ -197,9 +200,14 @@ async def start_engine(
         async def watch() -> None:
             with contextlib.suppress(ConnectionError):
                 await loop.sock_sendall(lifeline, arguments)
-                await loop.sock_recv(lifeline, 1)
-            await asyncio.sleep(LAST_MESSAGE_SECONDS)
-            client.fail_all(_cause_of_exit(process, starting=not client.ready.done()))
+            if await falls_silent(lifeline, settings.stall_timeout, client.ready.done):
+                client.fail_all(
+                    f"The engine has made no progress for {settings.stall_timeout:g} s "
+                    "(--stall-timeout)"
+                )
+            else:
+                await asyncio.sleep(LAST_MESSAGE_SECONDS)
+                client.fail_all(_cause_of_exit(process, starting=not client.ready.done()))
 
         lifeline.setblocking(False)
         # Pickled twice, so that the child has read it all before it starts to unpack the model.

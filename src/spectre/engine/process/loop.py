@@ -6,6 +6,7 @@ import os
 import pickle
 import threading
 import time
+from functools import partial
 
 import msgspec
 import torch
@@ -14,12 +15,14 @@ import zmq
 from spectre.engine.build import build_engine
 from spectre.engine.commands import Command, Failed, Ready
 from spectre.engine.engine import Engine
+from spectre.engine.process.heartbeat import beat_while
 from spectre.errors import LESS_MEMORY, SetupError
 from spectre.link.sockets import Socket, offer, readable
 from spectre.logs import configure_logging
 from spectre.models.checkpoint import Checkpoint
 from spectre.settings import Settings
 
+LIFELINE = 0  # standard input is a socket, whose other end the parent holds
 # An engine with no outputs still reports this often, so that the metrics stay current.
 REPORT_SECONDS = 0.1
 # An idle engine checks this often that no KV page has leaked.
@@ -34,9 +37,9 @@ def main(arguments: bytes) -> None:
 
 
 def _exit_with_parent() -> None:
-    """The parent holds the other end of standard input, which closes however it dies."""
+    """The lifeline closes however the parent dies."""
     try:
-        os.read(0, 1)
+        os.read(LIFELINE, 1)
     finally:
         os._exit(0)
 
@@ -63,10 +66,10 @@ def _run(settings: Settings, checkpoint: Checkpoint, draft: Checkpoint | None, p
             socket.send(msgspec.msgpack.encode(Failed(str(error))))
             return
         ready = Ready(engine.runner.capacity.window, engine.runner.vocab_size)
-        socket.send(msgspec.msgpack.encode(ready))
         quiet_collector()
+        socket.send(msgspec.msgpack.encode(ready))
         try:
-            _serve(engine, socket)
+            _Loop(engine, socket).run(settings.stall_timeout)
         finally:
             engine.close()
 
@@ -78,20 +81,39 @@ def quiet_collector() -> None:
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
 
-def _serve(engine: Engine, socket: Socket) -> None:
-    decode, encode = msgspec.msgpack.Decoder(Command).decode, msgspec.msgpack.Encoder().encode
-    reported_at = audited_at = -math.inf
-    while True:
-        while readable(socket):
-            engine.handle(decode(socket.recv()))
-        sleep = engine.step()
-        now = time.monotonic()
-        if engine.has_outputs or now - reported_at > REPORT_SECONDS:
-            offer(socket, encode(engine.report()))  # its queue has no limit, so none is dropped
-            reported_at = now
-        if sleep > 0:
-            if engine.idle and now - audited_at > AUDIT_SECONDS and not engine.stats.lent_sessions:
-                engine.audit()
-                audited_at = now
-            watched = [socket, *(each for link in engine.links for each in link.sockets)]
-            zmq.zmq_poll([(each, zmq.POLLIN) for each in watched], math.ceil(sleep * 1000))
+class _Loop:
+    def __init__(self, engine: Engine, socket: Socket) -> None:
+        self._engine, self._socket = engine, socket
+        self._progress = 0  # reports that showed a finished step, or nothing to do
+
+    def run(self, stall_timeout: float) -> None:
+        engine, socket = self._engine, self._socket
+        self._start_heartbeat(stall_timeout)
+        decode, encode = msgspec.msgpack.Decoder(Command).decode, msgspec.msgpack.Encoder().encode
+        reported_at = audited_at = -math.inf
+        while True:
+            while readable(socket):
+                engine.handle(decode(socket.recv()))
+            sleep = engine.step()
+            now = time.monotonic()
+            if engine.has_outputs or now - reported_at > REPORT_SECONDS:
+                report, reported_at = engine.report(), now
+                offer(socket, encode(report))  # its queue has no limit, so none is dropped
+                if report.outputs or report.rounds or engine.idle:
+                    self._progress += 1
+            if sleep > 0:
+                quiet = engine.idle and not engine.stats.lent_sessions
+                if quiet and now - audited_at > AUDIT_SECONDS:
+                    engine.audit()
+                    audited_at = now
+                watched = [socket, *(each for link in engine.links for each in link.sockets)]
+                zmq.zmq_poll([(each, zmq.POLLIN) for each in watched], math.ceil(sleep * 1000))
+
+    def _start_heartbeat(self, timeout: float) -> None:
+        """On a CPU a healthy step can take minutes, so there this thread's CPU time is progress.
+
+        On a GPU that would prove nothing, since the thread spins while it waits for a hung device.
+        """
+        cpu_time = partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))
+        progress = (lambda: self._progress) if self._engine.runner.overlaps else cpu_time
+        threading.Thread(target=beat_while, args=(progress, LIFELINE, timeout), daemon=True).start()

@@ -7,6 +7,7 @@ import logging
 import resource
 import signal
 import socket
+from functools import partial
 from types import FrameType
 
 import uvicorn
@@ -17,6 +18,7 @@ from spectre.errors import SetupError
 from spectre.models.checkpoint import Checkpoint
 from spectre.serving.dialects.prompts import model_defaults
 from spectre.serving.http.app import make_app
+from spectre.serving.http.connections import LimitedConnection, OpenFiles
 from spectre.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -73,7 +75,7 @@ class _DrainingServer(uvicorn.Server):
         await self._engine.died.wait()
         if not self.should_exit:
             self.engine_failed = True
-            log.error("The engine has stopped, so the server will exit")
+            log.error("%s, so the server will exit", self._engine.failure)
             await asyncio.sleep(EXIT_DELAY_SECONDS)
             self._cut_short()
 
@@ -108,6 +110,7 @@ async def serve(
     async with start_engine(settings, checkpoint, draft, child) as engine:
         config = uvicorn.Config(
             make_app(settings, checkpoint, engine),
+            http=partial(LimitedConnection, settings.upload_timeout, OpenFiles()),  # type: ignore[arg-type]
             log_config=None,
             log_level="warning",
             access_log=False,
