@@ -23,8 +23,8 @@ def parse(form, chunks, parallel=True):
     return content + parser.flush(), list(map(tuple, calls))
 
 
-def split(state, chunks):
-    splitter = ReasoningSplitter(state)
+def split(state, chunks, opener=""):
+    splitter = ReasoningSplitter(state, opener)
     parts = [*map(splitter.add, chunks), splitter.flush()]
     return tuple("".join(column) for column in zip(*parts, strict=True))
 
@@ -40,6 +40,18 @@ def split(state, chunks):
         (QWEN, '<tool_call>{"name": "g", "arguments": {"cut', "", [("g", '{"cut')]),
         (QWEN, '<tool_call>{"name": "other", "arguments": {}}</tool_call>', None, []),
         (QWEN, '<tool_call>{"name": ["f"]}<tool_call>{]<tool_call> no <tool_', None, []),
+        (QWEN, f"<tool_call>{F}\n<tool_call>{F}</tool_", "", [F_CALL] * 2),
+        (QWEN, f"<tool_call>{F[:-1]}\n</tool_call><tool_call>{F}", "", [F_CALL] * 2),
+        (
+            QWEN,
+            f"<tool_call>{{no</tool_call><tool_call>{F}",
+            "<tool_call>{no</tool_call>",
+            [F_CALL],
+        ),
+        (QWEN, '<tool_call>{"name": "f", "city": "Oslo"}</tool_call>', None, []),
+        (QWEN, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>', None, []),
+        (LLAMA, '{"name": "f", "age": 3}', None, []),
+        (LLAMA, '{"name": "f", "description": "Does f", "parameters": {}}', None, []),
         (QWEN, f"a < b, and {F} \n", None, []),
         (LLAMA, f' {F}; {{"name": "g", "parameters": {{}}}}\n', "", [F_CALL, ("g", "{}")]),
         (LLAMA, '{"type": "function", "name": "g", "parameters": {}}', "", [("g", "{}")]),
@@ -102,3 +114,5 @@ def test_chunking_never_matters(chunks, form):
     assert calls or content == text
     for state in (Thinking.POSSIBLE, Thinking.UNDER_WAY):
         assert split(state, chunks) == split(state, text) == split(state, [text])
+        assert split(state, chunks, QWEN.opener) == split(state, text, QWEN.opener)
+        assert split(state, text, QWEN.opener) == split(state, text)

@@ -1,7 +1,9 @@
 """One real speculating server with a tiny model, set up as an operator would set it up."""
 
 import json
+import os
 import re
+import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,7 +21,7 @@ import spectre
 from benchmarks.rigs.servers import Server, wait_until
 from spectre.serving import limits
 from tests.support.models import save
-from tests.support.taught import TOOLS, taught_model, tokenizer_for
+from tests.support.taught import SLOW_SCHEMA, TOOLS, taught_model, tokenizer_for
 
 NAME, QUEUE = 'tiny "one"', 4
 CONFIG = f"""
@@ -140,6 +142,51 @@ def test_metrics_have_vllms_names_and_all_that_the_dashboard_asks_for(server):
     asked = {f"vllm:{name}" for name in re.findall(r"\$\{prefix\}:(\w+)", dashboard)}
     assert json.loads(dashboard)["panels"]
     assert set() < asked <= {each.name for each in [*families, *samples]}
+
+
+def test_an_aborted_request_is_no_finished_answer(server):
+    names = ["e2e_request_latency_seconds", "request_generation_tokens", "request_params_n"]
+    names = [f"{name}_count" for name in (*names, "request_max_num_generation_tokens")]
+
+    def counts():
+        return [server.metric(name) for name in names], ended("stop") + ended("length")
+
+    def ended(reason):
+        return server.metric("request_success_total", finished_reason=reason)
+
+    before, aborted = counts(), ended("abort")
+    with unread(server, ENDLESS):
+        wait_until(lambda: load(server) == 1, "it runs")
+    wait_until(lambda: ended("abort") == aborted + 1 and not load(server), "it has left")
+    assert counts() == before
+
+
+def test_choices_share_the_scores_of_their_prompt(server):
+    fields = {"prompt": "echo " * 10, "echo": True, "logprobs": 2, "max_tokens": 0}
+    [alone] = complete(server, **fields).json()["choices"]
+    before = server.metric("prefix_cache_hits_total")
+    choices = complete(server, n=3, **fields).json()["choices"]
+    assert choices == [alone | {"index": index} for index in range(3)]
+    assert server.metric("prefix_cache_hits_total") - before == 2 * 48  # whole pages of 16
+
+
+def test_a_slow_schema_holds_up_no_one_even_after_its_client_has_left(server):
+    def formatted(schema):
+        return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+    known, new = formatted({"const": 1}), formatted({"const": 2})
+    assert complete(server, **known).is_success
+    [worker] = [each for each in server.processes() if "schema_worker" in each.cmdline()[-1]]
+    worker.suspend()  # the next new schema goes to it, and so stays under trial
+    with unread(server, {"prompt": "a", **formatted(SLOW_SCHEMA)}):
+        stdin = os.open(f"/proc/{worker.pid}/fd/0", os.O_RDONLY)
+        assert select.select([stdin], [], [], 60)[0]
+        os.close(stdin)
+        assert complete(server, **known).is_success
+    assert complete(server, **new).json()["choices"][0]["text"] == "2"
+    worker.resume()
+    wait_until(lambda: not worker.is_running(), "its time is up")
+    assert "too large to compile" in complete(server, **formatted(SLOW_SCHEMA)).text
 
 
 def test_a_full_queue_refuses_and_finishes_what_it_took(server):

@@ -175,6 +175,17 @@ def test_echo_with_no_answer_scores_the_prompt(server):
     assert scores.top_logprobs[-1] == {" there": scores.token_logprobs[-1]}
 
 
+def test_special_tokens_count_in_stops_and_in_offsets(server):
+    prompt = "<|im_start|>user\nHi<|im_end|>\n"
+    [stopped] = complete(server, prompt=prompt, stop=["<|im_start|>"]).choices
+    assert (stopped.text, stopped.finish_reason) == ("", "stop")
+    ids = server.http.post("/tokenize", json={"prompt": prompt}).json()["tokens"]
+    for echoed in complete(
+        server, prompt=[prompt, ids], echo=True, logprobs=0, max_tokens=0
+    ).choices:
+        assert (echoed.text, echoed.logprobs.text_offset) == (prompt, [0, 12, 16, 17, 19, 29])
+
+
 def test_a_model_with_no_tools_in_its_template_calls_one_and_reads_the_result(pair):
     options = {"tools": [WEATHER], "max_tokens": 40}
     fast, plain = (
@@ -272,7 +283,8 @@ HUGE_SCHEMA = {
     "type": "json_schema",
     "json_schema": {"schema": {"const": "x" * limits.SCHEMA_BYTES}},
 }
-BAD_TOOL = {"type": "function", "function": {"name": "x", "parameters": {"type": "banana"}}}
+BAD_FUNCTION = {"name": "x", "parameters": {"type": "banana"}, "strict": True}
+BAD_TOOL = {"type": "function", "function": BAD_FUNCTION}
 
 
 @pytest.mark.parametrize(

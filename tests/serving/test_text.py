@@ -33,9 +33,11 @@ def test_tokens_that_never_form_utf8_move_on_in_linear_time():
     decoded = []
 
     class Counting:
-        def decode(self, tokens):
+        encode = BYTES.encode
+
+        def decode(self, tokens, **options):
             decoded.append(len(tokens))
-            return BYTES.decode(tokens)
+            return BYTES.decode(tokens, **options)
 
     pieces = stream(Counting(), BYTES.encode("é").ids[:1] * 2000)
     assert "".join(pieces) == "\ufffd" * 2000

@@ -43,6 +43,14 @@ TOOLS = [
 ]
 
 
+def optional_strings(count):
+    return {"type": "object", "properties": {f"p{at}": {"type": "string"} for at in range(count)}}
+
+
+# It is within every limit on size, but takes llguidance many times the CPU time allowed.
+SLOW_SCHEMA = optional_strings(1000) | {"minProperties": 1, "additionalProperties": False}
+
+
 def tokenizer_for(family, tags=True):
     """With `tags`, each tag is one token, as in Qwen's vocabulary."""
     tokenizer = byte_tokenizer()

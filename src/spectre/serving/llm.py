@@ -3,21 +3,24 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import threading
 import weakref
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from spectre.engine.process.client import EngineClient, start_engine
 from spectre.errors import SetupError
 from spectre.models.checkpoint import open_models
 from spectre.serving.dialects import shapes
+from spectre.serving.dialects.choices import Choices
 from spectre.serving.dialects.prompts import PreparedRequest, Prompter
 from spectre.serving.dialects.schemas import ChatRequest, CompletionRequest
 from spectre.serving.errors import ApiError
-from spectre.serving.generation.transcript import Transcript, Usage
+from spectre.serving.generation.transcript import Transcript
 from spectre.serving.http.bodies import parse
 from spectre.settings import PolicyName, Settings
 
@@ -80,7 +83,7 @@ class LLM:
     """Loads a model in a process of its own, which ends with `close`, the `with` or the program.
 
     Any flag of `spectre serve` is a keyword too. A model or setting that cannot be used raises
-    `SetupError`, a bad prompt or option `ValueError`, and a dead engine `RuntimeError`.
+    `SetupError`, a bad prompt or option `ValueError`, and an engine that fails `RuntimeError`.
     """
 
     def __init__(
@@ -113,11 +116,13 @@ class LLM:
             starting = stack.enter_async_context(start_engine(settings, checkpoint, draft))
             self._engine = self._wait(starting)
             self._prompter = Prompter(settings, checkpoint, self._engine.ready.result())
+            stack.callback(self._prompter.grammars.close)
             if settings.borrows:
                 self._wait(self._engine.await_drafter(DRAFTER_SECONDS))
         except BaseException:
             self.close()
             raise
+        self._names = settings.names
         # Twice what can run, so that the engine always has a request ready to admit.
         self._most_in_flight = 2 * settings.max_num_seqs
 
@@ -159,13 +164,16 @@ class LLM:
                 parsed = parse(
                     json.dumps(body | {"stream": False}, default=_plain).encode(), schema
                 )
+                if parsed.model is not None and parsed.model not in self._names:
+                    raise ApiError.about("model", f"this LLM runs only {self._names[0]}")
                 requests.append(self._prompter.prepare(parsed, self._engine.new_id))
             except ApiError as error:
                 raise ValueError(f"Input {index}: {error}") from None
         try:
             return self._wait(_complete_all(self._engine, requests, self._most_in_flight))
         except ApiError as error:
-            raise ValueError(str(error)) from None
+            kind = ValueError if error.status == HTTPStatus.BAD_REQUEST else RuntimeError
+            raise kind(str(error)) from None
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -197,41 +205,40 @@ def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
 async def _complete_all(
     engine: EngineClient, requests: list[PreparedRequest], width: int
 ) -> list[Completion]:
-    choices = [(prepared, index) for prepared in requests for index in range(len(prepared.submits))]
-    remaining, done = enumerate(choices), {}
+    """Keeps about `width` choices in the engine. The requests all have the same `n`."""
+    remaining, done = enumerate(requests), {}
+    n = requests[0].body.n if requests else 1
 
     async def work() -> None:
-        for place, (prepared, index) in remaining:
-            done[place] = await _complete(engine, prepared, index)
+        for place, prepared in remaining:
+            done[place] = await _complete(engine, prepared)
 
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in range(min(width, len(choices))):
+            for _ in range(min(math.ceil(width / n), len(requests))):
                 group.create_task(work())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    return [done[place] for place in range(len(choices))]
+    return [completion for place in range(len(requests)) for completion in done[place]]
 
 
-async def _complete(engine: EngineClient, prepared: PreparedRequest, index: int) -> Completion:
-    submit, tokens = prepared.submits[index], []
-    transcript = Transcript(prepared, index, usage := Usage(len(submit.prompt)))
-    with contextlib.closing(engine.open([submit])) as stream:
-        while not transcript.finish:
-            output = await stream.next()
-            if output.start and transcript.echoes:
-                transcript.echo(output.start.scores)
-            transcript.add(output)
-            tokens += output.tokens
+async def _complete(engine: EngineClient, prepared: PreparedRequest) -> list[Completion]:
+    with contextlib.closing(Choices(prepared, engine)) as choices:
+        while choices.unfinished:
+            await choices.next()
+    return [_completion_of(prepared, transcript) for transcript in choices.transcripts.values()]
+
+
+def _completion_of(prepared: PreparedRequest, transcript: Transcript) -> Completion:
     choice = shapes.choice_of(prepared, transcript, delta := transcript.take())
     return Completion(
         delta.text,
-        tokens[: transcript.count],
-        transcript.finish,
+        transcript.tokens,
+        choice["finish_reason"],
         delta.reasoning,
         choice.get("message", {}).get("tool_calls", []),
         choice["logprobs"],
-        usage.prompt,
-        usage.accepted,
-        usage.rejected,
+        len(transcript.submit.prompt),
+        transcript.accepted,
+        transcript.rejected,
     )

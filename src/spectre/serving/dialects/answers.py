@@ -1,20 +1,27 @@
 """From the engine's outputs to an OpenAI response, whole or streamed."""
 
 import asyncio
+import contextlib
+import logging
 import time
+from http import HTTPStatus
 
 import msgspec
 from fastapi import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from spectre.engine.process.client import EngineClient, EngineDiedError
 from spectre.metrics.requests import ChoiceTimer, RequestMetrics
+from spectre.serving.dialects.choices import Choices
 from spectre.serving.dialects.prompts import PreparedRequest
 from spectre.serving.dialects.schemas import ChatRequest
 from spectre.serving.dialects.shapes import Json, choice_of, usage_of
 from spectre.serving.errors import ApiError
-from spectre.serving.generation.transcript import Delta, Transcript, transcripts_of
-from spectre.serving.http.gate import RequestRecord
+from spectre.serving.generation.transcript import Delta, Transcript
+from spectre.serving.http.gate import RequestRecord, while_connected
+
+log = logging.getLogger(__name__)
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 # A choice with more scored tokens than this is written in a thread, or other streams would pause.
@@ -36,8 +43,9 @@ class Answer(Response):
     ) -> None:
         super().__init__()
         self._prepared, self._metrics, self._record = prepared, metrics, record
-        self._transcripts, self._usage = transcripts_of(prepared)
-        self._timers = {key: ChoiceTimer(metrics, record.arrived_at) for key in self._transcripts}
+        self._choices = Choices(prepared, engine)
+        self._transcripts, self._usage = self._choices.transcripts, self._choices.usage
+        self._timers = {each: ChoiceTimer(metrics, record.arrived_at) for each in self._transcripts}
         chat = isinstance(prepared.body, ChatRequest)
         chat_object = "chat.completion.chunk" if prepared.body.stream else "chat.completion"
         self._envelope: Json = {
@@ -47,21 +55,14 @@ class Answer(Response):
             "model": model,
         }
         self._outputs = 0
-        self._stream = engine.open(prepared.submits)
+        self._cut_short_by = "abort"  # the finish of the choices that do not reach their end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def client_left() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         try:
-            async with asyncio.TaskGroup() as group:
-                answering = group.create_task(self._answer(scope, receive, send))
-                watching = group.create_task(client_left())
-                answering.add_done_callback(lambda _: watching.cancel())
-                watching.add_done_callback(lambda _: answering.cancel())
+            with contextlib.suppress(ClientDisconnect):
+                await while_connected(receive, self._answer(scope, receive, send))
         finally:
-            self._stream.close()
+            self._choices.close()
             self._report()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -82,22 +83,19 @@ class Answer(Response):
         if self._outputs % OUTPUTS_BETWEEN_PAUSES == 0:
             await asyncio.sleep(0)
         try:
-            output = await self._stream.next()
-            transcript = self._transcripts[output.id]
-            if output.start and transcript.echoes:
-                await asyncio.to_thread(transcript.echo, output.start.scores)
-            transcript.add(output)
-        except (ApiError, EngineDiedError) as error:
-            self._record.fields["finish"] = "error"
-            raise (
-                error if isinstance(error, ApiError) else ApiError(str(error), status=503)
-            ) from None
+            transcript, output = await self._choices.next()
+        except EngineDiedError as error:
+            self._cut_short_by = "error"
+            raise ApiError(str(error), status=503) from None
+        except ApiError as error:
+            self._cut_short_by = "error"
+            if error.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+                log.error("%s", error, extra={"fields": {"request_id": self._record.id}})
+            raise
         self._timers[output.id].record_output(output)
         if transcript.finish:
-            self._stream.abort(output.id)
-            self._timers.pop(output.id).record_finish(
-                transcript.submit, transcript.count, transcript.finish
-            )
+            timer = self._timers.pop(output.id)
+            timer.record_finish(transcript.submit, len(transcript.tokens), transcript.finish)
         return transcript
 
     async def _choice(self, transcript: Transcript, delta: Delta, first: bool) -> msgspec.Raw:
@@ -105,12 +103,13 @@ class Answer(Response):
             choice = choice_of(self._prepared, transcript, delta, first=first)
             return msgspec.Raw(msgspec.json.encode(choice))
 
-        return await asyncio.to_thread(write) if len(delta.scored) > THREADED_SCORES else write()
+        is_long = len(delta.scored) > THREADED_SCORES or (delta.echo and delta.echo.logprobs)
+        return await asyncio.to_thread(write) if is_long else write()
 
     async def _chunk(self, transcript: Transcript, delta: Delta, first: bool) -> Json:
         choice = (
             await self._choice(transcript, delta, first)
-            if delta.scored
+            if delta.scored or delta.echo
             else choice_of(self._prepared, transcript, delta, first=first)
         )
         chunk = {**self._envelope, "choices": [choice]}
@@ -119,7 +118,7 @@ class Answer(Response):
         return chunk
 
     async def _whole(self) -> Response:
-        while self._stream.unfinished:
+        while self._choices.unfinished:
             await self._next()
         choices: list[msgspec.Raw] = []
         for transcript in self._transcripts.values():
@@ -140,12 +139,12 @@ class Answer(Response):
             while True:
                 first = transcript.index not in begun
                 # When this process or its reader is behind, what has piled up goes as one chunk.
-                if first or transcript.finish or several or self._stream.queue.empty():
+                if first or transcript.finish or several or self._choices.caught_up:
                     begun.add(transcript.index)
                     delta = transcript.take()
                     if delta or first or transcript.finish:
                         await event(await self._chunk(transcript, delta, first))
-                if not self._stream.unfinished:
+                if not self._choices.unfinished:
                     break
                 transcript = await self._next()
             if self._prepared.body.stream_options.include_usage:
@@ -156,10 +155,11 @@ class Answer(Response):
 
     def _report(self) -> None:
         fields, usage, transcripts = self._record.fields, self._usage, self._transcripts.values()
-        cut = str(fields.pop("finish", "abort"))
-        self._metrics.finished.labels(cut).inc(len(self._timers))
-        self._metrics.n.observe(self._prepared.body.n)
-        self._metrics.longest.observe(max(transcript.count for transcript in transcripts))
+        cut = self._cut_short_by
+        self._metrics.finished.labels(cut).inc(self._choices.unfinished)
+        if not self._choices.unfinished:
+            self._metrics.n.observe(self._prepared.body.n)
+            self._metrics.longest.observe(max(len(each.tokens) for each in transcripts))
         fields.update(
             finish=",".join(sorted({transcript.finish or cut for transcript in transcripts})),
             prompt_tokens=usage.prompt,

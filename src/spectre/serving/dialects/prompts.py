@@ -1,7 +1,7 @@
 """Turns a request's body into what the engine takes."""
 
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,10 +24,14 @@ from spectre.serving.generation.calls import CallFormat
 from spectre.serving.generation.grammars import Grammars, callable_functions
 from spectre.serving.generation.reasoning import Thinking, thinking_after
 from spectre.serving.generation.templates import ChatTemplate
-from spectre.serving.generation.vocabulary import Vocabulary
+from spectre.serving.generation.text import Stops
+from spectre.serving.generation.vocabulary import SLICE, Vocabulary
 from spectre.settings import Settings
 
-COMPLETION_TOKENS = 16
+COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens
+# Prose takes about this many bytes a token. A text that is longer than the window at that rate is
+# counted in slices first, because tokenising 8 MB whole takes seconds and a gigabyte.
+USUAL_TOKEN_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,12 @@ class PreparedRequest:
     thinking: Thinking
     calls: CallFormat
     functions: frozenset[str]
+    stops: Stops
+    shown_tags: Mapping[int, str]  # special tokens that are part of the answer's text all the same
+
+    @property
+    def echoes(self) -> bool:
+        return isinstance(self.body, CompletionRequest) and self.body.echo
 
 
 def model_defaults(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -64,28 +74,48 @@ class Prompter:
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
         self._template = ChatTemplate(checkpoint.tokenizer)
         self._splits = settings.split_reasoning and self._template.thinks
-        self._grammars = Grammars(self.vocabulary.added, self._template.calls)
+        self.grammars = Grammars(self.vocabulary.added, self._template.calls)
 
     def prepare(
         self, body: ChatRequest | CompletionRequest, new_id: Callable[[], int]
     ) -> PreparedRequest:
-        unset = {k: v for k, v in self._defaults.items() if k not in body.model_fields_set}
-        body, thinking, functions = body.model_copy(update=unset), Thinking.OVER, []
+        body, thinking, functions = (
+            self._with_defaults(body),
+            Thinking.OVER,
+            callable_functions(body),
+        )
         self.check_ids(body.logit_bias, "logit_bias")
         self.check_ids(body.stop_token_ids, "stop_token_ids")
+        shown_tags = {}
         if isinstance(body, ChatRequest):
-            functions = callable_functions(body)
             text = self._template.render(body.messages, body.tools if functions else [], body)
             thinking = thinking_after(text) if self._splits else thinking
+            if functions or self._template.thinks:
+                shown_tags = self.vocabulary.special_tags
             # A chat template writes the special tokens itself.
-            prompts = [self._encode(text, "messages", special=False)]
+            prompts = self._encode_all(body, [text], "messages", special=False)
         else:
-            prompts = [self._encode(p, "prompt", body.add_special_tokens) for p in body.prompt]
-        submits = self._submits(body, prompts, self._grammars.write(body, thinking), new_id)
-        names = frozenset(function.name for function in functions)
+            prompts = self._encode_all(body, body.prompt, "prompt", body.add_special_tokens)
+        specials = self.vocabulary.specials.items() if body.stop else ()
+        hidden = {text: token for text, token in specials if token not in shown_tags}
         return PreparedRequest(
-            body, submits, self.vocabulary, thinking, self._template.calls, names
+            body,
+            self._submits(body, prompts, self.grammars.write(body, thinking), new_id),
+            self.vocabulary,
+            thinking,
+            self._template.calls,
+            frozenset(function.name for function in functions),
+            Stops.of(body.stop, hidden),
+            shown_tags,
         )
+
+    def _with_defaults(
+        self, body: ChatRequest | CompletionRequest
+    ) -> ChatRequest | CompletionRequest:
+        unset = {k: v for k, v in self._defaults.items() if k not in body.model_fields_set}
+        if "max_tokens" in unset:  # what the request asks for outranks the model's default
+            unset["max_tokens"] = max(unset["max_tokens"], body.min_tokens)
+        return body.model_copy(update=unset)
 
     def _submits(
         self,
@@ -95,24 +125,21 @@ class Prompter:
         new_id: Callable[[], int],
     ) -> list[Submit]:
         most, logprobs = _most_tokens(body, self._window), _logprobs(body)
-        scored = isinstance(body, CompletionRequest) and body.echo and logprobs is not None
-        _check_size(prompts, body.n, 1 + (logprobs or 0) * scored)
         top_k = body.top_k if 0 < body.top_k < self._vocab_size else 0
         penalties = Penalties(
             body.repetition_penalty, body.frequency_penalty, body.presence_penalty
         )
-        submits = []
+        submits: list[Submit] = []
         for prompt in prompts:
             seed = secrets.randbits(64) if body.seed is None else body.seed
             room = self._window - len(prompt)
-            submits += [
-                Submit(
-                    new_id(),
+            for choice in range(body.n):
+                request_id, noise = new_id(), noise_key(seed, choice)
+                submit = Submit(
+                    request_id,
                     prompt,
                     min(max(most, 1), room),
-                    Sampling(
-                        body.temperature, top_k, body.top_p, body.min_p, noise_key(seed, choice)
-                    ),
+                    Sampling(body.temperature, top_k, body.top_p, body.min_p, noise),
                     body.ignore_eos,
                     body.logit_bias,
                     grammar,
@@ -120,10 +147,11 @@ class Prompter:
                     min_tokens=min(body.min_tokens, room),
                     stop_tokens=body.stop_token_ids,
                     logprobs=logprobs,
-                    score_prompt=scored,
+                    # The other choices share these scores, and so can use the prefix cache.
+                    score_prompt=_scores_prompts(body) and choice == 0,
+                    group=submits[0].id if submits else request_id,
                 )
-                for choice in range(body.n)
-            ]
+                submits.append(submit)
         return submits
 
     def tokenize(self, body: TokenizeRequest) -> list[int]:
@@ -142,11 +170,33 @@ class Prompter:
             wrong = lowest if lowest < 0 else highest
             raise ApiError.about(param, f"ids run from 0 to {self._vocab_size - 1}, not {wrong}")
 
+    def _encode_all(
+        self,
+        body: ChatRequest | CompletionRequest,
+        prompts: Sequence[str | list[int]],
+        param: str,
+        special: bool,
+    ) -> list[list[int]]:
+        """Refuses a batch as soon as it passes a limit, without tokenising the rest."""
+        if len(prompts) * body.n > limits.CHOICES:
+            raise ApiError.about("n", f"prompts times n is over {limits.CHOICES}")
+        entries = 1 + (_logprobs(body) or 0) if _scores_prompts(body) else 1
+        encoded, size = [], 0
+        for prompt in prompts:
+            encoded.append(self._encode(prompt, param, special))
+            size += len(encoded[-1]) * body.n * entries
+            if size > limits.TOKENS:
+                factor = " times (1 + logprobs)" if entries > 1 else ""
+                problem = f"prompt tokens times n{factor} is over {limits.TOKENS}"
+                raise ApiError.about("n" if body.n > 1 else "prompt", problem)
+        return encoded
+
     def _encode(self, prompt: str | list[int], param: str, special: bool) -> list[int]:
         if isinstance(prompt, str):
-            # Tokenising megabytes takes seconds, so what cannot fit is refused unread.
-            if (least := len(prompt) // self.vocabulary.longest) >= self._window:
-                raise self._too_long(f"at least {least}", param)
+            if len(prompt.encode()) > max(SLICE, self._window * USUAL_TOKEN_BYTES):
+                fewest = self.vocabulary.fewest_tokens(prompt, enough=self._window)
+                if fewest >= self._window:
+                    raise self._too_long(f"at least {fewest}", param)
             prompt = self.vocabulary.encode(prompt, special)
         if len(prompt) >= self._window:
             raise self._too_long(str(len(prompt)), param)
@@ -182,9 +232,5 @@ def _logprobs(body: ChatRequest | CompletionRequest) -> int | None:
     return body.top_logprobs if body.logprobs else None
 
 
-def _check_size(prompts: list[list[int]], n: int, entries: int) -> None:
-    if len(prompts) * n > limits.CHOICES:
-        raise ApiError.about("n", f"prompts times n is over {limits.CHOICES}")
-    if sum(map(len, prompts)) * n * entries > limits.TOKENS:
-        counted = "prompt tokens times n" + " times (1 + logprobs)" * (entries > 1)
-        raise ApiError.about("n" if n > 1 else "prompt", f"{counted} is over {limits.TOKENS}")
+def _scores_prompts(body: ChatRequest | CompletionRequest) -> bool:
+    return isinstance(body, CompletionRequest) and body.echo and body.logprobs is not None

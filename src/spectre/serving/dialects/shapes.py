@@ -23,9 +23,11 @@ def choice_of(
         choice["text"] = delta.text
     choice["logprobs"] = None
     if transcript.submit.logprobs is not None:
-        choice["logprobs"] = (_chat_logprobs if chat else _logprobs)(
-            delta.scored, prepared.vocabulary
-        )
+        logprobs_of = _chat_logprobs if chat else completion_logprobs
+        logprobs = logprobs_of(delta.scored, prepared.vocabulary)
+        if delta.echo and (echoed := delta.echo.logprobs):
+            logprobs = {column: echoed[column] + values for column, values in logprobs.items()}
+        choice["logprobs"] = logprobs
     choice["finish_reason"] = transcript.finish
     return choice
 
@@ -64,7 +66,7 @@ def _chat_logprobs(scored: list[Scored], vocabulary: Vocabulary) -> Json:
     return {"content": content}
 
 
-def _logprobs(scored: list[Scored], vocabulary: Vocabulary) -> Json:
+def completion_logprobs(scored: list[Scored], vocabulary: Vocabulary) -> Json:
     tokens, tops = [vocabulary.spell(token)[0] for token, _, _ in scored], []
     for text, (_, _, score) in zip(tokens, scored, strict=True):
         top = None

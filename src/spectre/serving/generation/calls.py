@@ -9,6 +9,9 @@ from typing import NamedTuple
 from pydantic_core import from_json
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
+# A head has a name of 256 characters at most. The bound saves matching a long object again.
+LONGEST_HEAD = 1024
+_CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 
 
 class CallFormat(NamedTuple):
@@ -35,13 +38,14 @@ class CallParser:
 
     def __init__(self, form: CallFormat, names: Collection[str], *, parallel: bool) -> None:
         self._form, self._names, self._parallel = form, names, parallel
-        self._held: list[str] = []  # may yet turn out to be part of a call
-        self._opened = 0  # characters of the opener seen
-        self._closing = ""  # characters of the closer to come
-        self._looking = True
-        self._depth, self._quoted, self._escaped, self._object_at = 0, False, False, 0
-        self._named = self._streaming = False
+        self._looking = True  # for calls; with no opener, only until the first text
+        self._lead = ""  # text outside any object, which may yet be a closer or lead to a call
+        self._closer_due = False
+        self._object: list[str] = []  # of the object under way, until it is known to be a call
+        self._depth, self._quoted, self._escaped = 0, False, False
+        self._is_call = False  # the object under way has been announced as a call
         self._parts: list[CallPart] = []
+        self.in_arguments = False  # of a call that is being streamed
         self.count = 0
         self.done = False  # it has the one call that it may take
 
@@ -56,34 +60,38 @@ class CallParser:
         return parts
 
     def flush(self) -> str:
-        held = self._release()
-        return "" if self._named or (self.count and held.isspace()) else held
+        only_a_closer = not self._depth and self._may_be_closer(self._lead.lstrip())
+        trailing_space = self.count and not self._depth and self._lead.isspace()
+        return "" if self._is_call or only_a_closer or trailing_space else self._release()
 
     def _release(self) -> str:
-        held, self._held, self._opened = "".join(self._held), [], 0
+        """What was held turns out to be content."""
+        held = self._lead + "".join(self._object)
+        self._lead, self._object, self._closer_due = "", [], False
         self._looking = bool(self._form.opener)
         return held
 
+    def _may_be_closer(self, text: str) -> bool:
+        return self._closer_due and self._form.closer.startswith(text)
+
     def _outside(self, char: str) -> str:
-        opener, content = self._form.opener, ""
         if self.done:
             return ""
         if not self._looking:
             return char
-        if self._closing.startswith(char):
-            self._closing, self._held = self._closing[1:], []
-            return ""
-        if self._opened == len(opener) and char == "{":
-            self._depth, self._object_at = 1, len(self._held)
-        elif opener.startswith(char, self._opened):
-            self._opened += 1
+        opener, lead = self._form.opener, (self._lead + char).lstrip()
+        if char == "{" and self._lead.strip() == opener:
+            self._depth, self._object = 1, [char]
+        elif self._closer_due and lead == self._form.closer:
+            self._lead, self._closer_due = "", False
+        elif self._may_be_closer(lead) or opener.startswith(lead) or lead.rstrip() == opener:
+            self._lead += char
         elif opener.startswith(char):
-            content, self._opened = self._release(), 1
-        elif not char.isspace() or 0 < self._opened < len(opener):
-            self._closing = ""
+            content, self._lead = self._release(), char
+            return content
+        else:
             return self._release() + char
-        self._held.append(char)
-        return content
+        return ""
 
     def _inside(self, char: str) -> str:
         if self._quoted:
@@ -92,41 +100,44 @@ class CallParser:
         elif char == '"':
             self._quoted = True
         elif char in "{[":
-            if self._depth == 1 and char == "{" and not self._named:
-                self._try_head()
+            if self._depth == 1 and char == "{" and not self._is_call:
+                self._announce_early()
             self._depth += 1
         elif char in "}]":
             self._depth -= 1
-        if self._streaming:
+        elif char == self._form.opener[:1]:
+            # JSON has no place for a tag. The model left out a brace, and later calls still count.
+            self._depth, self.in_arguments = 0, False
+            return self._end_object() + self._outside(char)
+        if self.in_arguments:
             self._write(char)
-            self._streaming = self._depth > 1
-        elif not self._named:
-            self._held.append(char)
+            self.in_arguments = self._depth > 1
+        elif not self._is_call:
+            self._object.append(char)
         return "" if self._depth else self._end_object()
 
-    def _try_head(self) -> None:
+    def _announce_early(self) -> None:
         """When the name comes first, as it nearly always does, the arguments can stream."""
-        if len(self._held) - self._object_at < 1024:
-            head = _HEAD.fullmatch("".join(self._held[self._object_at :]))
+        if len(self._object) < LONGEST_HEAD:
+            head = _HEAD.fullmatch("".join(self._object))
             if head and head[1] in self._names:
-                self._begin(head[1])
-                self._streaming = True
+                self._announce(head[1])
+                self.in_arguments = True
 
     def _end_object(self) -> str:
-        if not self._named:
-            name, arguments = _whole_call("".join(self._held[self._object_at :]))
+        if not self._is_call:
+            name, arguments = _whole_call("".join(self._object))
             if name not in self._names:
-                self._closing = ""
                 return self._release()
-            self._begin(name)
+            self._announce(name)
             self._write(arguments)
-        self._held, self._opened, self._named = [], 0, False
-        self._closing, self.done = self._form.closer, not self._parallel
+        self._lead, self._object, self._is_call = "", [], False
+        self._closer_due, self.done = True, not self._parallel
         return ""
 
-    def _begin(self, name: str) -> None:
+    def _announce(self, name: str) -> None:
         self._parts.append(CallPart(self.count, name))
-        self.count, self._named = self.count + 1, True
+        self.count, self._is_call = self.count + 1, True
 
     def _write(self, text: str) -> None:
         if not self._parts:
@@ -135,10 +146,15 @@ class CallParser:
 
 
 def _whole_call(text: str) -> tuple[str, str]:
+    """A call's name and arguments. The name is empty if the object is not a call."""
     try:
         call = from_json(text)
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
+        if isinstance(arguments, str):
+            arguments = from_json(arguments)
     except ValueError:
         return "", ""
-    name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
-    written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return name if isinstance(name, str) else "", written
+    # Any other key shows that this is data, or a tool's definition, that happens to have a name.
+    if call.keys() <= _CALL_KEYS and isinstance(name, str) and isinstance(arguments, dict):
+        return name, json.dumps(arguments, ensure_ascii=False)
+    return "", ""

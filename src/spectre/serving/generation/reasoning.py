@@ -14,19 +14,29 @@ class Thinking(Enum):
 
 def thinking_after(prompt: str) -> Thinking:
     """DeepSeek-R1's template opens the thought itself, and Qwen3's closes it to turn it off."""
-    end = prompt[-64:].rstrip()
+    end = prompt.rstrip()
     if end.endswith(CLOSE):
         return Thinking.OVER
     return Thinking.UNDER_WAY if end.endswith(OPEN) else Thinking.POSSIBLE
 
 
 class ReasoningSplitter:
-    """The blank lines around the tags belong to neither part."""
+    """The blank lines around the tags belong to neither part.
 
-    def __init__(self, state: Thinking) -> None:
+    A model may write a tool call in its thought, and end without closing that. So from a
+    `call_opener` on, the thought is held: it is reasoning after all if the thought closes.
+    """
+
+    def __init__(self, state: Thinking, call_opener: str = "") -> None:
         self.state = state
+        self._call_opener = call_opener
         self._held = ""
         self._begun = False
+        self._from_call: list[str] = []  # the thought from the opener on, apart from `_held`
+
+    @property
+    def holds_call(self) -> bool:
+        return bool(self._from_call)
 
     def add(self, text: str) -> tuple[str, str]:
         """The reasoning and the content that are now certain."""
@@ -49,14 +59,28 @@ class ReasoningSplitter:
         thought, closed, rest = (text if self._begun else text.lstrip("\n")).partition(CLOSE)
         if closed:
             self.state = Thinking.ENDING
-            return thought.rstrip("\n"), rest
-        at = thought.rfind("<")
-        certain = (thought[:at] if at >= 0 and CLOSE.startswith(thought[at:]) else thought).rstrip(
-            "\n"
-        )
+            return (self._take_from_call() + thought).rstrip("\n"), rest
+        certain = self._before_partial_tag(thought).rstrip("\n")
         self._held, self._begun = thought[len(certain) :], self._begun or bool(certain)
+        if self.holds_call:
+            self._from_call.append(certain)
+            return "", ""
+        if self._call_opener and self._call_opener in certain:
+            before = certain.partition(self._call_opener)[0].rstrip("\n")
+            self._from_call.append(certain[len(before) :])
+            return before, ""
         return certain, ""
 
+    def _before_partial_tag(self, thought: str) -> str:
+        before, bracket, after = thought.rpartition("<")
+        tail = bracket + after
+        partial = any(tag.startswith(tail) and tag != tail for tag in (CLOSE, self._call_opener))
+        return before if bracket and partial else thought
+
+    def _take_from_call(self) -> str:
+        text, self._from_call = "".join(self._from_call), []
+        return text
+
     def flush(self) -> tuple[str, str]:
-        held, self._held = self._held, ""
+        held, self._held = self._take_from_call() + self._held, ""
         return (held.rstrip("\n"), "") if self.state is Thinking.UNDER_WAY else ("", held)

@@ -1,45 +1,88 @@
 """Tokens to text, one at a time, so that how they were grouped in rounds cannot matter."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
 BROKEN = "\ufffd"
-CONTEXT = 4
 # Past this many tokens with no whole character at their end, the stream moves on regardless.
 MAX_HELD = 16
 # An unfinished character has three bytes at most.
 UNFINISHED = 3
+# When the stream moves on regardless, it keeps this many tokens, which hold any such character.
+KEPT_TOKENS = 8
+_SURROGATES = range(0xD800, 0xE000)
+_NO_STAND_INS = dict.fromkeys(_SURROGATES)
 
 
 class Detokenizer:
-    """Decodes new tokens after a few old ones, because a token's text depends on its neighbours."""
+    """Decodes each character's tokens after a plain letter, unless they begin the text.
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
-        context = list(prompt[-CONTEXT:])
-        self._restart([] if BROKEN in tokenizer.decode(context) else context)
+    SentencePiece drops the space that begins a text, and garbles a whole run of byte tokens if one
+    is out of place. A letter in front prevents the first, and limits the second to one character.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int] = (), *, skip_special: bool = True
+    ) -> None:
+        self._tokenizer, self._skip_special = tokenizer, skip_special
+        self._letter: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
+        # The answer begins the text only if the prompt is just a few special tokens, such as <s>.
+        continues = len(prompt) > MAX_HELD or self._has_text(prompt)
+        self._restart(self._letter if continues else [])
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special)
+        return text
 
     def _restart(self, context: list[int], held: int = 0) -> None:
-        self._window, self._context = context, len(context)
-        self._given = max(len(self._tokenizer.decode(context)) - held, 0)
+        self._window, self._context = list(context), len(context)
+        self._given = max(len(self._decode(context)) - held, 0)
 
     def add(self, token: int) -> str:
         self._window.append(token)
-        text = self._tokenizer.decode(self._window)
+        text = self._decode(self._window)
         new = text[self._given :]
         if not text.endswith(BROKEN):
-            if new or len(self._window) > MAX_HELD:
-                self._restart(self._window[self._context :])
+            self._restart(self._letter if text or self._has_text([token]) else [])
             return new
         if len(self._window) - self._context < MAX_HELD:
             return ""
         held = min(UNFINISHED, len(new) - len(new.rstrip(BROKEN)))
-        self._restart(self._window[-2 * CONTEXT :], held)
+        self._restart(self._window[-KEPT_TOKENS:], held)
         return new[: len(new) - held]
 
+    def _has_text(self, tokens: Sequence[int]) -> bool:
+        """A lone space counts, though it would be dropped at the start of a text."""
+        return self._decode([*self._letter, *tokens]) != self._decode(self._letter)
+
     def flush(self) -> str:
-        return self._tokenizer.decode(self._window)[self._given :]
+        return self._decode(self._window)[self._given :]
+
+
+class Stops(NamedTuple):
+    """A request's stop strings, some of which may name special tokens.
+
+    Special tokens are no part of an answer's text. So that a stop can still match one, each token
+    that is named gets a stand-in: a lone surrogate, which no decoded text can hold.
+    """
+
+    strings: Sequence[str]
+    stand_ins: Mapping[int, str]
+
+    @classmethod
+    def of(cls, stops: Sequence[str], specials: Mapping[str, int]) -> "Stops":
+        together = "\0".join(stops)
+        named = sorted((text for text in specials if text in together), key=len, reverse=True)
+        stand_ins = dict(zip(named, map(chr, _SURROGATES), strict=False))
+        strings = list(stops)  # a model may also spell a special token out in plain ones
+        for stop in stops:
+            for text, stand_in in stand_ins.items():
+                stop = stop.replace(text, stand_in)
+            strings.append(stop)
+        by_token = {specials[text]: stand_in for text, stand_in in stand_ins.items()}
+        return cls(list(dict.fromkeys(strings)), by_token)
 
 
 class Stopper:
@@ -48,19 +91,22 @@ class Stopper:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._firsts = {stop[0] for stop in stops}
-        self.held = ""
+        self._held = ""
         self.stopped = False
 
     def add(self, text: str) -> str:
         if not self._stops:
             return text
-        text = self.held + text
+        text = self._held + text
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.held, self.stopped = "", True
-            return text[: min(found)]
+            self._held, self.stopped = "", True
+            return text[: min(found)].translate(_NO_STAND_INS)
         safe = next((at for at in range(len(text)) if self._may_begin(text, at)), len(text))
-        self.held = text[safe:]
-        return text[:safe]
+        self._held = text[safe:]
+        return text[:safe].translate(_NO_STAND_INS)
+
+    def flush(self) -> str:
+        return self._held.translate(_NO_STAND_INS)
 
     def _may_begin(self, text: str, at: int) -> bool:
         return text[at] in self._firsts and any(stop.startswith(text[at:]) for stop in self._stops)

@@ -1,7 +1,8 @@
 """Refuses work that would only wait, and prepares the rest beside the event loop."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -11,15 +12,20 @@ from spectre.serving.errors import ApiError
 from spectre.settings import Settings
 
 T = TypeVar("T")
-# A larger body can take seconds to tokenise, so those queue for a thread of their own.
+# Tokenising takes about a second a megabyte, so a body waits only behind others of its own class.
 LARGE_BYTES = 128 << 10
+HUGE_BYTES = 1 << 20
 WAITING_LARGE_BYTES = 256 << 20
+# Requests whose new schemas are on trial at once, each in a process of its own.
+SCHEMA_CHECKS = 8
 
 
 class Admission:
     def __init__(self, settings: Settings, engine: EngineClient, metrics: RequestMetrics) -> None:
         self._settings, self._engine, self._metrics = settings, engine, metrics
-        self._small, self._large = ThreadPoolExecutor(2, "small"), ThreadPoolExecutor(1, "large")
+        self._small = ThreadPoolExecutor(2, "small")
+        self._large, self._huge = ThreadPoolExecutor(1, "large"), ThreadPoolExecutor(1, "huge")
+        self._schemas = ThreadPoolExecutor(SCHEMA_CHECKS, "schemas")
         self._preparing = self._large_bytes = 0
 
     def check(self, choices: int = 1) -> None:
@@ -31,8 +37,9 @@ class Admission:
         if (tokens := self._engine.queued_tokens) >= self._settings.max_num_queued_tokens:
             raise self._full("max_num_queued_tokens", f"{tokens} prompt tokens are waiting")
 
-    async def prepare(self, size: int, work: Callable[[], T]) -> T:
-        """Does the work on a body of `size` bytes, holding a place in the queue meanwhile."""
+    @contextlib.contextmanager
+    def place(self, size: int) -> Iterator[None]:
+        """Holds a place in the queue while a body of `size` bytes is prepared."""
         self.check()
         large = size if size > LARGE_BYTES else 0
         if self._large_bytes + large > WAITING_LARGE_BYTES:
@@ -40,11 +47,19 @@ class Admission:
         self._preparing += 1
         self._large_bytes += large
         try:
-            pool = self._large if large else self._small
-            return await asyncio.get_running_loop().run_in_executor(pool, work)
+            yield
         finally:
             self._preparing -= 1
             self._large_bytes -= large
+
+    async def run(self, size: int, work: Callable[[], T]) -> T:
+        """Does work whose time follows the size of a body. If cancelled, it leaves the queue."""
+        pool = self._large if size > LARGE_BYTES else self._small
+        return await asyncio.wrap_future((self._huge if size > HUGE_BYTES else pool).submit(work))
+
+    async def check_schemas(self, work: Callable[[], object]) -> None:
+        """A small schema can be slow, so this has threads that no other request needs."""
+        await asyncio.wrap_future(self._schemas.submit(work))
 
     def _full(self, limit: str, problem: str) -> ApiError:
         self._metrics.refused.labels(limit).inc()

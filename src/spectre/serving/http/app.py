@@ -3,17 +3,18 @@
 import ipaddress
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from spectre import __version__
 from spectre.engine.commands import SetPolicy, SetTerms
-from spectre.engine.process.client import STOPPED, EngineClient, EngineDiedError
+from spectre.engine.process.client import EngineClient, EngineDiedError
 from spectre.metrics.requests import RequestMetrics
 from spectre.metrics.stats import LabelledCollector, StatsCollector
 from spectre.models.checkpoint import Checkpoint
@@ -23,6 +24,7 @@ from spectre.serving.dialects.schemas import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
+    Generation,
     LendingChange,
     ModelRequest,
     PolicyChange,
@@ -31,7 +33,7 @@ from spectre.serving.dialects.schemas import (
 from spectre.serving.errors import ApiError
 from spectre.serving.http import bodies, openapi
 from spectre.serving.http.admission import Admission
-from spectre.serving.http.gate import Gate
+from spectre.serving.http.gate import CLIENT_LEFT, Gate, while_connected
 from spectre.settings import Settings
 from spectre.speculation.drafter.lender import Terms
 
@@ -51,6 +53,10 @@ def make_app(settings: Settings, checkpoint: Checkpoint, engine: EngineClient) -
     @app.exception_handler(EngineDiedError)
     async def unavailable(_: Request, error: EngineDiedError) -> Response:
         return ApiError(str(error), status=503).response()
+
+    @app.exception_handler(ClientDisconnect)
+    async def client_left(_: Request, __: ClientDisconnect) -> Response:
+        return Response(status_code=CLIENT_LEFT)  # only the log sees it
 
     @app.exception_handler(HTTPException)
     async def no_route(_: Request, error: HTTPException) -> Response:
@@ -91,15 +97,24 @@ def _add_model(
             raise ApiError(message, "model", 404, "model_not_found")
         return name or settings.names[0]
 
-    async def read_and_run(request: Request, schema: type[A], work: Callable[[A], T]) -> T:
-        def parse_and_work() -> T:
+    async def parse_and_run(raw: bytes, schema: type[A], work: Callable[[A], T]) -> T:
+        def parse() -> tuple[A, Callable[[], object] | None]:
             body = bodies.parse(raw, schema)
             served(body.model)
-            return work(body)
+            if isinstance(body, Generation) and prompter.grammars.needs_check(body):
+                return body, partial(prompter.grammars.check, body)
+            return body, None
 
+        with admission.place(len(raw)):
+            body, schema_check = await admission.run(len(raw), parse)
+            if schema_check:
+                await admission.check_schemas(schema_check)
+            return await admission.run(len(raw), partial(work, body))
+
+    async def read_and_run(request: Request, schema: type[A], work: Callable[[A], T]) -> T:
         admission.check()  # a full server does not even read the body
         raw = await bodies.read(request)
-        return await admission.prepare(len(raw), parse_and_work)
+        return await while_connected(request.receive, parse_and_run(raw, schema, work))
 
     async def answer(request: Request, schema: type[ChatRequest | CompletionRequest]) -> Response:
         prepared = await read_and_run(
@@ -132,8 +147,7 @@ def _add_model(
     async def detokenize(request: Request) -> Response:
         def work(body: DetokenizeRequest) -> Response:
             prompter.check_ids(body.tokens, "tokens")
-            [text] = tokenizer.decode_batch([body.tokens], skip_special_tokens=False)
-            return _json({"prompt": text})
+            return _json({"prompt": prompter.vocabulary.decode(body.tokens)})
 
         return await read_and_run(request, DetokenizeRequest, work)
 
@@ -161,7 +175,7 @@ def _add_status(
     @app.get("/health")
     async def health() -> Response:
         if engine.died.is_set():
-            raise EngineDiedError(STOPPED)
+            raise EngineDiedError(engine.failure)
         return Response()
 
     @app.get("/version")

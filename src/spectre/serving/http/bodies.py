@@ -5,7 +5,6 @@ from typing import TypeVar
 import numpy as np
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
-from starlette.requests import ClientDisconnect
 
 from spectre.serving import limits
 from spectre.serving.errors import ApiError
@@ -16,14 +15,11 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 async def read(request: Request) -> bytes:
     body, declared = bytearray(), int(request.headers.get("content-length", 0))
-    try:
-        if declared <= limits.BODY_BYTES:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > limits.BODY_BYTES:
-                    break
-    except ClientDisconnect:
-        raise ApiError("The body was cut short") from None
+    if declared <= limits.BODY_BYTES:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limits.BODY_BYTES:
+                break
     if max(declared, len(body)) > limits.BODY_BYTES:
         raise ApiError(f"The body is over {limits.BODY_BYTES} bytes", status=413)
     return bytes(body)

@@ -1,19 +1,23 @@
 """What every request passes first: it gets an id, shows its key, and leaves a line in the log."""
 
+import asyncio
 import hmac
 import logging
 import re
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from spectre.serving.errors import ApiError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 OPEN_PATHS = ("/health", "/metrics")
 _POLLED_PATHS = (*OPEN_PATHS, "/rounds")
 _ID = re.compile(rb"[\w.:-]{1,128}")
@@ -68,3 +72,22 @@ class Gate:
         scheme, _, token = authorization.partition(b" ")
         matches = [hmac.compare_digest(token.strip(), key) for key in self._keys]
         return not self._keys or (scheme.lower() == b"bearer" and any(matches))
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Does the work, unless the client leaves first. The request's body must have been read."""
+
+    async def client_left() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(client_left())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        working.cancel()
+        await asyncio.wait([working, watching])
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()

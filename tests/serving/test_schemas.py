@@ -1,0 +1,153 @@
+"""Which schemas are enforced, loosened or refused, with the real worker and the real compiler."""
+
+import json
+import threading
+
+import pytest
+
+from spectre.engine.logits.grammars import THREADS, GrammarCompiler, error_of
+from spectre.serving import limits
+from spectre.serving.dialects.schemas import ChatRequest
+from spectre.serving.errors import ApiError
+from spectre.serving.generation.calls import QWEN
+from spectre.serving.generation.grammars import Grammars
+from spectre.serving.generation.reasoning import Thinking
+from tests.support.models import checkpoint_of
+from tests.support.taught import SLOW_SCHEMA, TOOLS, optional_strings, tokenizer_for
+
+TOKENIZER = tokenizer_for("qwen")
+STRICT_ADD = {"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}
+
+
+@pytest.fixture(scope="module")
+def grammars():
+    grammars = Grammars(TOKENIZER.get_added_vocab(), QWEN)
+    yield grammars
+    grammars.close()
+
+
+@pytest.fixture(scope="module")
+def compiler(model):
+    return GrammarCompiler(checkpoint_of(model, tokenizer=TOKENIZER))
+
+
+@pytest.fixture
+def allows(grammars, compiler):
+    def allows(text, **fields):
+        grammar = grammars.write(body(**fields), Thinking.POSSIBLE)
+        matcher = compiler.compile(grammar).result().deep_copy()
+        for token in TOKENIZER.encode(text):
+            allowed = matcher.compute_logit_bias()[token]
+            assert error_of(matcher) == ""
+            if not allowed:
+                return False
+            matcher.consume_token(token)
+        return matcher.is_accepting()
+
+    return allows
+
+
+def body(**fields):
+    return ChatRequest.model_validate({"messages": [{"role": "user", "content": "Hi"}], **fields})
+
+
+def formatted(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+def tool(parameters):
+    return {"type": "function", "function": {"name": "f", "parameters": parameters}}
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+@pytest.mark.parametrize("pattern", ["^(?!x).*$", r"\bword\b"])
+@pytest.mark.parametrize("choice", ["required", "auto"])
+def test_a_pattern_that_cannot_be_enforced_is_passed_over_and_the_rest_holds(
+    allows, pattern, choice
+):
+    properties = {"pattern": {"type": "string", "pattern": pattern}}
+    tools = [tool({"properties": properties, "required": ["pattern"]}), STRICT_ADD]
+    fields = {"tools": tools, "tool_choice": choice}
+    assert allows(call("f", pattern="x"), **fields)
+    assert not allows(call("f", pattern=1), **fields)
+    assert allows(call("add", x=3), **fields)
+    assert not allows(call("add", x=1), **fields)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"type": "banana"},
+        {"properties": {"a": {"$ref": "#/nowhere"}}, "required": 7},
+        optional_strings(7500),
+        {"anyOf": [{"properties": {f"p{at}": {}}} for at in range(600)]},
+        SLOW_SCHEMA,
+    ],
+    ids=["unknown type", "broken", "wide", "wide union", "slow"],
+)
+def test_a_tool_that_is_not_strict_is_never_refused(allows, parameters):
+    fields = {"tools": [tool(parameters), TOOLS[0]], "tool_choice": "required"}
+    assert allows(call("f", a=1), **fields)
+    assert not allows(call("add", x=1), **fields)
+
+
+@pytest.mark.parametrize("count", [501, limits.OPTIONAL_PROPERTIES])
+def test_many_optional_properties_are_served(allows, count):
+    assert allows('{"p0": "a", "p500": "b"}', **formatted(optional_strings(count)))
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (optional_strings(1001), "1001 optional properties in a row.*Make some required"),
+        (optional_strings(7500), "7500 optional properties"),
+        ({"allOf": [SLOW_SCHEMA]}, "too large to compile"),
+        ({"type": "string", "pattern": r"\b"}, "^response_format: failed to compile.*lookarounds"),
+    ],
+    ids=["wide", "very wide", "slow", "pattern"],
+)
+def test_a_strict_schema_is_refused_with_its_cause_and_tried_only_once(grammars, schema, cause):
+    request = body(**formatted(schema))
+    assert grammars.needs_check(request)
+    with pytest.raises(ApiError, match=cause):
+        grammars.write(request, Thinking.OVER)
+    assert not grammars.needs_check(request)
+
+
+def test_a_union_too_wide_for_the_parser_says_what_to_change(grammars, compiler):
+    union = {"anyOf": [{"type": "object", "properties": {f"p{at}": {}}} for at in range(600)]}
+    grammar = grammars.write(body(**formatted(union)), Thinking.OVER)
+    matcher = compiler.compile(grammar).result().deep_copy()
+    matcher.consume_tokens(TOKENIZER.encode('{"'))
+    assert "Give it fewer alternatives" in error_of(matcher)
+
+
+def test_a_required_call_may_end_a_thought_that_was_not_closed(allows):
+    fields = {"tools": TOOLS, "tool_choice": "required"}
+    assert allows(f"<think>\nHm.\n{call('add', x=3)}", **fields)
+    assert allows(f"<think>\nHm.\n</think>\n\n{call('add', x=3)}", **fields)
+    assert not allows(f"<think>\nHm.\n{call('add', x=1)}", **fields)
+    assert not allows("<think>\nHm.", **fields)
+
+
+def test_a_known_grammar_does_not_wait_for_those_being_compiled(model):
+    release = threading.Event()
+
+    class Held(GrammarCompiler):
+        def _build(self, grammar):
+            if "held" in grammar:
+                release.wait()
+            return super()._build(grammar)
+
+    compiler = Held(checkpoint_of(model))
+    compiler.compile('start: "known"').result()
+    held = [compiler.compile(f'start: "held {at}"') for at in range(THREADS + 1)]
+    try:
+        assert compiler.compile('start: "known"').done()
+        assert held[-1].cancel()
+    finally:
+        release.set()
+    assert error_of(compiler.compile(f'start: "held {THREADS}"').result()) == ""
