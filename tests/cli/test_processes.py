@@ -166,6 +166,8 @@ def test_a_gated_or_unknown_model_says_what_to_do(tmp_path, code, cause):
             self.send_header("X-Error-Code", code)
             self.end_headers()
 
+        do_HEAD = do_GET  # a file is asked for by name, with HEAD first
+
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
