@@ -6,22 +6,24 @@ import pytest
 import torch
 
 from spectre.kernels import ops_for
-from spectre.kernels.cpu import ops as native
+from spectre.kernels.cpu import ops as cpu
+from spectre.kernels.layout import NOT_FINITE
 from spectre.kernels.reference.ops import TorchOps
 from spectre.kernels.weights import Dimensions, Linear
 from tests.support.models import checkpoint_of, random_model, random_prompt
+from tests.support.nans import check_nan_key_is_not_hidden
 from tests.support.rig import BASE, Rig
-from tests.support.steps import DEVICE, STEPS, WINDOW, check_attention
+from tests.support.steps import DEVICE, STEPS, WINDOW, check_attention, make_step
 
 SIZE = Dimensions(1, 96, 160, 2, 2, 32, 64, 128, 1e-5)
 CPU = torch.device("cpu")
-BUILDS = native.instruction_sets()
+BUILDS = cpu.instruction_sets()
 pytestmark = pytest.mark.skipif(DEVICE != CPU or not BUILDS, reason="for a CPU with AVX2")
 
 
 @pytest.fixture(autouse=True, params=BUILDS, ids="".join)
 def _build(request, monkeypatch):
-    monkeypatch.setattr(native, "instruction_sets", lambda: [request.param])
+    monkeypatch.setattr(cpu, "instruction_sets", lambda: [request.param])
 
 
 @pytest.fixture(autouse=True, params=[1, 5], ids=["one thread", "five threads"])
@@ -35,7 +37,7 @@ def _threads(request):
 def test_products_match_torch_and_do_not_depend_on_the_batch(biased):
     torch.manual_seed(0)
     ops, plain = ops_for(SIZE, CPU, torch.bfloat16), TorchOps(SIZE)
-    assert isinstance(ops, native.NativeOps)
+    assert isinstance(ops, cpu.CompiledOps)
     # Several blocks of rows, and a last stretch of columns that is cut short.
     x, norm, inner = (torch.randn(*shape).bfloat16() for shape in [(110, 96), (96,), (110, 608)])
     for name, other, shape in [
@@ -64,7 +66,20 @@ def test_products_match_torch_and_do_not_depend_on_the_batch(biased):
 def test_attention_matches_torch(step, heads, head, window, normed):
     torch.manual_seed(0)
     size = Dimensions(1, 32, 32, heads, 2, head, 32, WINDOW, 1e-6)
-    check_attention(native.native_ops(size), size, STEPS[step], window, normed, torch.bfloat16)
+    check_attention(cpu.compiled_ops(size), size, STEPS[step], window, normed, torch.bfloat16)
+
+
+def test_attention_does_not_hide_a_nan():
+    for ops in (cpu.compiled_ops(SIZE), TorchOps(SIZE)):
+        check_nan_key_is_not_hidden(ops, SIZE, STEPS["decode"], torch.bfloat16)
+
+
+def test_the_sampler_reports_logits_that_are_not_finite():
+    ops = cpu.compiled_ops(SIZE)
+    batch, tables, _, picks = make_step([(9, 4, None)], ops)
+    logits = torch.zeros(4, SIZE.vocab, dtype=torch.bfloat16)
+    logits[0, 5], logits[1, 5], logits[2] = torch.nan, torch.inf, -torch.inf
+    assert ops.sample(logits, picks, batch, tables)[0].tolist() == [NOT_FINITE] * 3 + [1]
 
 
 def test_bfloat16_answers_do_not_depend_on_drafts_batches_or_chunks():
@@ -86,5 +101,5 @@ def test_a_shape_that_the_kernels_cannot_take_is_left_to_torch():
 def test_with_no_compiler_torch_does_the_work(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(native, "load_kernels", native.load_kernels.__wrapped__)
+    monkeypatch.setattr(cpu, "load_kernels", cpu.load_kernels.__wrapped__)
     assert type(ops_for(SIZE, CPU, torch.bfloat16)) is TorchOps
