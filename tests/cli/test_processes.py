@@ -45,7 +45,7 @@ def test_freezing_killing_and_restarting_the_drafter_change_no_text(folders, tmp
     link, options = f"tcp://127.0.0.1:{free_port()}", {"max_tokens": 1500, "ignore_eos": True}
     borrow = ["--drafter", link, "--policy", "hybrid", "--link-key", tmp_path / "target.key"]
     lend = ["--lend", link, "--link-key", tmp_path / "drafter.key"]
-    with Server(folders[0], *borrow) as target:
+    with Server(folders[0], *borrow, "--stall-timeout", 600) as target:
         expected = target.ready().chat("Hello", **options).text  # with no drafter up
         engine = engine_of(target)
 
@@ -165,6 +165,8 @@ def test_a_gated_or_unknown_model_says_what_to_do(tmp_path, code, cause):
             self.send_response(401)
             self.send_header("X-Error-Code", code)
             self.end_headers()
+
+        do_HEAD = do_GET  # a file is asked for by name, with HEAD first
 
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()

@@ -3,21 +3,24 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import threading
 import weakref
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from spectre.engine.process.client import EngineClient, start_engine
 from spectre.errors import SetupError
 from spectre.models.checkpoint import open_models
 from spectre.serving.dialects import shapes
-from spectre.serving.dialects.prompts import Job, Prompter
+from spectre.serving.dialects.choices import Choices
+from spectre.serving.dialects.prompts import PreparedRequest, Prompter
 from spectre.serving.dialects.schemas import ChatRequest, CompletionRequest
 from spectre.serving.errors import ApiError
-from spectre.serving.generation.transcript import Transcript, Usage
+from spectre.serving.generation.transcript import Transcript
 from spectre.serving.http.bodies import parse
 from spectre.settings import PolicyName, Settings
 
@@ -80,7 +83,7 @@ class LLM:
     """Loads a model in a process of its own, which ends with `close`, the `with` or the program.
 
     Any flag of `spectre serve` is a keyword too. A model or setting that cannot be used raises
-    `SetupError`, a bad prompt or option `ValueError`, and a dead engine `RuntimeError`.
+    `SetupError`, a bad prompt or option `ValueError`, and an engine that fails `RuntimeError`.
     """
 
     def __init__(
@@ -106,19 +109,22 @@ class LLM:
         checkpoint, draft = open_models(settings)
         # A loop of its own, so that it works where one is already running, as in a notebook.
         self._loop, stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
-        thread = threading.Thread(target=_spin, args=(self._loop, stack), daemon=True)
+        thread = threading.Thread(target=_run_loop, args=(self._loop, stack), daemon=True)
         thread.start()
         self._closer = weakref.finalize(self, _stop, self._loop, thread)
         try:
             starting = stack.enter_async_context(start_engine(settings, checkpoint, draft))
             self._engine = self._wait(starting)
             self._prompter = Prompter(settings, checkpoint, self._engine.ready.result())
+            stack.callback(self._prompter.grammars.close)
             if settings.borrows:
                 self._wait(self._engine.await_drafter(DRAFTER_SECONDS))
         except BaseException:
             self.close()
             raise
-        self._width = 2 * settings.max_num_seqs
+        self._names = settings.names
+        # Twice what can run, so that the engine always has a request ready to admit.
+        self._most_in_flight = 2 * settings.max_num_seqs
 
     def generate(
         self, prompts: str | Sequence[str | Sequence[int]], **options: Unpack[GenerateOptions]
@@ -151,27 +157,30 @@ class LLM:
     ) -> list[Completion]:
         if not self._closer.alive:
             raise RuntimeError("This LLM is closed")
-        jobs = []
+        requests = []
         # All are checked before any runs, so that a bad one does not waste an hour's work.
         for index, body in enumerate(bodies):
             try:
                 parsed = parse(
                     json.dumps(body | {"stream": False}, default=_plain).encode(), schema
                 )
-                jobs.append(self._prompter.prepare(parsed, self._engine.new_id))
+                if parsed.model is not None and parsed.model not in self._names:
+                    raise ApiError.about("model", f"this LLM runs only {self._names[0]}")
+                requests.append(self._prompter.prepare(parsed, self._engine.new_id))
             except ApiError as error:
                 raise ValueError(f"Input {index}: {error}") from None
         try:
-            return self._wait(_complete_all(self._engine, jobs, self._width))
+            return self._wait(_complete_all(self._engine, requests, self._most_in_flight))
         except ApiError as error:
-            raise ValueError(str(error)) from None
+            kind = ValueError if error.status == HTTPStatus.BAD_REQUEST else RuntimeError
+            raise kind(str(error)) from None
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C
+            future.cancel()  # Ctrl-C interrupts only this thread, so the work must be told
 
 
 def _plain(value: Any) -> Any:
@@ -181,7 +190,7 @@ def _plain(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else list(value)
 
 
-def _spin(loop: asyncio.AbstractEventLoop, stack: contextlib.AsyncExitStack) -> None:
+def _run_loop(loop: asyncio.AbstractEventLoop, stack: contextlib.AsyncExitStack) -> None:
     with asyncio.Runner(loop_factory=lambda: loop) as runner:  # it cancels what is left
         runner.get_loop().run_forever()
         runner.run(stack.aclose())
@@ -193,42 +202,43 @@ def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
         thread.join()
 
 
-async def _complete_all(engine: EngineClient, jobs: list[Job], width: int) -> list[Completion]:
-    choices = [(job, index) for job in jobs for index in range(len(job.submits))]
-    remaining, done = enumerate(choices), {}
+async def _complete_all(
+    engine: EngineClient, requests: list[PreparedRequest], width: int
+) -> list[Completion]:
+    """Keeps about `width` choices in the engine. The requests all have the same `n`."""
+    remaining, done = enumerate(requests), {}
+    n = requests[0].body.n if requests else 1
 
     async def work() -> None:
-        for place, (job, index) in remaining:
-            done[place] = await _complete(engine, job, index)
+        for place, prepared in remaining:
+            done[place] = await _complete(engine, prepared)
 
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in range(min(width, len(choices))):
+            for _ in range(min(math.ceil(width / n), len(requests))):
                 group.create_task(work())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    return [done[place] for place in range(len(choices))]
+    return [completion for place in range(len(requests)) for completion in done[place]]
 
 
-async def _complete(engine: EngineClient, job: Job, index: int) -> Completion:
-    submit, tokens = job.submits[index], []
-    transcript = Transcript(job, index, usage := Usage(len(submit.prompt)))
-    with contextlib.closing(engine.open([submit])) as stream:
-        while not transcript.finish:
-            output = await stream.next()
-            if output.start and transcript.echoes:
-                transcript.echo(output.start.scores)
-            transcript.add(output)
-            tokens += output.tokens
-    choice = shapes.choice_of(job, transcript, piece := transcript.take())
+async def _complete(engine: EngineClient, prepared: PreparedRequest) -> list[Completion]:
+    with contextlib.closing(Choices(prepared, engine)) as choices:
+        while choices.unfinished:
+            await choices.next()
+    return [_completion_of(prepared, transcript) for transcript in choices.transcripts.values()]
+
+
+def _completion_of(prepared: PreparedRequest, transcript: Transcript) -> Completion:
+    choice = shapes.choice_of(prepared, transcript, delta := transcript.take())
     return Completion(
-        piece.text,
-        tokens[: transcript.count],
-        transcript.finish,
-        piece.reasoning,
+        delta.text,
+        transcript.tokens,
+        choice["finish_reason"],
+        delta.reasoning,
         choice.get("message", {}).get("tool_calls", []),
         choice["logprobs"],
-        usage.prompt,
-        usage.accepted,
-        usage.rejected,
+        len(transcript.submit.prompt),
+        transcript.accepted,
+        transcript.rejected,
     )

@@ -1,19 +1,23 @@
 """What every request passes first: it gets an id, shows its key, and leaves a line in the log."""
 
+import asyncio
 import hmac
 import logging
 import re
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from spectre.serving.errors import ApiError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 OPEN_PATHS = ("/health", "/metrics")
 _POLLED_PATHS = (*OPEN_PATHS, "/rounds")
 _ID = re.compile(rb"[\w.:-]{1,128}")
@@ -21,10 +25,12 @@ CLIENT_LEFT = 499  # as nginx logs it
 
 
 @dataclass(slots=True)
-class Visit:
+class RequestRecord:
+    """What the log says about one HTTP request."""
+
     id: str
     arrived_at: float
-    fields: dict[str, object] = field(default_factory=dict)  # for the log, so never a user's text
+    fields: dict[str, object] = field(default_factory=dict)  # never a user's text
 
 
 class Gate:
@@ -35,7 +41,7 @@ class Gate:
         headers, status = dict(scope["headers"]), CLIENT_LEFT
         given = headers.get(b"x-request-id", b"")
         name = given.decode() if _ID.fullmatch(given) else uuid.uuid4().hex
-        visit = scope["visit"] = Visit(name, time.monotonic())
+        record = scope["record"] = RequestRecord(name, time.monotonic())
 
         async def send_named(message: Message) -> None:
             nonlocal status
@@ -56,13 +62,32 @@ class Gate:
                 failure = ApiError(f"The server failed; its log has request {name}", status=500)
                 await failure.response()(scope, receive, send_named)
         if scope["path"] not in _POLLED_PATHS:
-            # The route's pattern and not the path, which is the client's text.
+            # The path is the client's text and may be private, so the route's pattern is logged.
             route = getattr(scope.get("route"), "path", "-")
-            seconds = round(time.monotonic() - visit.arrived_at, 3)
+            seconds = round(time.monotonic() - record.arrived_at, 3)
             fields = {"request_id": name, "route": route, "status": status, "seconds": seconds}
-            log.info("Request", extra={"fields": fields | visit.fields})
+            log.info("Request", extra={"fields": fields | record.fields})
 
     def _admits(self, authorization: bytes) -> bool:
         scheme, _, token = authorization.partition(b" ")
         matches = [hmac.compare_digest(token.strip(), key) for key in self._keys]
         return not self._keys or (scheme.lower() == b"bearer" and any(matches))
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Does the work, unless the client leaves first. The request's body must have been read."""
+
+    async def client_left() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(client_left())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        working.cancel()
+        await asyncio.wait([working, watching])
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()
