@@ -17,12 +17,12 @@ from benchmarks.rigs.planted import SHAPES
 from benchmarks.rigs.steady import Workload
 from benchmarks.rigs.traces import load_trace
 from spectre.bench.pair import set_policy
-from spectre.bench.server import Server, open_session
+from spectre.bench.server import ServerUnderTest, open_client
 from spectre.planner.steady import figures
 from spectre.planner.trace import Trace
 
 
-async def measure(server: Server, trace: Trace, work: Workload, seconds: float) -> None:
+async def measure(server: ServerUnderTest, trace: Trace, work: Workload, seconds: float) -> None:
     ids = itertools.count()
 
     async def user(first: int) -> None:
@@ -53,7 +53,7 @@ async def measure(server: Server, trace: Trace, work: Workload, seconds: float) 
     )
 
 
-async def strain(server: Server, trace: Trace, args: argparse.Namespace) -> None:
+async def strain(server: ServerUnderTest, trace: Trace, args: argparse.Namespace) -> None:
     costly = {"logprobs": 1, "logit_bias": {"5": -1}, "frequency_penalty": 0.01, "temperature": 0}
 
     async def ask(key: int, prompt: int, answer: int, **more: object) -> None:
@@ -92,8 +92,8 @@ async def drive(args: argparse.Namespace) -> None:
     trace, began = load_trace(), time.monotonic()
     with subprocess.Popen(command) as process:
         try:
-            async with open_session(None, 60) as session:
-                server = Server(session, f"127.0.0.1:{port}")
+            async with open_client(None, 60) as client:
+                server = ServerUnderTest(client, f"127.0.0.1:{port}")
                 while not await server.metrics():
                     if process.poll() is not None:
                         raise SystemExit("The server did not start")

@@ -117,6 +117,3 @@ class ServerUnderTest:
             await asyncio.sleep(pause)
             into += (new := await self.new_rounds())
             pause = min(pause * ROUNDS_A_POLL / max(len(new), 1), MAX_POLL_SECONDS)
-
-
-Server, open_session = ServerUnderTest, open_client  # the names that benchmarks/gpu imports

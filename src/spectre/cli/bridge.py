@@ -48,7 +48,7 @@ def bridge(
         raise SetupError("`spectre bridge` takes one URL, and one --server-api-key")
     base = _base_of(url)
     from spectre.integrations.bridge import service
-    from spectre.integrations.bridge.vocabulary import Vocabulary
+    from spectre.integrations.bridge.vocabulary import Spellings
     from spectre.link import address
     from spectre.link.drafter import Listener
     from spectre.serving.http.server import bind
@@ -64,7 +64,7 @@ def bridge(
     where = address.checked(lend, settings)
     limits = service.Limits(lend_max_sessions, lend_max_tokens, lend_time_share, priority)
     with bind(settings) as pages, contextlib.closing(Listener(where, link_key)) as listener:
-        vocabulary = Vocabulary.load(tokenizer)
+        vocabulary = Spellings.load(tokenizer)
         asyncio.run(service.run(base, server_api_key, vocabulary, listener, limits, pages))
 
 

@@ -60,8 +60,5 @@ class Spellings:
         return _without_spaces(await server.text_of(ids)) == expected
 
 
-Vocabulary = Spellings  # the name that cli/bridge.py imports
-
-
 def _without_spaces(text: str) -> str:
     return "".join(text.split())
