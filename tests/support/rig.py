@@ -44,6 +44,9 @@ class LaggingRunner:
         ticket = self._runner.launch(*step)
         return _LaggingTicket(ticket, lambda: not self.stalled and self._rng.random() < 0.4)
 
+    def rehearse(self, decodes):
+        self._runner.rehearse(decodes)
+
     def collect(self, lagging):
         return self._runner.collect(lagging.ticket)[0], TICK
 

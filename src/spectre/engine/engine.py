@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from spectre.engine.commands import Abort, Command, Report, SetPolicy, Stats, Submit
 from spectre.engine.device.interface import Device, Launched
 from spectre.engine.lending.drafting import Drafting
@@ -12,7 +14,7 @@ from spectre.engine.schedule.intake import Intake
 from spectre.engine.schedule.mixer import Mix, Mixer, Ready, size_of
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.schedule.scheduler import Scheduler, Work
-from spectre.engine.sequence import describe_step
+from spectre.engine.sequence import Samples, describe_step
 from spectre.link.sockets import Link
 from spectre.models.checkpoint import Checkpoint
 from spectre.settings import Settings
@@ -25,6 +27,8 @@ from spectre.speculation.target.speculator import Speculator
 # The longest sleep, in seconds, when idle and when a grammar is being compiled.
 IDLE_SECONDS, COMPILING_SECONDS = 0.05, 0.002
 UNREPORTED_ROUNDS = 256
+# Seconds between rehearsals. Caches stay warm this long, and few verdicts arrive during one.
+REHEARSAL_GAP = 0.0005
 # While sessions are open, a prefill is cut to this, which takes about two decode steps.
 LENDING_CHUNK = {"cuda": 256, "cpu": 64}
 
@@ -63,6 +67,7 @@ class Engine:
         self.links = (*links, private) if private else tuple(links)
         self.stats = Stats()
         self._clock = clock
+        self._rehearse_at = 0.0
         capacity = runner.capacity
         chunk = min(LENDING_CHUNK["cuda" if runner.overlaps else "cpu"], capacity.step_tokens)
         self.drafting = Drafting(lender, pool, runner.vocab_size, chunk) if lender else None
@@ -117,10 +122,29 @@ class Engine:
             self.scheduler.prepare_next_step()
         if self.speculator and self.speculator.tick(self._clock()):
             self._send()
+        if self._flights and not busy:
+            self._keep_warm()
         if busy or collected or self._flights or wake_at is None:
             return 0.0
         longest = COMPILING_SECONDS if self._intake.busy else IDLE_SECONDS
         return min(max(wake_at - self._clock(), 0.0), longest)
+
+    def _keep_warm(self) -> None:
+        """Runs the code that will follow the verdict, for no result, while there is time to spare.
+
+        During one step of a large model, that code drops out of the processor's caches. It then
+        takes up to five times as long, with the device waiting for it.
+        """
+        _, mix, work, record = self._flights[0]
+        if self._clock() < self._rehearse_at or not (work and self.speculator):
+            return
+        if self.speculator.drafting:
+            self.scheduler.lanes.judge(
+                work.sampled, Samples(np.zeros((2, record.tokens), np.int32))
+            )
+            self.speculator.rehearse()
+            self.runner.rehearse(mix.decodes)
+        self._rehearse_at = self._clock() + REHEARSAL_GAP
 
     def receive(self) -> None:
         """Takes in what the links have brought."""

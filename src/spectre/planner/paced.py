@@ -96,6 +96,9 @@ class PacedDevice:
         tokens = np.column_stack([self._last[decodes.lanes], decodes.drafts.tokens])
         return np.asarray(tokens[np.arange(tokens.shape[1]) <= decodes.drafts.counts[:, None]])
 
+    def rehearse(self, decodes: Decodes) -> None:
+        """A paced launch has no such work."""
+
     def collect(self, ticket: _Ticket) -> tuple[Samples, float]:
         self.ends.pop(0)
         self.events += 1

@@ -36,5 +36,8 @@ class SharedCores:
             torch.set_num_threads(threads)
         return self._device.launch(rows, hooks, steps, decodes)
 
+    def rehearse(self, decodes: Decodes) -> None:
+        self._device.rehearse(decodes)
+
     def collect(self, ticket: Any) -> tuple[Samples, float]:
         return self._device.collect(ticket)

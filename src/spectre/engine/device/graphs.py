@@ -16,6 +16,7 @@ from spectre.engine.device.batch import Changes
 from spectre.kernels import Memory
 from spectre.kernels.layout import Shape
 from spectre.models.decoder import Model
+from spectre.speculation.arrays import Ints
 from spectre.speculation.drafter.outcomes import CANDIDATES
 
 # A larger step hides the host's time anyway, and its logits would hold much memory.
@@ -59,6 +60,13 @@ class Stage:
         self.array = self.inputs.numpy()
         size = (1 + 2 * CANDIDATES) * MOST_SAMPLED
         self.result = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
+        self._views: dict[int, Tensor] = {}
+
+    def first(self, count: int) -> Tensor:
+        """The start of the inputs. Slicing a tensor is slow enough to be worth keeping."""
+        if count not in self._views:
+            self._views[count] = self.inputs[:count]
+        return self._views[count]
 
 
 class Graph:
@@ -96,19 +104,21 @@ class Graph:
         self.forward, self.hidden = record(forward)
         self._sampler = record(sample) if samples and tokens <= MOST_SAMPLED else None
 
-    def load(
-        self, stage: Stage, described: NDArray[np.int64], picks: NDArray[np.int64], changes: Changes
-    ) -> None:
+    def stage(self, stage: Stage, described: Ints, picks: Ints, changes: Changes) -> None:
+        """Writes a step's inputs in host memory, with its changes if there is room for them."""
         array, (picks_at, places_at, values_at) = stage.array, self._starts
-        array[: len(self._blank)] = self._blank
         array[:picks_at] = described
+        array[picks_at : len(self._blank)] = self._blank[picks_at:]
         array[picks_at : picks_at + len(picks)] = picks
-        if (count := len(changes.places)) > self._room:
-            batches.apply_changes(self._tables, changes)
-        elif count:
+        if (count := len(changes.places)) <= self._room:
             array[places_at : places_at + count] = changes.places
             array[values_at : values_at + count] = changes.values
-        self._inputs.copy_(stage.inputs[: len(self._blank)], non_blocking=True)
+
+    def load(self, stage: Stage, described: Ints, picks: Ints, changes: Changes) -> None:
+        self.stage(stage, described, picks, changes)
+        if len(changes.places) > self._room:
+            batches.apply_changes(self._tables, changes)
+        self._inputs.copy_(stage.first(len(self._blank)), non_blocking=True)
 
     def sample(self, stage: Stage, count: int) -> NDArray[np.int32] | None:
         """As `Ops.sample`, once the step is done. None if a large step has few picks."""

@@ -46,5 +46,8 @@ class Device(Protocol):
     ) -> Launched:
         """Starts a step. With more `steps`, each takes the last one's samples as its tokens."""
 
+    def rehearse(self, decodes: Decodes) -> None:
+        """Does the host's part of launching these rows, and launches nothing."""
+
     def collect(self, ticket: Any) -> tuple[Samples, float]:
         """The samples, and the seconds that the device took."""

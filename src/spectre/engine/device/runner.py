@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spectre.engine.device import batch as batches
-from spectre.engine.device.batch import NO_CHANGES
+from spectre.engine.device.batch import NO_CHANGES, Changes
 from spectre.engine.device.graphs import Graph, Record, Stage, inputs_size
 from spectre.engine.device.interface import Capacity, Hooks
 from spectre.engine.device.transfer import upload
@@ -22,6 +22,7 @@ from spectre.kernels.layout import PAGE, TAIL, Batch, Rows, Shape, Tables
 from spectre.models.decoder import Model
 from spectre.models.weights import rotary_table
 from spectre.protocol.messages import MAX_DEPTH
+from spectre.speculation.arrays import Ints
 
 # Close enough together that padding costs little once matrix products stop being free.
 BUCKETS = (
@@ -106,6 +107,20 @@ class Runner:
         self._buckets = list(buckets)
         self._stages = [Stage(self._inputs) for _ in range(2 * MAX_DEPTH)]
 
+    def _describe(self, rows: list[Row], decodes: Decodes) -> tuple[Shape, Ints, Ints, Changes]:
+        tables, workers = self.memory.tables, self.model.ops.workers
+        tokens = decodes.size + sum(row.size for row in rows)
+        shape = self._shape(tokens, batches.kind_of(rows, tokens, decodes))
+        described, picks = batches.describe(rows, shape, tables.padding_lane, workers, decodes)
+        return shape, described, picks, batches.changes_for(tables, rows, decodes)
+
+    def rehearse(self, decodes: Decodes) -> None:
+        if not decodes.size:
+            return
+        shape, described, picks, changes = self._describe([], decodes)
+        if (graph := self._graphs.get(shape)) and self._stages:
+            graph.stage(self._stages[-1], described, picks, changes)
+
     @torch.inference_mode()
     def launch(
         self,
@@ -115,12 +130,9 @@ class Runner:
         decodes: Decodes = NO_DECODES,
     ) -> Ticket:
         """Starts a step. With more `steps`, each takes the last one's samples as its tokens."""
-        started, tokens = time.perf_counter(), decodes.size + sum(row.size for row in rows)
-        model, tables = self.model, self.memory.tables
-        shape = self._shape(tokens, batches.kind_of(rows, tokens, decodes))
-        workers = model.ops.workers
-        described, picks = batches.describe(rows, shape, tables.padding_lane, workers, decodes)
-        graph, changes = self._graphs.get(shape), batches.changes_for(tables, rows, decodes)
+        started, model, tables = time.perf_counter(), self.model, self.memory.tables
+        shape, described, picks, changes = self._describe(rows, decodes)
+        graph = self._graphs.get(shape)
         began, results, stages = None, [], []
         with self._on_stream():
             for step in range(steps):

@@ -110,9 +110,11 @@ class Lanes:
             rows = rows.take(~gone)  # those were aborted, preempted or finished while the step ran
         reports, tokens = samples.result[0].take(rows.places), samples.result[1].take(rows.places)
         accepted = (reports != rows.passing).argmax(axis=1)
-        # Rolling back takes no work: the KV of rejected drafts lies past the new position.
-        self.position[rows.lanes] += accepted
-        self._under_way[rows.lanes] -= 1
         urgent = accepted > rows.harmless
         urgent[(self._enders.take(tokens) | (reports == NOT_FINITE)).nonzero()[0]] = True
         return Judged(rows, TokenRows(accepted + 1, tokens), reports, urgent)
+
+    def advance(self, judged: Judged) -> None:
+        """Rolling back takes no work: the KV of rejected drafts lies past the new position."""
+        self.position[judged.rows.lanes] += judged.committed.counts - 1
+        self._under_way[judged.rows.lanes] -= 1

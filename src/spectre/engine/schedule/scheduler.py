@@ -256,6 +256,7 @@ class Scheduler:
                     request.constraint.scorer.commit_prompt(row)
                 self._pool.publish(row.sequence, len(row.sequence.tokens))
         self._unsettled = judged = self.lanes.judge(work.sampled, samples)
+        self.lanes.advance(judged)
         lanes, committed = judged.rows.lanes, judged.committed
         requests, tokens = len(lanes), sum(committed.counts.tolist())
         if np.count_nonzero(judged.urgent):

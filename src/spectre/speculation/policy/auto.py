@@ -9,7 +9,7 @@ from spectre.speculation.drafter.outcomes import CANDIDATES
 from spectre.speculation.journal import Choices
 from spectre.speculation.policy.contention import Sharing
 from spectre.speculation.policy.estimates import PROBE_ROUNDS, Estimates
-from spectre.speculation.policy.forecast import Forecast, Ways
+from spectre.speculation.policy.forecast import Forecast, Rounds, Ways
 from spectre.speculation.policy.plan import Plan, Situation
 
 OUTCOMES = (1, 2, 3, 4, 6, 8, 16)  # the numbers of branches that are weighed
@@ -38,7 +38,7 @@ def auto(estimates: Estimates, situation: Situation, outcomes: Sequence[int] = O
     rates, plain_rate = rounds.tokens / rounds.seconds, situation.batch / forecast.plain_round
     near_best = rates >= (1 - NEAR_BEST) * rates.max()
     best = int(np.where(near_best, forecast.ahead_work(ways), np.inf).argmin())
-    way, rate = Ways(*(column[[best]] for column in ways)), float(rates[best])
+    way, rate = ways.take([best]), float(rates[best])
 
     # On a shared device, the target also pays for the drafter's prefill of each new session. The
     # two models' prefills are in about the ratio of their single steps.
@@ -112,8 +112,10 @@ def _following(
     if lag:
         return plan
     lacking = np.unique(np.geomspace(1, batch, REPAIR_POINTS).round())
-    repeated = Ways(*(column.repeat(len(lacking)) for column in way))
-    repairs = forecast.rounds(repeated, batch - lacking, lacking).best(rate).repair_depth
+    rounds = forecast.rounds(
+        way.take([0] * len(lacking)), batch - lacking, lacking, forecast.depths
+    )
+    repairs = Rounds(*rounds.best(rate)).repair_depth.astype(int)
     at_or_below = lacking.searchsorted(np.arange(1, batch + 1), "right") - 1
     # One more step of a lone repair pays while it adds as many tokens as its time is worth.
     least_chance = min(rate * float(forecast.repair_work(1, 1)) / forecast.agreement, 1)

@@ -16,7 +16,7 @@ from spectre.speculation.policy.plan import Situation
 # The depths that are weighed. They are close together only where one more draft makes a difference.
 DEPTHS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
 # The best choices depend on the rate, and the rate on the choices. This many passes settle both.
-RATE_PASSES = 3
+RATE_PASSES = 2
 
 
 class Ways(NamedTuple):
@@ -25,6 +25,9 @@ class Ways(NamedTuple):
     depth: Ints
     outcomes: Ints
     lag: Ints  # plain rounds that pass before the reply is used; with 0, it is waited for
+
+    def take(self, places: ArrayLike) -> "Ways":
+        return Ways(*(column[np.asarray(places)] for column in self))
 
 
 class Rounds(NamedTuple):
@@ -35,10 +38,11 @@ class Rounds(NamedTuple):
     drafts: Floats  # that are verified
     repair_depth: Floats
 
-    def best(self, rate: ArrayLike) -> "Rounds":
-        """Along the last axis, the round that gains most over spending its time at `rate`."""
-        at = (self.tokens - np.multiply(rate, self.seconds)).argmax(axis=-1)[..., None]
-        return Rounds(*(np.take_along_axis(each, at, -1)[..., 0] for each in self))
+    def best(self, rate: ArrayLike) -> Floats:
+        """[field, way]: the choice that gains most over spending its time at `rate`."""
+        choices = (self.tokens - np.multiply(rate, self.seconds)).argmax(axis=1)
+        places = choices + np.arange(len(choices)) * self.tokens.shape[1]
+        return np.array([field.take(places) for field in self])
 
 
 class Forecast:
@@ -48,7 +52,11 @@ class Forecast:
         self._gap = estimates.drafted_gap.mean
         self.batch = situation.batch
         self.depths = np.unique(np.minimum(DEPTHS, situation.depth))
-        self.drafted = np.sum([own.calibration.forecast() * s for own, s in self._sources], axis=0)
+        drafted = np.sum([own.calibration.forecast() * s for own, s in self._sources], axis=0)
+        # For a request drafted to each depth, and each number of bins verified: its drafts that
+        # are verified, and those that are accepted.
+        self._verified = np.zeros((2, len(drafted), BINS + 1))
+        self._verified[:, :, 1:] = np.cumsum([drafted, drafted * BIN_CHANCES], axis=2)
         self.foreseen = np.sum([own.branch_hits.foreseen() * s for own, s in self._sources], axis=0)
         self.agreement = sum(own.calibration.agreement * share for own, share in self._sources)
         self.round_trip = max(own.round_trip.mean for own, _ in self._sources)
@@ -76,30 +84,29 @@ class Forecast:
         latest = self.reply_seconds(ways) + self._jitter * self.ahead_work(ways)
         return np.asarray(latest // (self._bare_step + self._gap), np.int64)
 
-    def rounds(self, ways: Ways, having: Floats, lacking: Floats) -> Rounds:
+    def rounds(self, ways: Ways, having: Floats, lacking: Floats, depths: Ints) -> Rounds:
         """[way, choice]: a round for each choice of a repair's depth and of the bins to verify.
 
-        `having` requests have drafts made ahead, and `lacking` ones could be repaired.
+        `having` requests have drafts made ahead, and `lacking` ones could be repaired to `depths`.
         """
-        held = having[:, None] * (self.drafted[ways.depth] - self.drafted[ways.lag])
-        in_bins = np.zeros((len(held), len(self.depths), BINS + 1))
-        in_bins[..., 1:] = held[:, None] + lacking[:, None, None] * self.drafted[self.depths]
-        drafts = in_bins.cumsum(axis=2)
-        tokens = self.batch + (in_bins * np.append(0, BIN_CHANCES)).cumsum(axis=2)
+        held = having[:, None] * (self._verified[:, ways.depth] - self._verified[:, ways.lag])
+        repaired = lacking[:, None, None] * self._verified[:, None, depths]
+        drafts, accepted = held[:, :, None] + repaired
+        tokens = accepted + (self.batch * (1 + ways.lag))[:, None, None]
 
-        work, lag = self.ahead_work(ways)[:, None, None], ways.lag[:, None, None]
+        work = self.ahead_work(ways)[:, None, None]
         step = self._cost.smooth(self._cost.size(self.batch, drafts)) + self._contention * work
         # The step and the reply overlap, and a reply is as often a little early as a little late.
-        reply = np.where(lag, 0, self.reply_seconds(ways)[:, None, None])
-        jitter = self._jitter * work
-        seconds = (np.maximum(step, reply - jitter) + np.maximum(step, reply + jitter)) / 2
-        repair = self.repair_work(self.depths, lacking[:, None]) + self.round_trip * (
-            self.depths > 0
+        reply, jitter = (
+            (self.reply_seconds(ways) * (ways.lag == 0))[:, None, None],
+            self._jitter * work,
         )
-        seconds += self._gap + repair[..., None] + lag * (self._bare_step + self._gap)
-        tokens += lag * self.batch
-        depth = np.broadcast_to(self.depths[:, None], tokens.shape)
-        return Rounds(*(each.reshape(len(held), -1) for each in (tokens, seconds, drafts, depth)))
+        seconds = (np.maximum(step, reply - jitter) + np.maximum(step, reply + jitter)) / 2
+        repair = self.repair_work(depths, lacking[:, None]) + self.round_trip * (depths > 0)
+        plain_rounds = ways.lag * (self._bare_step + self._gap)
+        seconds += (self._gap + repair + plain_rounds[:, None])[:, :, None]
+        depth = np.broadcast_to(depths[:, None], tokens.shape)
+        return Rounds(*(each.reshape(len(having), -1) for each in (tokens, seconds, drafts, depth)))
 
     def averages(self, ways: Ways) -> Rounds:
         """[way]: the mean round of each way, with its best repairs and budget."""
@@ -108,11 +115,15 @@ class Forecast:
         # A way with a lag never repairs.
         unbroken = np.where(ways.lag, 1, hit**self.batch)
         lacking = np.minimum(self.batch * (1 - hit) / np.maximum(1 - unbroken, 1e-9), self.batch)
-        whole = self.rounds(ways, self.batch * np.where(ways.lag, hit, 1), 0 * lacking)
-        broken = self.rounds(ways, self.batch - lacking, lacking)
+        having = self.batch * np.where(ways.lag, hit, 1)
+        whole = self.rounds(ways, having, 0 * lacking, self.depths[:1])
+        repairs = np.flatnonzero(ways.lag == 0)
+        their, lacking = ways.take(repairs), lacking[repairs]
+        broken = self.rounds(their, self.batch - lacking, lacking, self.depths)
         rate = np.full((len(hit), 1), self.batch / self.plain_round)
         for _ in range(RATE_PASSES):
-            cases = whole.best(rate), broken.best(rate)
-            mean = Rounds(*(unbroken * a + (1 - unbroken) * b for a, b in zip(*cases, strict=True)))
-            rate = (mean.tokens / mean.seconds)[:, None]
-        return mean._replace(repair_depth=cases[1].repair_depth * (ways.lag == 0))
+            mean, repaired = whole.best(rate) * unbroken, broken.best(rate[repairs])
+            mean[:, repairs] += repaired * (1 - unbroken[repairs])
+            rate = (mean[0] / mean[1])[:, None]
+        mean[-1, repairs] = repaired[-1]  # the depth of a repair when there is one, not a mean
+        return Rounds(*mean)

@@ -209,10 +209,20 @@ class Speculator:
             self._waiting_since = now
             return float(table.deadline[slots[awaited]].min())
         self._offer = offer
+        return self._select(offer, prefill)
+
+    def _select(self, offer: Offer, prefill: int) -> TokenRows:
         chances = self._chances[offer.sources[:, None], offer.scores].cumprod(axis=1)
-        return TokenRows(
-            drafts_to_verify(chances, plan, self.estimates.cost, prefill), offer.tokens
-        )
+        counts = drafts_to_verify(chances, self.planning.plan, self.estimates.cost, prefill)
+        return TokenRows(counts, offer.tokens)
+
+    def rehearse(self) -> None:
+        """Runs the array operations of `commit` and `propose`, and changes nothing."""
+        if self._launches and (offer := self._launches[-1].offer):
+            # A verdict of no tokens writes only past the end of each request.
+            self.table.append(offer.slots, TokenRows(0 * offer.slots, offer.tokens))
+            self.table.offer(offer.slots)
+            self._select(offer, 0)
 
     def _repair(self, lacking: Ints, now: float) -> bool:
         """Asks for drafts for those that lack them, if the plan says that they are worth a wait."""
@@ -315,7 +325,9 @@ class Speculator:
                 source.estimates.accepted_length.reset()
             if self.sessions.held[number] and not source.usable:
                 self.sessions.vacate(number)
-        self.planning.review(len(self.table.sampling))
+        # A repair is short, and the device should not go on waiting while a plan is made.
+        if self._waiting_since is None:
+            self.planning.review(len(self.table.sampling))
         self._adjust_sessions(now)
         self._jobs.tidy(now)
         self._take_quick_news(now)
