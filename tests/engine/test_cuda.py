@@ -1,17 +1,25 @@
 """Whole engines on a GPU."""
 
 import dataclasses
+import json
 import random
 
 import pytest
 import torch
+from llguidance import LLMatcher
+from llguidance.hf import from_tokenizer
 
 from spectre.engine.build import load_runners
+from spectre.engine.commands import Submit
 from spectre.engine.device.graphs import cuda_recorder
+from spectre.engine.logits.constraints import Constraint
+from spectre.engine.logits.hooks import Placed, StepHooks
+from spectre.engine.logits.penalties import Penalizer
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
 from spectre.protocol.messages import Sampling
 from tests.support.models import (
+    VOCAB,
     blurred,
     checkpoint_of,
     greedy_answer,
@@ -48,7 +56,61 @@ def test_graphs_eager_runs_and_transformers_agree():
         rig.assert_nothing_leaked()
 
 
-def test_a_relay_of_fused_kernels_matches_the_library_products():
+def test_a_busy_stream_reads_each_steps_own_inputs():
+    """The host stages many steps, masks included, before the device has copied the first."""
+    target, rng = checkpoint_of(random_model("qwen3", head_dim=32)), random.Random(0)
+    prompts = [random_prompt(rng, length) for length in (3, 40, 90)]
+    runner, _ = load_runners(CUDA, target)
+
+    def steps(stalled):
+        pool, tickets = PagePool(runner.capacity.pages, 3, caching=False), []
+        with runner._on_stream():
+            torch.cuda._sleep(int(stalled * 2e9))  # about a second
+        for index, prompt in enumerate(prompts):
+            sequence = Sequence(list(prompt), Sampling(), len(prompt), b"")
+            assert pool.admit(sequence)
+            assert pool.reserve(sequence, len(prompt) + 16)
+            matcher = LLMatcher(words, LLMatcher.grammar_from_regex("abc"[index]))
+            mask = Constraint(Submit(0, prompt, 9, grammar="given"), [], Penalizer(), matcher)
+            row = Row(sequence, 0, len(prompt), 1)
+            tickets.append(runner.launch([row], StepHooks([Placed(mask, row, 0, 0)])))
+            for at in range(len(prompt), len(prompt) + 12, 3):
+                tickets.append(runner.launch([Row(sequence, at, 1, 1)], steps=3))
+        queued = not tickets[0].done()
+        return [runner.collect(ticket)[0].tokens for ticket in tickets], queued
+
+    words = from_tokenizer(target.tokenizer, VOCAB)
+    for graphs in (False, True):
+        if graphs:
+            runner.capture(cuda_recorder())
+        expected, _ = steps(stalled=False)
+        assert [target.tokenizer.decode(tokens) for tokens in expected[::5]] == ["a", "b", "c"]
+        got, queued = steps(stalled=True)
+        assert got == expected
+        assert queued or not graphs  # eager steps can fill the driver's queue, and then wait
+
+
+@pytest.mark.parametrize("policy", ["ordinary", "auto"])
+def test_grammars_preemption_and_a_remote_drafter_change_nothing(policy):
+    model, rng = random_model("qwen3", head_dim=32), random.Random(0)
+    target, prompts = checkpoint_of(model), [random_prompt(rng, 30) for _ in range(4)]
+    grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": "^[a-z ]{40}$"})
+    options = {"grammar": grammar, "ignore_eos": False}
+    on_cpu, rig = Rig(), Rig(base=CUDA)
+    on_cpu.add("target", target)
+    rig.add("drafter", checkpoint_of(blurred(model)), lend="memory")
+    engine = rig.add("target", target, pages=12, drafter=("drafter",), policy=policy)
+    rig.step(5)
+    assert finish_slowly(rig, prompts) == on_cpu.answers(prompts, 60)
+    answers = finish_slowly(rig, prompts, **options)
+    assert answers == on_cpu.answers(prompts, 60, **options)
+    assert all(len(json.loads(target.tokenizer.decode(each[:-1]))) == 40 for each in answers)
+    assert engine.stats.preemptions > 0
+    assert engine.stats.accepted_tokens > 0
+    rig.assert_nothing_leaked()
+
+
+def test_overlapping_fused_kernels_match_the_library_products():
     """In a graph and in a chain, where a kernel that read too early would show."""
     shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
     model = random_model(

@@ -28,8 +28,8 @@ from tests.support.models import (
     random_model,
     random_prompt,
 )
-from tests.support.network import Weather, spelled_out
-from tests.support.rig import BASE, Rig
+from tests.support.network import Weather
+from tests.support.rig import BASE, Rig, rewrite_drafts
 
 POLICIES = [policy for policy in get_args(PolicyName) if policy != "off"]
 PROMPT = random_prompt(random.Random(0), 20)
@@ -40,17 +40,6 @@ def plain(target, prompts, count, **options):
     rig = Rig()
     rig.add("target", target)
     return rig.answers(prompts, count, **options)
-
-
-def rewrite_drafts(rig, change):
-    def tamper(source, message):
-        message = spelled_out(message)
-        for reply in getattr(message, "replies", ()):
-            for branch in reply.branches:
-                branch.drafts = change(branch)
-        return message
-
-    rig.network.tamper = tamper
 
 
 @pytest.mark.parametrize("policy", POLICIES)

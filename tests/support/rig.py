@@ -10,7 +10,7 @@ from spectre.engine.device.runner import Runner
 from spectre.engine.device.warmup import warm_up
 from spectre.settings import Settings
 from spectre.speculation.drafter.lender import EXPIRY
-from tests.support.network import Clock, DrafterEnd, Network, TargetEnd
+from tests.support.network import Clock, DrafterEnd, Network, TargetEnd, spelled_out
 
 TICK = 0.001
 DRAFTER_STEPS = 6  # in a tick, where a target takes one
@@ -139,3 +139,14 @@ class Rig:
             engine.audit()
             stats = engine.report().stats
             assert (stats.kv_usage, stats.lent_sessions, stats.borrowed_sessions) == (0, 0, 0)
+
+
+def rewrite_drafts(rig, change):
+    def tamper(source, message):
+        message = spelled_out(message)
+        for reply in getattr(message, "replies", ()):
+            for branch in reply.branches:
+                branch.drafts = change(branch)
+        return message
+
+    rig.network.tamper = tamper

@@ -22,6 +22,7 @@ MAX_BACKLOG = 64
 LOST_AFTER = 1.0
 _CAN_DRAFT, _OWES_REPLY = allows(Event.ASK_REPAIR), allows(Event.REPLY)
 _HAS_JOB = allows(Event.DEADLINE)
+_NOT_AWAITED = _OWES_REPLY & ~_HAS_JOB
 
 
 @dataclass(slots=True, eq=False)
@@ -107,11 +108,7 @@ class Jobs:
             own = job.slots
             source.ask(round_id, list(itertools.compress(asks, theirs.tolist())))
             self._open[round_id], table.round[own] = job, round_id
-            late = own[table.late[own]]
-            guessed = table.outcomes[own], table.branch_keys[own], table.verdict_key[own]
-            self.guesses.append(
-                Guesses(source, *guessed, table.overtaken(late) if len(late) else None)
-            )
+            self._keep_guesses(source, own)
             if outcomes:
                 table.deadline[own] = math.inf
                 self._before_verdict.append(job)
@@ -120,6 +117,14 @@ class Jobs:
         table.move(slots, event)
         table.forget_job(slots)
         table.sent[slots], table.outcomes[slots] = table.length[slots], outcomes
+
+    def _keep_guesses(self, source: Source, slots: Ints) -> None:
+        table = self._table
+        if np.count_nonzero(outcomes := table.outcomes[slots]):
+            late = slots[table.late[slots] & (outcomes > 0)]
+            keys = table.branch_keys[slots], table.verdict_key[slots]
+            overtaken = table.overtaken(late) if len(late) else None
+            self.guesses.append(Guesses(source, outcomes, *keys, overtaken))
 
     def _start_clock(self, job: Job, now: float) -> None:
         patience, ahead = job.source.patience, job.outcomes > 0
@@ -170,10 +175,13 @@ class Jobs:
     def tidy(self, now: float) -> None:
         """Brings up to date the sessions that have fallen behind, and drops jobs that are over."""
         table = self._table
+        if not self._sessions.count:
+            self._open.clear()
+            return
         owing = _OWES_REPLY[table.state]
-        waited_out = (table.state == State.SYNCING) | (table.state == State.OVERDUE)
+        waited_out = _NOT_AWAITED[table.state]
         lost = waited_out & (now > table.deadline + LOST_AFTER)
         behind = (table.state == State.IDLE) & (table.length - table.sent > MAX_BACKLOG)
         self._open = {each: self._open[each] for each in set(table.round[owing].tolist())}
-        if len(slots := np.flatnonzero(lost | behind)):
+        if len(slots := (lost | behind).nonzero()[0]):
             self.sync(slots, now)

@@ -97,9 +97,8 @@ def learn_drafts(
 
 def learn_guesses(guesses: Guesses) -> None:
     own, matches = guesses.source.estimates, guesses.branch_keys == guesses.verdict_keys[:, None]
-    if guesses.outcomes.any():
-        ranks = np.where(matches.any(axis=1), matches.argmax(axis=1), MAX_BRANCHES)
-        own.branch_hits.count(guesses.outcomes, ranks)
+    ranks = np.where(matches.any(axis=1), matches.argmax(axis=1), MAX_BRANCHES)
+    own.branch_hits.count(guesses.outcomes, ranks)
     if guesses.overtaken and len(guesses.overtaken[0]):
         own.calibration.count(*guesses.overtaken)
 

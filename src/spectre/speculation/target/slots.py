@@ -110,7 +110,7 @@ class SlotTable:
 
     def room(self, slots: Ints) -> Ints:
         """How many drafts could still be committed, beside the round's own token."""
-        return self.limit[slots] - self.length[slots] - 1
+        return np.asarray(self.limit[slots] - self.length[slots] - 1)
 
     def append(self, slots: Ints, new: TokenRows) -> None:
         before = self.length[slots]

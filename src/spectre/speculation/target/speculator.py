@@ -85,8 +85,8 @@ class Speculator:
 
     def add_source(self, source: Source) -> None:
         self._numbers[source.name] = number = self.sessions.add_source(source)
-        self._chances = np.zeros((max(len(self._chances), number + 1), NO_DRAFT + 1))
-        self._tabulate_chances()
+        if number == len(self._chances):
+            self._chances = np.vstack([self._chances, self._chances[0]])
 
     def remove_source(self, name: str) -> None:
         self.sessions.remove_source(self._numbers.pop(name))
@@ -281,7 +281,7 @@ class Speculator:
             # A source gets one such job at a time, so that its sessions stay in step.
             busy = table.source[table.state == State.DRAFTING_AHEAD]
             wanted &= ~np.isin(table.source[slots], busy)
-        if not wanted.any():
+        if not np.count_nonzero(wanted):
             return False
         if plan.measures_contention and self.estimates.contention.takes_this_step_alone():
             return False
@@ -318,8 +318,8 @@ class Speculator:
             lesson()
         while self._jobs.guesses:
             learning.learn_guesses(self._jobs.guesses.pop())
-        self._tabulate_chances()
         for number, source in self.sessions.sources.items():
+            self._chances[number] = source.estimates.calibration.by_score
             source.tick(now)
             if source.patience.forget_if_stale(now):
                 source.estimates.accepted_length.reset()
@@ -328,7 +328,8 @@ class Speculator:
         # A repair is short, and the device should not go on waiting while a plan is made.
         if self._waiting_since is None:
             self.planning.review(len(self.table.sampling))
-        self._adjust_sessions(now)
+        if self.table.sampling:
+            self._adjust_sessions(now)
         self._jobs.tidy(now)
         self._take_quick_news(now)
         return True
@@ -338,15 +339,11 @@ class Speculator:
         learning.learn_drafts(self.estimates, self.sessions.sources, ending, self.table.serial)
         self.planning.round_passed()
 
-    def _tabulate_chances(self) -> None:
-        for number, source in self.sessions.sources.items():
-            self._chances[number] = source.estimates.calibration.by_score
-
     def _adjust_sessions(self, now: float) -> None:
         table, sessions, plan = self.table, self.sessions, self.planning.plan
         # One that has outgrown its source's window is opened again below, cut to fit.
         outgrown = (table.session > 0) & (table.length > table.longest)
-        if outgrown.any():
+        if np.count_nonzero(outgrown):
             sessions.close(np.flatnonzero(outgrown))
         most = int(min(len(table.sampling), plan.most_sessions))
         if sessions.count > most:

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from spectre.speculation.arrays import Ints
+from spectre.speculation.arrays import Bools, Ints
 
 
 class State(IntEnum):
@@ -63,11 +63,11 @@ _NEXT = np.array([[TRANSITIONS[state].get(on, _FORBIDDEN) for state in State] fo
 
 def after(states: Ints, event: Event) -> Ints:
     following: Ints = _NEXT[event][states]
-    if _FORBIDDEN in following:
+    if np.count_nonzero(following == _FORBIDDEN):
         raise RuntimeError(f"{event.name} cannot follow {State(states[following.argmax()]).name}")
     return following
 
 
-def allows(event: Event) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+def allows(event: Event) -> Bools:
     """A table that says for each state whether the event can happen in it."""
     return np.array([event in TRANSITIONS[state] for state in State])
