@@ -70,29 +70,13 @@ class Case:
 
 
 PLAIN, AUTO = Case("off"), Case()
-# By batch, the fastest fixed policy and depth on each trace, as `benchmarks.cpu.policies` found.
-BEST_FIXED = {
-    MAIN: {1: ("hybrid", 10), 32: ("parallel", 6), 64: ("parallel", 3), 128: ("parallel", 3)},
-    OTHERS[0]: {1: ("hybrid", 10), 32: ("parallel", 6)},
-    OTHERS[1]: {1: ("hybrid", 10), 32: ("parallel", 6)},
-}
+# By batch, the fastest fixed policy and depth on the main trace, from `benchmarks.cpu.policies`.
+BEST_FIXED = {1: ("hybrid", 8), 32: ("parallel", 5), 64: ("parallel", 3), 128: ("parallel", 1)}
 
 EXPERIMENTS: dict[str, list[tuple[Workload, list[Case]]]] = {
-    "headline": [(Workload(batch), [AUTO]) for batch in (1, 32, 64, 128)],
-    "policies": [
-        (Workload(batch), [AUTO, Case(*best)]) for batch, best in BEST_FIXED[MAIN].items()
-    ],
-    "traces": [
-        (
-            Workload(batch),
-            [
-                case
-                for trace in OTHERS
-                for case in (Case(trace=trace), Case(*BEST_FIXED[trace][batch], trace=trace))
-            ],
-        )
-        for batch in (1, 32)
-    ],
+    "headline": [(Workload(batch), [AUTO]) for batch in BEST_FIXED],
+    "policies": [(Workload(batch), [AUTO, Case(*best)]) for batch, best in BEST_FIXED.items()],
+    "traces": [(Workload(batch), [Case(trace=name) for name in OTHERS]) for batch in (1, 32)],
     "links": [(Workload(batch), [Case(round_trip_ms=ms) for ms in (20, 50)]) for batch in (1, 32)],
     "useless": [(Workload(batch), [Case(agreement=0), Case(drafter="dead")]) for batch in (1, 32)],
     "private": [(Workload(batch), [Case(drafter="private")]) for batch in (1, 32, 64)],

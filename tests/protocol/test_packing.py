@@ -25,7 +25,7 @@ def finished(draw):
 
 
 def received(message):
-    found = read_replies(wire.decode_for_target(wire.encode(message)))
+    found = read_replies(wire.decode_for_target(wire.encode(message)), {1: 5, 2: 5})
     return [[np.asarray(part).tolist() for part in replies] for replies in found]
 
 
@@ -49,4 +49,11 @@ def test_an_array_of_the_wrong_size_is_malformed(name):
     [packed] = pack([Finished(7, 2, 4, [], Branches.single([], [5], [1.0]))])
     short = msgspec.structs.replace(packed, **{name: getattr(packed, name)[:-1]})
     with pytest.raises(wire.MalformedError):
-        read_replies(wire.Drafts(packed=[short]))
+        read_replies(wire.Drafts(packed=[short]), {2: 1})
+
+
+def test_replies_that_nobody_awaits_are_not_read():
+    branch = wire.Branch(0, [], [1] * 16)
+    flood = [wire.Reply(session, session % 64, [branch] * 16) for session in range(4096)]
+    [replies] = read_replies(wire.Drafts(flood), {3: 2})
+    assert (replies.round, replies.sessions.tolist()) == (3, [3, 67])

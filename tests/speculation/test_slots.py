@@ -21,7 +21,7 @@ def offered(committed, late):
     table.add([1, 2, 3, 4], 4, 99, wire.Sampling())
     table.sent[FIRST] = 4
     branches = [wire.Branch(4, [6], [1]), wire.Branch(4, [7], [8, 9, 10], [0, 0.5, 1])]
-    table.store(FIRST, *read_replies(wire.Drafts([wire.Reply(1, 1, branches)])), 16)
+    table.store(FIRST, *read_replies(wire.Drafts([wire.Reply(1, 1, branches)]), {1: 1}), 16)
     table.late[FIRST] = late
     for token in committed:
         table.append(FIRST, TokenRows.of([[token]]))
@@ -80,12 +80,12 @@ class Oracle(Source):
             new = text[len(tokens) :]
             branch = wire.Branch(len(tokens), new[: -ask.depth], new[-ask.depth :])
             replies.append(wire.Reply(ask.session, round_id, [branch] * bool(ask.depth)))
-        self._news.append(News(read_replies(wire.Drafts(replies))))
+        self._news.append(News(read_replies(wire.Drafts(replies), {round_id: len(asks)})))
 
     def close(self, session):
         del self.sessions[session]
 
-    def take_news(self):
+    def take_news(self, awaited):
         news, self._news = self._news, []
         return news
 

@@ -11,10 +11,10 @@ from spectre.protocol.packing import TOP_SCORE, read_replies
 
 def spelled_out(message):
     """The same replies as objects that a test can change. Assumed drafts are written as 0."""
-    if not isinstance(message, wire.Drafts):
+    if not getattr(message, "packed", None):
         return message
     replies = []
-    for round_id, *arrays in read_replies(message):
+    for round_id, *arrays in read_replies(message, {each.round: 1 for each in message.packed}):
         for session, start, *own in zip(*(array.tolist() for array in arrays), strict=True):
             replies.append(wire.Reply(session, round_id))
             for count, (guess, *drafts), scores in zip(*own, strict=True):

@@ -3,7 +3,7 @@
 A target reads either form into the same arrays, so nothing after this file knows which it got.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -114,11 +114,18 @@ def _scores(confidences: NDArray[np.float64]) -> NDArray[np.uint8]:
     return np.asarray(np.rint(np.fmax(np.fmin(confidences, 1), 0) * TOP_SCORE), np.uint8)
 
 
-def read_replies(message: wire.Drafts) -> list[Replies]:
-    by_round: dict[int, list[wire.Reply]] = {}
+def read_replies(message: wire.Drafts, awaited: Mapping[int, int]) -> list[Replies]:
+    """Those to the `awaited` rounds, each of which comes with its number of sessions.
+
+    The rest are never made into arrays, so a drafter cannot keep the target busy with them.
+    """
+    spelled: dict[int, list[wire.Reply]] = {}
     for reply in message.replies:
-        by_round.setdefault(reply.round, []).append(reply)
-    return [*map(_unpack, message.packed), *map(_gather, by_round.values())]
+        if reply.round in awaited:
+            spelled.setdefault(reply.round, []).append(reply)
+    packed = {each.round: each for each in message.packed if each.round in awaited}
+    gathered = (_gather(own[: awaited[round_id]]) for round_id, own in spelled.items())
+    return [*map(_unpack, packed.values()), *gathered]
 
 
 def _unpack(packed: wire.Packed) -> Replies:

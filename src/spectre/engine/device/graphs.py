@@ -43,7 +43,7 @@ def cuda_recorder() -> Record:
 
 def _parts(shape: Shape) -> list[int]:
     """The sizes of a step's inputs: its description, its picks, and the two halves of changes."""
-    room = 2 * shape.tokens + 32
+    room = 2 * shape.tokens + 32  # for every draft, a new page for every row, and a short prompt
     return [batches.described_size(shape), shape.tokens, room, room]
 
 
@@ -86,7 +86,7 @@ class Graph:
         size, tokens, self._room, _ = parts = _parts(shape)
         self._starts = size, size + tokens, size + tokens + self._room
         empty, _ = batches.describe([], shape, tables.padding_lane, model.ops.workers)
-        # No pick, and changes only to a place in the padding's lane.
+        # Unused picks are never read, and unused changes go to the padding's lane.
         spare = np.repeat([-1, tables.all.numel() - 1, 0], parts[1:])
         self._blank = np.concatenate([empty, spare])
         self._inputs = inputs[: len(self._blank)].copy_(torch.from_numpy(self._blank))
@@ -121,7 +121,8 @@ class Graph:
         self._inputs.copy_(stage.first(len(self._blank)), non_blocking=True)
 
     def sample(self, stage: Stage, count: int) -> NDArray[np.int32] | None:
-        """As `Ops.sample`, once the step is done. None if a large step has few picks."""
+        """As `Ops.sample`, once the step is done. None if the caller should sample."""
+        # The graph works out logits for every token, which is wasted on a step of mostly prompts.
         if self._sampler is None or not count or len(self.picks) > 64 + 4 * count:
             return None
         replay, result = self._sampler

@@ -14,7 +14,9 @@ CPU_SIZES = (1, 4, 8, 16, 32, 64)
 ROW_TOKENS = 4
 
 
-class _Widening:
+class _Float32Logits:
+    """Hooks that only widen the logits, as a bias does."""
+
     def adjust(self, logits: Tensor) -> Tensor:
         return logits.float()
 
@@ -33,7 +35,7 @@ def warm_up(runner: Runner, *, graphs: bool) -> CostCurve:
             measured[tokens] = min(runner.collect(runner.launch(rows))[1] for _ in range(2))
     if on_gpu:
         # A bias turns logits to float32, which has a kernel of its own.
-        runner.collect(runner.launch(_rows(runner, 1), _Widening()))
+        runner.collect(runner.launch(_rows(runner, 1), _Float32Logits()))
     return CostCurve(measured, runner.padded_to)
 
 

@@ -14,7 +14,8 @@ from spectre.speculation.drafter.lender import Lender, Peer, Session
 from spectre.speculation.drafter.outcomes import likeliest
 
 SESSION_SALT = b"session:"
-STEPS_BETWEEN_LOOKS = 2  # at a repair that may stop early: enough to keep a GPU busy
+# A repair that may stop early is checked after this many steps, which keeps a GPU busy meanwhile.
+STEPS_BETWEEN_CHECKS = 2
 
 
 class DraftWork(NamedTuple):
@@ -25,6 +26,7 @@ class DraftWork(NamedTuple):
 
 class Drafting:
     def __init__(self, lender: Lender, pool: PagePool, vocab_size: int, chunk: int) -> None:
+        """A session's prefill takes at most `chunk` tokens of a step that others wait for."""
         self.lender = lender
         self._pool = pool
         self._vocab_size = vocab_size
@@ -78,7 +80,7 @@ class Drafting:
                 return False
         sequence, job, old = draft.sequence, session.job, draft.committed
         wanted = self._known(session.tokens[old:] + (job.pending if job and job.outcomes else []))
-        if draft.forks:
+        if draft.forks:  # branches are stored side by side, so their KV cannot be kept
             del sequence.tokens[draft.trunk :]
         same = old + first_difference(sequence.tokens[old:], wanted)
         sequence.tokens[old:] = wanted
@@ -86,7 +88,9 @@ class Drafting:
         draft.forks, draft.confidences = [], []
         draft.surveying = bool(job and job.depth and job.outcomes > 1)
         draft.surveying &= draft.trunk - draft.committed < self.chunk
-        sequence.rewind(min(same, (draft.committed if draft.surveying else draft.trunk) - 1))
+        # A survey needs logits for every pending draft, and any other job for the last token.
+        first_sampled = (draft.committed if draft.surveying else draft.trunk) - 1
+        sequence.rewind(min(same, first_sampled))
         self._drafting.pop(session, None)
         if job and job.depth and sequence.behind > self.chunk + 2 * wire.MAX_DEPTH:
             self.lender.answer(session, NO_BRANCHES)  # too far behind to be worth the target's wait
@@ -103,16 +107,16 @@ class Drafting:
         return self._pool.reserve(sequence, draft.goal)
 
     def draft_rows(self, budget: int, most_steps: int, now: float) -> tuple[list[DraftWork], int]:
-        """The next step of each job, and how often it can run with no word from the host."""
+        """The next step of each job, and how many such steps can be launched at once."""
         work, steps = [], most_steps
         for session in self.lender.in_turn(self._drafting):
             draft = self._drafting[session]
             if (row := draft.next_row(budget)) is None:
                 steps = 1
                 break
-            steady = row.size == row.sampled and not draft.surveying
-            steps = min(steps, draft.steps_left if steady else 1)
-            steps = min(steps, STEPS_BETWEEN_LOOKS) if draft.least else steps
+            repeatable = row.size == row.sampled and not draft.surveying
+            steps = min(steps, draft.steps_left if repeatable else 1)
+            steps = min(steps, STEPS_BETWEEN_CHECKS) if draft.least else steps
             work.append(DraftWork(draft, row, draft.sequence.epoch))
             budget -= row.size
         for draft, row, _ in work:

@@ -20,8 +20,8 @@ class Draft:
 
     session: Session
     sequence: Sequence
-    committed: int = 0
-    trunk: int = 0  # committed and pending tokens
+    committed: int = 0  # how many of the sequence's tokens the target has committed
+    trunk: int = 0  # those and the pending drafts, which all branches share
     goal: int = 0  # the sequence's length when its job is done
     surveying: bool = False
     forks: list[int] = field(default_factory=list)  # pending drafts that each branch keeps

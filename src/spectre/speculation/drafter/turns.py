@@ -11,15 +11,15 @@ HOLD_SPACING = 3
 
 
 class Turn(Enum):
-    DRAFT = "draft"  # draft jobs, with native decodes riding along
+    DRAFT = "draft"  # draft jobs, with native decodes in the same step
     NATIVE = "native"  # native decodes, and one chunk of prefill of either kind
-    HOLD = "hold"  # nothing: a repair is about to be asked for, and a step cannot be preempted
+    HOLD = "hold"  # nothing: a repair is about to be asked for, and a step cannot be interrupted
 
 
 class Turns:
     def __init__(self, fairness_interval: int) -> None:
         self._interval = fairness_interval
-        self._passed_over = 0
+        self._drafts_in_a_row = 0  # steps that each left other work waiting
         self._step = {False: Average(), True: Average()}  # by whether it has a prefill
         self._hold_began: float | None = None
         self._next_hold = -math.inf
@@ -30,7 +30,7 @@ class Turns:
     ) -> Turn:
         """`queued` steps are under way, and targets expect their verdicts at `verdicts`."""
         turn = Turn.NATIVE
-        if self._passed_over < self._interval:
+        if self._drafts_in_a_row < self._interval:
             if drafts:
                 turn = Turn.DRAFT
             elif self._holds(now, self._step[prefill].mean, queued, verdicts):
@@ -41,11 +41,13 @@ class Turns:
         return turn
 
     def _holds(self, now: float, step: float, queued: int, verdicts: Iterable[float]) -> bool:
+        """Whether a native step would still be running when a target asks for a repair."""
         if self._hold_began is not None:
             return now < self.hold_until
         decode = self._step[False].mean
-        ends = now + step + queued * decode
-        due = [at + decode for at in verdicts if at < ends and now < at + decode]
+        step_would_end = now + step + queued * decode
+        # A verdict may be a little late, so each is waited for until one decode step past its time.
+        due = [at + decode for at in verdicts if at < step_would_end and now < at + decode]
         if not due or now < self._next_hold:
             return False
         self._hold_began, self.hold_until = now, min(due)
@@ -54,11 +56,13 @@ class Turns:
     @property
     def left(self) -> int:
         """How many more draft steps may come in a row."""
-        return self._interval - self._passed_over
+        return self._interval - self._drafts_in_a_row
 
     def launched(self, turn: Turn, *, left_waiting: bool, steps: int = 1) -> None:
         """`left_waiting`: some work other than drafts was ready, and got no place in the step."""
-        self._passed_over = self._passed_over + steps if turn is Turn.DRAFT and left_waiting else 0
+        self._drafts_in_a_row = (
+            self._drafts_in_a_row + steps if turn is Turn.DRAFT and left_waiting else 0
+        )
 
     def timed(self, seconds: float, *, prefill: bool) -> None:
         self._step[prefill].add(seconds)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
@@ -31,7 +31,7 @@ class RemoteDrafter(Source):
         self._welcome: wire.Welcome | None = None
         self._outbox: list[wire.ToDrafter] = []
         self._closed: list[int] = []  # sessions whose end it has not been told
-        self._news: list[News] = []
+        self._unread: list[wire.Drafts] = []
         self._met_a_deadline = False  # in this round
         self._no_sessions_until = self._next_ping = -math.inf
         self._unanswered_since: float | None = None
@@ -89,22 +89,30 @@ class RemoteDrafter(Source):
     def receive(self, frame: bytes, now: float) -> None:
         try:
             message = wire.decode_for_target(frame)
-            if isinstance(message, wire.Drafts):
-                self._news.append(News(read_replies(message), message.seconds, message.ended))
         except wire.MalformedError as error:
-            if not self._has_sent_garbage:
-                log.warning("Ignoring malformed messages from drafter %s: %s", self.name, error)
-            self._has_sent_garbage = True
+            self._sent_garbage(error)
             return
         self._unanswered_since = None
         if isinstance(message, wire.Welcome):
             self._welcomed(message)
         elif isinstance(message, wire.Refuse):
             self.refused(message.reason)
+        else:
+            self._unread.append(message)
 
-    def take_news(self) -> list[News]:
-        news, self._news = self._news, []
+    def take_news(self, awaited: Mapping[int, int]) -> list[News]:
+        news, unread, self._unread = [], self._unread, []
+        for message in unread:
+            try:
+                news.append(News(read_replies(message, awaited), message.seconds, message.ended))
+            except wire.MalformedError as error:
+                self._sent_garbage(error)
         return news
+
+    def _sent_garbage(self, error: wire.MalformedError) -> None:
+        if not self._has_sent_garbage:
+            log.warning("Ignoring malformed messages from drafter %s: %s", self.name, error)
+        self._has_sent_garbage = True
 
     def tick(self, now: float) -> None:
         if self._unanswered_since is not None and now - self._unanswered_since > SILENCE:

@@ -1,6 +1,7 @@
 """The seam between the round and whatever drafts for it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from spectre.protocol import messages as wire
@@ -41,7 +42,8 @@ class Source(ABC):
     def close(self, session: int) -> None: ...
 
     @abstractmethod
-    def take_news(self) -> list[News]: ...
+    def take_news(self, awaited: Mapping[int, int]) -> list[News]:
+        """Only replies to the `awaited` rounds matter. Each comes with its number of sessions."""
 
     # A source that lives in the target's process, and cannot fail, needs none of the rest.
 

@@ -53,6 +53,7 @@ class Jobs:
         self._table, self._sessions, self._verification = table, sessions, verification
         self._round_ids = itertools.count(1)
         self._open: dict[int, Job] = {}
+        self.sizes: dict[int, int] = {}  # how many sessions each open job has
         self._before_verdict: list[Job] = []
         self.guesses: list[Guesses] = []
 
@@ -68,32 +69,26 @@ class Jobs:
     def sync(self, slots: Ints, now: float, opening: list[wire.Ask] | None = None) -> None:
         """Tells sessions their tokens, and asks for no drafts."""
         table = self._table
-        asks = opening or [
-            wire.Ask(session, sent - dropped, table.tokens[slot, sent:length].tolist())
-            for slot, session, sent, dropped, length in np.column_stack(
-                [
-                    slots,
-                    table.session[slots],
-                    table.sent[slots],
-                    table.dropped[slots],
-                    table.length[slots],
-                ]
-            ).tolist()
-        ]
+        asks = opening or []
+        for slot in () if opening else slots.tolist():
+            sent, new = table.sent[slot], table.tokens[slot, table.sent[slot] : table.length[slot]]
+            asks.append(
+                wire.Ask(int(table.session[slot]), int(sent - table.dropped[slot]), new.tolist())
+            )
         self._send(slots, asks, Event.ASK_SYNC, now)
 
     def repair(self, slots: Ints, depth: int, least: float, now: float) -> None:
-        asks = [wire.Ask(*news, depth, least=least) for news in self._news_for(slots)]
+        asks = [wire.Ask(*update, depth, least=least) for update in self._updates(slots)]
         self._send(slots, asks, Event.ASK_REPAIR, now)
 
     def ahead(self, slots: Ints, pending: TokenRows, depth: int, outcomes: int, now: float) -> None:
-        pairs = zip(self._news_for(slots), pending.lists(), strict=True)
-        asks = [wire.Ask(*news, depth, own, outcomes) for news, own in pairs]
+        pairs = zip(self._updates(slots), pending.lists(), strict=True)
+        asks = [wire.Ask(*update, depth, own, outcomes) for update, own in pairs]
         self._send(slots, asks, Event.ASK_AHEAD, now)
         if outcomes == 1:  # a single guess is always that every draft passes
             self._table.only_guess[slots] = self._table.length[slots] + pending.counts + 1
 
-    def _news_for(self, slots: Ints) -> "zip[tuple[int, int, list[int]]]":
+    def _updates(self, slots: Ints) -> "zip[tuple[int, int, list[int]]]":
         """Each one's session, how many tokens it holds, and those that follow."""
         table = self._table
         starts = table.sent[slots] - table.dropped[slots]
@@ -108,6 +103,7 @@ class Jobs:
             own = job.slots
             source.ask(round_id, list(itertools.compress(asks, theirs.tolist())))
             self._open[round_id], table.round[own] = job, round_id
+            self.sizes[round_id] = len(own)
             self._keep_guesses(source, own)
             if outcomes:
                 table.deadline[own] = math.inf
@@ -176,12 +172,13 @@ class Jobs:
         """Brings up to date the sessions that have fallen behind, and drops jobs that are over."""
         table = self._table
         if not self._sessions.count:
-            self._open.clear()
+            self._open, self.sizes = {}, {}
             return
         owing = _OWES_REPLY[table.state]
         waited_out = _NOT_AWAITED[table.state]
         lost = waited_out & (now > table.deadline + LOST_AFTER)
         behind = (table.state == State.IDLE) & (table.length - table.sent > MAX_BACKLOG)
         self._open = {each: self._open[each] for each in set(table.round[owing].tolist())}
+        self.sizes = {each: len(job.slots) for each, job in self._open.items()}
         if len(slots := (lost | behind).nonzero()[0]):
             self.sync(slots, now)

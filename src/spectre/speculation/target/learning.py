@@ -48,7 +48,6 @@ def learn_step(estimates: Estimates, ending: Ending) -> None:
     if ending.gap is not None:
         average = estimates.plain_gap if launch.may_queue else estimates.drafted_gap
         average.add_time(ending.gap)
-    estimates.seconds_without_drafts += step.seconds
     estimates.rounds_since_repair += 1
     if launch.record.repaired:
         estimates.rounds_since_repair = 0

@@ -1,6 +1,7 @@
 """The plan in force, and when the policy is asked for a new one."""
 
 import logging
+import math
 
 from spectre.speculation.policy.estimates import PROBE_ROUNDS, Estimates
 from spectre.speculation.policy.plan import Plan, Policy, Situation
@@ -30,7 +31,7 @@ class Planning:
     def paused(self) -> bool:
         return self.plan.choices.plan == "rest"
 
-    def round_passed(self) -> None:
+    def round_passed(self, seconds: float) -> None:
         self._rounds_left -= 1
         estimates = self._estimates
         for source in self._sessions.sources.values():
@@ -38,6 +39,8 @@ class Planning:
                 drafts_ahead=self.plan.ahead_depth > 0,
                 shares_device=estimates.contention.shares_device,
             )
+        if self.plan.probe_after < math.inf:
+            estimates.seconds_without_drafts += seconds
         # Whatever keeps drafts away, the estimates behind it go stale, so a probe must follow.
         if estimates.seconds_without_drafts > self.plan.probe_after and not self._probing:
             estimates.probe_rounds_left = PROBE_ROUNDS

@@ -7,7 +7,8 @@ import numpy as np
 from spectre.protocol import messages as wire
 from spectre.speculation.arrays import Ints
 from spectre.speculation.policy.average import Average
-from spectre.speculation.policy.plan import SourceShare
+from spectre.speculation.policy.estimates import Estimates
+from spectre.speculation.policy.plan import Plan, SourceShare
 from spectre.speculation.sources.source import Source
 from spectre.speculation.target.compression import choose_cut
 from spectre.speculation.target.slots import SlotTable
@@ -70,7 +71,31 @@ class Sessions:
         slots = self.slots()
         self.close(slots[self._table.source[slots] == number])
 
-    def offers_room(self, depth: int, now: float) -> dict[int, int]:
+    def follow(
+        self, plan: Plan, depth: int, estimates: Estimates, now: float
+    ) -> tuple[Ints, list[wire.Ask]]:
+        """Closes and opens sessions as the plan says. Returns those opened, and their asks."""
+        table = self._table
+        # One that has outgrown its source's window is opened again below, cut to fit.
+        if self.count and np.count_nonzero(
+            outgrown := (table.length > table.longest) & (table.session > 0)
+        ):
+            self.close(outgrown.nonzero()[0])
+        most = int(min(len(table.sampling), plan.most_sessions))
+        if self.count > most:
+            self.close(self.slots()[most:])
+        if self.count == most or not self._windows(depth, now):
+            return np.zeros(0, np.int64), []
+        slots = table.in_use()
+        to_come = room = table.room(slots)
+        length = table.length[slots]
+        if (answers := estimates.answer_tokens).samples:
+            # An answer that is already longer than most is expected to go on as long again.
+            to_come = np.minimum(room, np.maximum(answers.mean, length - table.prompt[slots]))
+        wanted = (table.session[slots] == 0) & (room > 1) & (to_come >= plan.least_to_come * length)
+        return self._open(slots[wanted][: most - self.count], depth, estimates.verification, now)
+
+    def _windows(self, depth: int, now: float) -> dict[int, int]:
         """The sources that take a session now, with the most committed tokens that each holds."""
         spare = 2 * depth + 2  # drafting needs these positions past the committed tokens
         windows = {
@@ -78,13 +103,13 @@ class Sessions:
         }
         return {number: window for number, window in windows.items() if window >= LEAST_WINDOW}
 
-    def open(
+    def _open(
         self, slots: Ints, depth: int, verification: Average, now: float
     ) -> tuple[Ints, list[wire.Ask]]:
-        """Gives each the source that should serve it best. Returns those opened, and their asks."""
+        """Gives each the source that should serve it best, for as long as any has room."""
         table, asks = self._table, []
         for slot in slots.tolist():
-            if not (windows := self.offers_room(depth, now)):
+            if not (windows := self._windows(depth, now)):
                 break
             length, prompt = int(table.length[slot]), int(table.prompt[slot])
             _, _, number = min(

@@ -17,7 +17,6 @@ from functools import partial
 import numpy as np
 
 from spectre.protocol import messages as wire
-from spectre.protocol.packing import Replies
 from spectre.settings import PolicyName, Settings
 from spectre.speculation import journal
 from spectre.speculation.arrays import Ints, StepTime, TokenRows
@@ -29,15 +28,15 @@ from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.policy.estimates import Estimates
 from spectre.speculation.policy.plan import Policy
 from spectre.speculation.sources.breaker import Breaker
-from spectre.speculation.sources.patience import longest_wait
 from spectre.speculation.sources.remote import RemoteDrafter
 from spectre.speculation.sources.source import Source
 from spectre.speculation.target import learning
 from spectre.speculation.target.jobs import Jobs
+from spectre.speculation.target.news import NewsReader, NextRound
 from spectre.speculation.target.planning import Planning
 from spectre.speculation.target.sessions import Sessions
 from spectre.speculation.target.slots import Offer, SlotTable
-from spectre.speculation.target.states import Event, State
+from spectre.speculation.target.states import State
 
 # With nothing new, `tick` does its chores this often, in seconds.
 CHORES_INTERVAL = 0.01
@@ -63,15 +62,19 @@ class Speculator:
         self._jobs = Jobs(self.table, self.sessions, self.estimates.verification)
         self._numbers: dict[str, int] = {}  # of the sources, by name
         self._chances = np.zeros((1, NO_DRAFT + 1))  # [source, score]
-        # The round that is being prepared.
-        self._round = 1
-        self._record = journal.Round()
-        self._offer: Offer | None = None
-        self._waiting_since: float | None = None
+        self._next = NextRound(1)
         self._free_at: float | None = None  # the last verdict's time, moved on by each wait
         self._launches: deque[learning.Launch] = deque()
-        self._lessons: list[Callable[[], None]] = []
+        self._lessons: deque[Callable[[], None]] = deque()
         self._chores_at = -math.inf
+        self._news = NewsReader(
+            self.table,
+            self.sessions,
+            self._jobs,
+            self.planning,
+            self.estimates.verification,
+            self._lessons.append,
+        )
         # For the metrics.
         self.rounds: Counter[str] = Counter()
         self.rollbacks = 0
@@ -130,50 +133,10 @@ class Speculator:
     def receive(self, name: str, frame: bytes, now: float) -> None:
         number = self._numbers[name]
         self.sessions.sources[number].receive(frame, now)
-        self._take_news(number, now)
+        self._news.read(number, self._next, now)
 
     def outgoing(self, name: str) -> list[wire.ToDrafter]:
         return self.sessions.sources[self._numbers[name]].outgoing()
-
-    def _take_news(self, number: int, now: float) -> None:
-        source = self.sessions.sources[number]
-        for news in source.take_news():
-            for replies in news.replies:
-                self._take_replies(number, replies, news.seconds, now)
-            for ended in news.ended:
-                _, slots = self.sessions.find(number, np.array([ended.session]))
-                if len(slots):
-                    self.sessions.close(slots)
-                    if ended.cause == wire.UNKNOWN:
-                        self._jobs.suspect_loss(number)
-                    source.lost_session(ended.cause, self.sessions.held[number], now)
-
-    def _take_replies(self, number: int, replies: Replies, working: float, now: float) -> None:
-        if not (taken := self._jobs.take(number, replies)):
-            return
-        (job, slots, replies), table, plan = taken, self.table, self.planning.plan
-        overdue = table.state[slots[0]] == State.OVERDUE
-        waiting = self._waiting_since is not None
-        table.move(slots, Event.REPLY)
-        job.source.answered(on_time=not overdue, drafts=job.depth > 0)
-        if waiting and (overdue or not job.depth):
-            table.repaired_in[slots] = self._round  # or one wait could follow another for ever
-        if not (depth := min(replies.scores.shape[2], job.depth)):
-            return
-        if plan.uses_late_replies or not overdue:
-            table.store(slots, replies, self.planning.depth)
-            table.late[slots] = job.late and plan.uses_late_replies
-        if job.outcomes:
-            self._record.ahead = working
-        else:
-            self._record.repair, self._record.repair_depth = working, depth
-        # Far past the longest wait, it makes no difference how late a reply is.
-        waited = min(now - job.wait_began, 2 * longest_wait(self.estimates.verification.mean))
-        job.source.patience.waited(max(waited, 0), depth, now, ahead=job.outcomes > 0)
-        took = now - job.asked_at
-        self._lessons.append(
-            partial(learning.learn_job, job, depth, took, working, awaited=waiting)
-        )
 
     # The round
 
@@ -195,9 +158,9 @@ class Speculator:
 
         Or a time: call again then, or when a message has come.
         """
-        if self._waiting_since is not None and self._free_at is not None:
-            self._free_at += now - self._waiting_since
-        self._waiting_since = self._offer = None
+        if self._next.waiting_since is not None and self._free_at is not None:
+            self._free_at += now - self._next.waiting_since
+        self._next.waiting_since = self._next.offer = None
         if not (len(slots) and self.sessions.count):
             return TokenRows.empty(len(slots))
         table, plan = self.table, self.planning.plan
@@ -206,9 +169,9 @@ class Speculator:
         if self._repair(slots[(offer.scores[:, 0] == NO_DRAFT) & ~awaited], now):
             return self.propose(slots, now, prefill)
         if np.count_nonzero(awaited):
-            self._waiting_since = now
+            self._next.waiting_since = now
             return float(table.deadline[slots[awaited]].min())
-        self._offer = offer
+        self._next.offer = offer
         return self._select(offer, prefill)
 
     def _select(self, offer: Offer, prefill: int) -> TokenRows:
@@ -226,10 +189,10 @@ class Speculator:
 
     def _repair(self, lacking: Ints, now: float) -> bool:
         """Asks for drafts for those that lack them, if the plan says that they are worth a wait."""
-        table, plan, record = self.table, self.planning.plan, self._record
+        table, plan, record = self.table, self.planning.plan, self._next.record
         if not (len(lacking) and plan.repair_depth(len(lacking) + record.repaired)):
             return False
-        unrepaired = table.repaired_in[lacking] != self._round
+        unrepaired = table.repaired_in[lacking] != self._next.number
         slots = lacking[unrepaired & self._jobs.can_draft(lacking) & (table.room(lacking) > 0)]
         if not (len(slots) and (depth := plan.repair_depth(len(slots) + record.repaired))):
             return False
@@ -240,25 +203,24 @@ class Speculator:
             depth = min(self.planning.depth, int(table.room(slots)[0]))
         record.repaired += len(slots)
         record.rolled_back += int(np.count_nonzero(table.outcomes[slots]))
-        table.repaired_in[slots] = self._round
+        table.repaired_in[slots] = self._next.number
         self._jobs.repair(slots, depth, least, now)
-        self._take_quick_news(now)
+        self._read_quick_replies(now)
         return True
 
-    def _take_quick_news(self, now: float) -> None:
+    def _read_quick_replies(self, now: float) -> None:
         """A source in this process may have answered as it was asked."""
         for number in self.sessions.sources:
-            self._take_news(number, now)
+            self._news.read(number, self._next, now)
 
     def launched(self, slots: Ints, drafts: TokenRows, tokens: int, now: float) -> journal.Round:
         """A step of `tokens` tokens has begun, and samples for these. Returns its record."""
         table, plan, estimates = self.table, self.planning.plan, self.estimates
-        record, offer, drafting = self._record, self._offer, self.drafting
-        self._record, self._offer, self._waiting_since = journal.Round(), None, None
+        record, offer, drafting = self._next.record, self._next.offer, self.drafting
+        self._next = NextRound(self._next.number + 1)
         record.drafts = int(drafts.counts.sum())
         if len(slots):
             self._describe(record, offer)
-            self._round += 1
             self._jobs.round_launched()
             overdue = set(table.source[table.state == State.OVERDUE].tolist())
             for number, source in self.sessions.sources.items():
@@ -289,15 +251,14 @@ class Speculator:
         return True
 
     def _describe(self, record: journal.Round, offer: Offer | None) -> None:
-        table, plan = self.table, self.planning.plan
-        asked_ahead = offer is not None and (table.outcomes[offer.slots] > 0)
-        if record.rolled_back or np.any(asked_ahead):
+        plan, had_drafts_ahead = self.planning.plan, record.rolled_back
+        if offer is not None:
+            ahead = self.table.outcomes[offer.slots] > 0
+            had_drafts_ahead += int(np.count_nonzero(ahead))
+            record.rolled_back += int(np.count_nonzero(offer.scores[ahead, 0] == NO_DRAFT))
+        if had_drafts_ahead:
             record.mode = "parallel"
             record.ahead_depth, record.outcomes = plan.ahead_depth, plan.outcomes
-        if offer is not None:
-            record.rolled_back += int(
-                np.count_nonzero(asked_ahead & (offer.scores[:, 0] == NO_DRAFT))
-            )
         if record.repaired:
             record.mode = "ordinary"
         self.rollbacks += record.rolled_back
@@ -313,9 +274,8 @@ class Speculator:
         if now < self._chores_at:
             return False
         self._chores_at = now + CHORES_INTERVAL
-        lessons, self._lessons = self._lessons, []
-        for lesson in lessons:
-            lesson()
+        while self._lessons:
+            self._lessons.popleft()()
         while self._jobs.guesses:
             learning.learn_guesses(self._jobs.guesses.pop())
         for number, source in self.sessions.sources.items():
@@ -326,37 +286,18 @@ class Speculator:
             if self.sessions.held[number] and not source.usable:
                 self.sessions.vacate(number)
         # A repair is short, and the device should not go on waiting while a plan is made.
-        if self._waiting_since is None:
+        if self._next.waiting_since is None:
             self.planning.review(len(self.table.sampling))
-        if self.table.sampling:
-            self._adjust_sessions(now)
+        opened, asks = self.sessions.follow(
+            self.planning.plan, self.planning.depth, self.estimates, now
+        )
+        if asks:
+            self._jobs.sync(opened, now, asks)
         self._jobs.tidy(now)
-        self._take_quick_news(now)
+        self._read_quick_replies(now)
         return True
 
     def _learn_round(self, ending: learning.Ending) -> None:
         learning.learn_step(self.estimates, ending)
         learning.learn_drafts(self.estimates, self.sessions.sources, ending, self.table.serial)
-        self.planning.round_passed()
-
-    def _adjust_sessions(self, now: float) -> None:
-        table, sessions, plan = self.table, self.sessions, self.planning.plan
-        # One that has outgrown its source's window is opened again below, cut to fit.
-        outgrown = (table.session > 0) & (table.length > table.longest)
-        if np.count_nonzero(outgrown):
-            sessions.close(np.flatnonzero(outgrown))
-        most = int(min(len(table.sampling), plan.most_sessions))
-        if sessions.count > most:
-            sessions.close(sessions.slots()[most:])
-        if sessions.count == most or not sessions.offers_room(self.planning.depth, now):
-            return
-        slots = table.in_use()
-        room, length = table.room(slots), table.length[slots]
-        to_come = room
-        if (answers := self.estimates.answer_tokens).samples:
-            to_come = np.minimum(room, np.maximum(answers.mean, length - table.prompt[slots]))
-        worth_it = (room > 1) & (to_come >= plan.least_to_come * length)
-        slots = slots[worth_it & (table.session[slots] == 0)][: most - sessions.count]
-        opened, asks = sessions.open(slots, self.planning.depth, self.estimates.verification, now)
-        if asks:
-            self._jobs.sync(opened, now, asks)
+        self.planning.round_passed(ending.step.seconds)
