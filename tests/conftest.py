@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -16,6 +17,16 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_log_settings():
+    """A plugin or a command sets logging up for its whole process, which here outlives the test."""
+    logger = logging.getLogger("spectre")
+    before = logger.level, logger.handlers[:], logger.propagate
+    yield
+    level, logger.handlers, logger.propagate = before
+    logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

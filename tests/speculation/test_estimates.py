@@ -69,6 +69,13 @@ def test_contention_is_told_from_the_cost_of_a_step(share):
     assert (contention.share, cost(8)) == pytest.approx((share, 0.12), rel=0.1)
 
 
+def test_one_stalled_step_is_not_taken_for_contention():
+    cost, contention = LearnedCost(CostCurve({8: 0.1})), Contention(Sharing.UNKNOWN)
+    for seconds, drafting in [(0.1, 0)] * 10 + [(0.2, 0.05)] + [(0.1, 0.05)] * 3:
+        contention.learn(StepTime(8, 0, seconds), drafting, cost)
+    assert contention.share == 0
+
+
 def test_a_boastful_drafter_is_counted_at_its_true_rate():
     calibration, rng = Calibration(), np.random.default_rng(0)
     for _ in range(100):

@@ -12,6 +12,7 @@ from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.keys import load_key
 from spectre.link.sockets import QUEUE_MESSAGES, drain, make_socket, offer
 from spectre.protocol import messages as wire
+from spectre.protocol.packing import NO_BRANCHES
 from spectre.speculation.drafter.lender import Lender, Terms
 
 FORK = multiprocessing.get_context("fork")
@@ -93,7 +94,7 @@ class Drafter(Peer):
             elif listener.socket.poll(POLL_MS):
                 link.receive(time.monotonic())
                 for session in lender.asked:
-                    lender.answer(session, [])
+                    lender.answer(session, NO_BRANCHES)
                 lender.asked.clear()
                 link.send(time.monotonic())
         link.close()

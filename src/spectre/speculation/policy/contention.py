@@ -3,7 +3,6 @@
 from enum import Enum, auto
 
 from spectre.speculation.arrays import StepTime
-from spectre.speculation.policy.average import Average
 from spectre.speculation.policy.cost import LearnedCost
 
 # Only a step with no drafting beside it shows what that drafting costs. Such a step forfeits its
@@ -29,7 +28,8 @@ class Sharing(Enum):
 class Contention:
     def __init__(self, sharing: Sharing) -> None:
         self.sharing = sharing
-        self._measured = Average()
+        # The middle one of the last three measurements counts, so one stalled step changes nothing.
+        self._measured = [0.0] * 3
         self._drafting = 0.0  # seconds of drafting beside the last step
         self._steps_alike = 0
         self._gap = self._rounds_left = FIRST_GAP
@@ -38,7 +38,8 @@ class Contention:
     def share(self) -> float:
         """Seconds that a step loses for each second of drafting beside it."""
         least = NOISE if self.sharing is Sharing.UNKNOWN else 0
-        return self._measured.mean if self._measured.mean > least else 0.0
+        middle = sorted(self._measured)[1]
+        return middle if middle > least else 0.0
 
     @property
     def shares_device(self) -> bool:
@@ -59,10 +60,12 @@ class Contention:
         settled = self._steps_alike >= SETTLED_STEPS and cost.knows(step.tokens)
         if switched and settled and not step.prefill:
             surprise = (alone - cost(step.tokens)) / (drafting - self._drafting)
-            self._measured.add(min(max(self.share + surprise, -NOISE), 1))
+            self._measured = [*self._measured[1:], min(self.share + surprise, 1)]
+            if abs(self._measured[-1] - self.share) > NOISE:  # it is soon confirmed, or outvoted
+                self._gap = self._rounds_left = FIRST_GAP
         else:
             cost.add(step.tokens, alone, prefill=step.prefill > 0)
         self._steps_alike = 0 if switched else self._steps_alike + 1
         self._drafting = drafting
         if not drafting:
-            self._measured.mean *= 1 - 1 / MEMORY_STEPS
+            self._measured = [each * (1 - 1 / MEMORY_STEPS) for each in self._measured]

@@ -13,8 +13,9 @@ UNMEASURED_SIZES = sorted({factor << power for factor in (1, 3) for power in ran
 # to cost this share less than it measured, which gets it a try if it is nearly the best.
 UNTRIED_DISCOUNT = 0.05
 # When a size in use takes longer than expected, the cause is usually common to all sizes, such
-# as longer contexts. All sizes move by the first share of the error, and that size by the second.
-COMMON_GAIN, OWN_GAIN = 0.15, 0.05
+# as a busy device. All sizes are scaled by the first share of the error, and that size also moves
+# by the second.
+COMMON_GAIN, OWN_GAIN = 0.25, 0.05
 # A step counts as at most this much slower than expected, because one stall is no lasting change.
 MOST_SLOWDOWN = 0.5
 # A size that no step has had for this many steps is then forgotten over about as many again.
@@ -78,7 +79,7 @@ class LearnedCost(CostCurve):
     """A curve that every step corrects.
 
     A size that looks dear is avoided, so no step would ever correct it. Each size that is out of
-    use therefore drifts back to the least that it could plausibly cost.
+    use therefore drifts back to what it would cost if nothing were known against it.
     """
 
     def __init__(self, start: CostCurve) -> None:
@@ -89,45 +90,47 @@ class LearnedCost(CostCurve):
         self._samples = np.zeros(len(self._sizes))
         self._unused_steps = np.full(len(self._sizes), np.inf)
 
-    def _index(self, tokens: int) -> int:
+    def _weights(self, tokens: int) -> Floats:
+        """The say that each size has in the time of such a step."""
         if tokens <= self.padded_to:
-            return int(self._padded[tokens])
-        return int(np.abs(self._sizes - tokens).argmin())
+            tokens = int(self._sizes[self._padded[tokens]])
+        place = np.interp(tokens, self._sizes, np.arange(len(self._sizes)))
+        return np.asarray(np.maximum(1 - np.abs(np.arange(len(self._sizes)) - place), 0))
 
     def knows(self, tokens: int) -> bool:
         """Whether a recent step had about this size."""
-        return bool(self._unused_steps[self._index(tokens)] < FRESH_STEPS)
+        return bool(self._unused_steps[self._weights(tokens).argmax()] < FRESH_STEPS)
 
     def add(self, tokens: int, seconds: float, *, prefill: bool = False) -> None:
         # Prompts need no logits, so their steps are a poor guide wherever there is a better one.
         if tokens > self._sizes[-1] or (prefill and self.measured):
             return
-        at, expected = self._index(tokens), self(tokens)
-        error = seconds - expected
-        if self.measured or self.knows(tokens):
+        weights, expected = self._weights(tokens), self(tokens)
+        nearest, error = int(weights.argmax()), seconds - expected
+        if self.measured or self._unused_steps[nearest] < FRESH_STEPS:
             error = min(error, MOST_SLOWDOWN * expected)
-        self._samples[at] = min(self._samples[at] + 1, 1 / OWN_GAIN)
+        self._samples = np.minimum(self._samples + weights, 1 / OWN_GAIN)
         # The start-up measurement counts as one sample.
-        own_gain = 1 / (self._samples[at] + bool(self.measured))
+        own_gains = weights / np.maximum(self._samples + bool(self.measured), 1)
+        own_share = float(own_gains @ weights)
         if not prefill:
-            self._seconds += COMMON_GAIN * (1 - own_gain) * error
-        self._seconds[at] += own_gain * error
-        self._unused_steps += 1
-        self._unused_steps[at] = 0
-        self._forget(at)
+            self._seconds *= 1 + COMMON_GAIN * (1 - own_share) * error / expected
+        self._seconds += own_gains * error
+        self._unused_steps = np.where(weights > 0, 0, self._unused_steps + 1)
+        self._forget(nearest)
         # More tokens never take less time, and the size that was just timed is the surest.
-        self._seconds[:at] = np.minimum(self._seconds[:at], self._seconds[at])
+        self._seconds[:nearest] = np.minimum(self._seconds[:nearest], self._seconds[nearest])
         self._seconds = np.maximum.accumulate(np.maximum(self._seconds, 1e-6))
 
     def _forget(self, in_use: int) -> None:
         untried, stale = np.isinf(self._unused_steps), self._unused_steps > FRESH_STEPS
         if self.measured:
+            # What the sizes in use have in common is added to the shape that was measured.
             common = np.median((self._seconds - self._shape)[~stale])
-            self._seconds[untried] = self._untried_shape[untried] + common
-            least = self._shape + common
+            plausible = np.where(untried, self._untried_shape, self._shape) + common
         else:
             # Nothing is known of the shape, so a larger size may cost no more than a smaller one.
-            self._seconds[untried] = self._seconds[~untried].min()
-            least = self._seconds[in_use]
-        self._seconds -= stale / FRESH_STEPS * np.maximum(self._seconds - least, 0)
+            plausible = np.minimum(self._seconds, self._seconds[in_use])
+            plausible[untried] = self._seconds[~untried].min()
+        self._seconds += np.where(untried, 1, stale / FRESH_STEPS) * (plausible - self._seconds)
         self._samples *= 1 - stale / FRESH_STEPS
