@@ -3,6 +3,7 @@
 from enum import Enum, auto
 
 from spectre.speculation.arrays import StepTime
+from spectre.speculation.policy.average import Average
 from spectre.speculation.policy.cost import LearnedCost
 
 # Only a step with no drafting beside it shows what that drafting costs. Such a step forfeits its
@@ -14,7 +15,7 @@ SETTLED_STEPS = 4
 NOISE = 0.12
 # Contention that keeps the target from drafting ahead is no longer measured. It fades over this
 # many steps, so that drafting ahead gets another try.
-MEMORY_STEPS = 1000
+MEMORY_STEPS = 400
 
 
 class Sharing(Enum):
@@ -32,6 +33,7 @@ class Contention:
         self._measured = [0.0] * 3
         self._drafting = 0.0  # seconds of drafting beside the last step
         self._steps_alike = 0
+        self._error = Average()  # seconds by which the curve has lately been wrong
         self._gap = self._rounds_left = FIRST_GAP
 
     @property
@@ -55,16 +57,17 @@ class Contention:
 
     def learn(self, step: StepTime, drafting: float, cost: LearnedCost) -> None:
         """A surprise is put down to drafting when that starts or stops, and else to the curve."""
-        alone = step.seconds - self.share * drafting
+        alone, change = step.seconds - self.share * drafting, drafting - self._drafting
+        error = alone - cost(step.tokens)
         switched = bool(drafting) != bool(self._drafting)
-        settled = self._steps_alike >= SETTLED_STEPS and cost.knows(step.tokens)
-        if switched and settled and not step.prefill:
-            surprise = (alone - cost(step.tokens)) / (drafting - self._drafting)
-            self._measured = [*self._measured[1:], min(self.share + surprise, 1)]
+        comparable = self._steps_alike >= SETTLED_STEPS and cost.knows(step.tokens)
+        if not (switched and comparable) or step.prefill:
+            cost.add(step.tokens, alone, prefill=step.prefill > 0)
+            self._error.add(0 if step.prefill else abs(error))
+        elif self._error.mean < abs(change) / 2:  # else steps vary too much for drafting to show
+            self._measured = [*self._measured[1:], min(self.share + error / change, 1)]
             if abs(self._measured[-1] - self.share) > NOISE:  # it is soon confirmed, or outvoted
                 self._gap = self._rounds_left = FIRST_GAP
-        else:
-            cost.add(step.tokens, alone, prefill=step.prefill > 0)
         self._steps_alike = 0 if switched else self._steps_alike + 1
         self._drafting = drafting
         if not drafting:
