@@ -105,7 +105,7 @@ def test_a_slow_spell_of_the_target_is_forgotten(measured, slowness):
     target.slowness = slowness
     world.run(2 * slowness)
     target.slowness = 1
-    world.run(4)
+    world.run(8)
     assert world.speed(target, 4) > 0.95 * before > 2 * 16 / 0.02
 
 

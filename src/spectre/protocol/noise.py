@@ -31,4 +31,4 @@ def uniform(key: int, index: int, tokens: NDArray[np.integer]) -> NDArray[np.flo
 
 
 def gumbel(key: int, index: int, tokens: NDArray[np.integer]) -> NDArray[np.float32]:
-    return -np.log(-np.log(uniform(key, index, tokens)))
+    return np.asarray(-np.log(-np.log(uniform(key, index, tokens))))

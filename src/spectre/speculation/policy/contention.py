@@ -30,7 +30,8 @@ class Contention:
     def __init__(self, sharing: Sharing) -> None:
         self.sharing = sharing
         # The middle one of the last three measurements counts, so one stalled step changes nothing.
-        self._measured = [0.0] * 3
+        # A private drafter is taken to cost all of its time, until that has faded enough for a try.
+        self._measured = [float(sharing is not Sharing.UNKNOWN)] * 3
         self._drafting = 0.0  # seconds of drafting beside the last step
         self._steps_alike = 0
         self._error = Average()  # seconds by which the curve has lately been wrong

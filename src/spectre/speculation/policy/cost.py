@@ -16,10 +16,17 @@ UNTRIED_DISCOUNT = 0.05
 # as a busy device. All sizes are scaled by the first share of the error, and that size also moves
 # by the second.
 COMMON_GAIN, OWN_GAIN = 0.25, 0.05
+# The time from start-up is the better of two, so it counts as this many real steps.
+START_UP_WEIGHT = 3
 # A step counts as at most this much slower than expected, because one stall is no lasting change.
 MOST_SLOWDOWN = 0.5
 # A size that no step has had for this many steps is then forgotten over about as many again.
 FRESH_STEPS = 48
+
+
+def _rising(seconds: Floats) -> Floats:
+    """Lowers each time to the least of those that follow it."""
+    return np.minimum.accumulate(seconds[::-1])[::-1].copy()
 
 
 class CostCurve:
@@ -37,7 +44,7 @@ class CostCurve:
         self.padded_to = min(padded_to, int(self._sizes[-1]))
         seconds = np.array([self.measured.get(size, 1e-6) for size in self._sizes.tolist()])
         # A size that was measured badly must not look dearer than a larger one.
-        self._seconds: Floats = np.minimum.accumulate(seconds[::-1])[::-1].copy()
+        self._seconds: Floats = _rising(seconds)
         self._padded = self._sizes.searchsorted(np.arange(self.padded_to + 1))
 
     def size(self, batch: int, drafts: ArrayLike) -> Floats:
@@ -79,7 +86,7 @@ class LearnedCost(CostCurve):
     """A curve that every step corrects.
 
     A size that looks dear is avoided, so no step would ever correct it. Each size that is out of
-    use therefore drifts back to what it would cost if nothing were known against it.
+    use therefore drifts back to a hopeful time, until it gets another try.
     """
 
     def __init__(self, start: CostCurve) -> None:
@@ -105,32 +112,45 @@ class LearnedCost(CostCurve):
         # Prompts need no logits, so their steps are a poor guide wherever there is a better one.
         if tokens > self._sizes[-1] or (prefill and self.measured):
             return
-        weights, expected = self._weights(tokens), self(tokens)
-        nearest, error = int(weights.argmax()), seconds - expected
+        weights = self._weights(tokens)
+        nearest = int(weights.argmax())
+        if self.measured and np.isinf(self._unused_steps[nearest]):  # the discount has done its job
+            self._seconds[nearest] += self._shape[nearest] - self._untried_shape[nearest]
+        expected = self(tokens)
+        error = seconds - expected
         if self.measured or self._unused_steps[nearest] < FRESH_STEPS:
             error = min(error, MOST_SLOWDOWN * expected)
         self._samples = np.minimum(self._samples + weights, 1 / OWN_GAIN)
-        # The start-up measurement counts as one sample.
-        own_gains = weights / np.maximum(self._samples + bool(self.measured), 1)
-        own_share = float(own_gains @ weights)
+        own_gains = weights / np.maximum(self._samples + START_UP_WEIGHT * bool(self.measured), 1)
         if not prefill:
-            self._seconds *= 1 + COMMON_GAIN * (1 - own_share) * error / expected
-        self._seconds += own_gains * error
-        self._unused_steps = np.where(weights > 0, 0, self._unused_steps + 1)
+            self._seconds *= 1 + COMMON_GAIN * (1 - own_gains @ weights) * error / expected
+        self._seconds = np.maximum(self._seconds + own_gains * error, 1e-6)
+        self._unused_steps += 1
+        self._unused_steps[nearest] = 0
         self._forget(nearest)
-        # More tokens never take less time, and the size that was just timed is the surest.
-        self._seconds[:nearest] = np.minimum(self._seconds[:nearest], self._seconds[nearest])
-        self._seconds = np.maximum.accumulate(np.maximum(self._seconds, 1e-6))
 
     def _forget(self, in_use: int) -> None:
         untried, stale = np.isinf(self._unused_steps), self._unused_steps > FRESH_STEPS
+        self._samples *= 1 - stale / FRESH_STEPS
+        seconds = self._seconds
         if self.measured:
             # What the sizes in use have in common is added to the shape that was measured.
-            common = np.median((self._seconds - self._shape)[~stale])
-            plausible = np.where(untried, self._untried_shape, self._shape) + common
-        else:
-            # Nothing is known of the shape, so a larger size may cost no more than a smaller one.
-            plausible = np.minimum(self._seconds, self._seconds[in_use])
-            plausible[untried] = self._seconds[~untried].min()
-        self._seconds += np.where(untried, 1, stale / FRESH_STEPS) * (plausible - self._seconds)
-        self._samples *= 1 - stale / FRESH_STEPS
+            common = np.median((seconds - self._shape)[~stale])
+            seconds += stale / FRESH_STEPS * (self._shape + common - seconds)
+            seconds[untried] = self._untried_shape[untried] + common
+            self._seconds = np.maximum(seconds, 1e-6)
+            return
+        # With no shape to go by, only the neighbours of a size in use drift, since a far larger
+        # step is dear to try. The larger may be no slower, and the smaller quicker in proportion.
+        tried = np.flatnonzero(~untried)
+        lower, upper = tried[:-1], tried[1:]
+        over = stale[upper] & ~stale[lower]
+        seconds[upper[over]] += (seconds[lower] - seconds[upper])[over] / FRESH_STEPS
+        under = np.flatnonzero(stale[:-1] & ~stale[1:])
+        in_proportion = seconds[under + 1] * self._sizes[under] / self._sizes[under + 1]
+        seconds[under] += (in_proportion - seconds[under]) / FRESH_STEPS
+        # More tokens never take less time, and an untried size may be as quick as any below it.
+        seconds[untried] = np.inf
+        seconds[: in_use + 1] = _rising(seconds[: in_use + 1])
+        seconds[untried] = seconds.min()
+        self._seconds = np.maximum.accumulate(seconds)

@@ -14,7 +14,7 @@ from spectre.speculation.policy.estimates import Estimates
 from spectre.speculation.policy.plan import Situation
 
 # The depths that are weighed. They are close together only where one more draft makes a difference.
-DEPTHS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
+DEPTHS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16)
 # The best choices depend on the rate, and the rate on the choices. This many passes settle both.
 RATE_PASSES = 2
 
@@ -105,7 +105,7 @@ class Forecast:
         repair = self.repair_work(depths, lacking[:, None]) + self.round_trip * (depths > 0)
         plain_rounds = ways.lag * (self._bare_step + self._gap)
         seconds += (self._gap + repair + plain_rounds[:, None])[:, :, None]
-        depth = np.broadcast_to(depths[:, None], tokens.shape)
+        depth = np.broadcast_to(depths[:, None].astype(float), tokens.shape)
         return Rounds(*(each.reshape(len(having), -1) for each in (tokens, seconds, drafts, depth)))
 
     def averages(self, ways: Ways) -> Rounds:

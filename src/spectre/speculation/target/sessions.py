@@ -44,7 +44,7 @@ class Sessions:
     def slots(self) -> Ints:
         """Those that have a session, the oldest session first."""
         slots = np.flatnonzero(self._table.state != State.NO_SESSION)
-        return slots[self._table.session[slots].argsort()]
+        return np.asarray(slots[self._table.session[slots].argsort()])
 
     def find(self, number: int, sessions: Ints) -> tuple[Ints, Ints]:
         """Which of these ids are open sessions of that source, and their slots."""
