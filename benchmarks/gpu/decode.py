@@ -129,14 +129,18 @@ def main() -> None:
     args = parser.parse_args()
     bench, began = Bench(args), time.monotonic()
     results = {"target": bench.pair.cost.measured, "drafter": bench.times, "cells": []}
+    # Experiments with the same workload share its plain runs.
+    wanted: dict[Workload, dict[Case, None]] = {}
     for name in args.experiments:
         for work, cases in EXPERIMENTS[name]:
             if work.batch in (args.batches or [work.batch]):
-                runs = bench.measure(work, cases, args.repeats)
-                show(work, runs)
-                results["cells"] += ({"workload": work, "case": c, "runs": runs[c]} for c in runs)
-                save(args.out, msgspec.to_builtins(results))
-        print(f"({name} ended at {time.monotonic() - began:.0f} s)", flush=True)
+                wanted.setdefault(work, {}).update(dict.fromkeys(cases))
+    for work, cases in wanted.items():
+        runs = bench.measure(work, list(cases), args.repeats)
+        show(work, runs)
+        print(f"({time.monotonic() - began:.0f} s)", flush=True)
+        results["cells"] += ({"workload": work, "case": case, "runs": runs[case]} for case in runs)
+        save(args.out, msgspec.to_builtins(results))
     bench.paced.close()
 
 
