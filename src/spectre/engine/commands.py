@@ -7,7 +7,7 @@ import msgspec
 from spectre.protocol.messages import Sampling
 from spectre.settings import PolicyName
 from spectre.speculation.drafter.lender import Terms
-from spectre.speculation.journal import Choices, Round
+from spectre.speculation.journal import PolicyChoices, Round
 from spectre.speculation.target.speculator import Speculator
 
 Finish = Literal["stop", "length", "error"]
@@ -100,7 +100,7 @@ class Stats(msgspec.Struct):
     drafters: dict[str, bool] = {}
     lent_sessions: int = 0
     lent_seconds: float = 0.0
-    choices: Choices = msgspec.field(default_factory=Choices)
+    choices: PolicyChoices = msgspec.field(default_factory=PolicyChoices)
 
     def follow(self, speculator: Speculator) -> None:
         """Takes over what the speculator counts."""

@@ -11,7 +11,7 @@ from spectre.engine.commands import Abort, Command, Report, SetPolicy, Stats, Su
 from spectre.engine.device.interface import Device, Launched
 from spectre.engine.lending.drafting import Drafting
 from spectre.engine.schedule.intake import Intake
-from spectre.engine.schedule.mixer import Mix, Mixer, Ready, size_of
+from spectre.engine.schedule.mixer import Decodable, Mix, Mixer, size_of
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.schedule.scheduler import Scheduler, Work
 from spectre.engine.sequence import Samples, describe_step
@@ -168,7 +168,7 @@ class Engine:
         if self._flights and not self._may_queue():
             return later
         ready = self._ready(now)
-        if isinstance(ready, Ready):
+        if isinstance(ready, Decodable):
             mix = self._mixer.mix(now, len(self._flights), ready)
         else:
             mix, later = self._mixer.mix(now, len(self._flights), None), ready
@@ -187,14 +187,14 @@ class Engine:
             return False
         return not (self.speculator and self.speculator.drafting)
 
-    def _ready(self, now: float) -> Ready | float:
+    def _ready(self, now: float) -> Decodable | float:
         """The native requests that can decode, or the time until which they wait for drafts."""
         table, speculator = self.scheduler.lanes, self.speculator
         lanes = table.ready(queued=bool(self._flights))
         if speculator is None or self._flights:
-            return Ready(lanes, TokenRows.empty(len(lanes)))
+            return Decodable(lanes, TokenRows.empty(len(lanes)))
         proposal = speculator.propose(table.slot[lanes], now, self.scheduler.prefill_tokens)
-        return Ready(lanes, proposal) if isinstance(proposal, TokenRows) else proposal
+        return Decodable(lanes, proposal) if isinstance(proposal, TokenRows) else proposal
 
     def _start(self, mix: Mix, now: float) -> None:
         rows, overlaps = mix.rows, self.runner.overlaps

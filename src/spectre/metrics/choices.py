@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from spectre.speculation.journal import Choices
+from spectre.speculation.journal import PolicyChoices
 
 
-def choice_metrics(choices: Choices, prefix: str) -> Iterator[Metric]:
+def choice_metrics(choices: PolicyChoices, prefix: str) -> Iterator[Metric]:
     plan = GaugeMetricFamily(
         prefix + "policy_plan", "1 for the plan in force.", labels=["plan", "reason"]
     )

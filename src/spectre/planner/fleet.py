@@ -17,7 +17,7 @@ from spectre.planner.steady import Figures, SteadyLoad, figures
 from spectre.planner.trace import Trace
 from spectre.protocol.messages import encode
 from spectre.settings import PolicyName, Settings
-from spectre.speculation.journal import Choices, Round
+from spectre.speculation.journal import PolicyChoices, Round
 
 DRAFTER = "drafter"
 WARM_ROUNDS, MIN_ROUNDS = 40, 80
@@ -46,7 +46,7 @@ class Prediction(NamedTuple):
     native_first: float  # and to the first
     lent: float  # the share of the drafter's time
     rounds: list[Round]  # of the first target
-    choices: Choices  # of its policy, at the end
+    choices: PolicyChoices  # of its policy, at the end
 
 
 class Node:

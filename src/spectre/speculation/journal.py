@@ -38,7 +38,7 @@ class Round(msgspec.Struct, omit_defaults=True):
     judged: list[Judged] = []
 
 
-class Choices(msgspec.Struct, frozen=True):
+class PolicyChoices(msgspec.Struct, frozen=True):
     """What the policy last chose, and the estimates behind it."""
 
     plan: str = ""

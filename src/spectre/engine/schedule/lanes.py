@@ -34,7 +34,7 @@ class Sampled(NamedTuple):
         return Sampled(*(column[rows] for column in self))
 
 
-class Judged(NamedTuple):
+class Acceptance(NamedTuple):
     """What a step's samples commit, for the rows that still apply."""
 
     rows: Sampled
@@ -104,7 +104,7 @@ class Lanes:
         harmless = np.where(self.has_grammar[lanes], -1, self.limit[lanes] - lengths - 2)
         return Sampled(lanes, self._serial[lanes], starts, drafted, places, passing, harmless)
 
-    def judge(self, rows: Sampled, samples: Samples) -> Judged:
+    def judge(self, rows: Sampled, samples: Samples) -> Acceptance:
         """A row commits its samples up to the first that differs from the draft in its place."""
         if np.count_nonzero(gone := self._serial[rows.lanes] != rows.serials):
             rows = rows.take(~gone)  # those were aborted, preempted or finished while the step ran
@@ -112,9 +112,9 @@ class Lanes:
         accepted = (reports != rows.passing).argmax(axis=1)
         urgent = accepted > rows.harmless
         urgent[(self._enders.take(tokens) | (reports == NOT_FINITE)).nonzero()[0]] = True
-        return Judged(rows, TokenRows(accepted + 1, tokens), reports, urgent)
+        return Acceptance(rows, TokenRows(accepted + 1, tokens), reports, urgent)
 
-    def advance(self, judged: Judged) -> None:
+    def advance(self, judged: Acceptance) -> None:
         """Rolling back takes no work: the KV of rejected drafts lies past the new position."""
         self.position[judged.rows.lanes] += judged.committed.counts - 1
         self._under_way[judged.rows.lanes] -= 1

@@ -11,7 +11,7 @@ from spectre.speculation.arrays import Ints, TokenRows
 from spectre.speculation.drafter.turns import Turn, Turns
 
 
-class Ready(NamedTuple):
+class Decodable(NamedTuple):
     """The native requests that could decode now, and their drafts."""
 
     lanes: Ints
@@ -58,7 +58,7 @@ class Mixer:
         self._sessions_first = False
         self.turns = Turns(fairness_interval)
 
-    def mix(self, now: float, queued: int, ready: Ready | None) -> Mix:
+    def mix(self, now: float, queued: int, ready: Decodable | None) -> Mix:
         """Nothing is `ready` while the server's own round is waiting for its drafts."""
         if self._drafting and self._drafting.drafts:
             return self._take_turn(self._drafting, now, queued, ready)
@@ -67,7 +67,9 @@ class Mixer:
         decodes = self._scheduler.decodes(*ready, self._most_sampled)
         return Mix(Turn.NATIVE, decodes, self._scheduler.prefills(self._most_tokens - decodes.size))
 
-    def _take_turn(self, drafting: Drafting, now: float, queued: int, ready: Ready | None) -> Mix:
+    def _take_turn(
+        self, drafting: Drafting, now: float, queued: int, ready: Decodable | None
+    ) -> Mix:
         scheduler, lender = self._scheduler, drafting.lender
         native_prefill = ready is not None and scheduler.prefill_tokens > 0
         prefill = native_prefill or drafting.has_prefill

@@ -11,7 +11,7 @@ from spectre.engine.commands import Output, Start, Stats, Submit
 from spectre.engine.device.interface import Capacity
 from spectre.engine.logits.constraints import Constraint
 from spectre.engine.logits.hooks import Placed, StepHooks
-from spectre.engine.schedule.lanes import Judged, Lanes, Sampled
+from spectre.engine.schedule.lanes import Acceptance, Lanes, Sampled
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.schedule.queue import Queue
 from spectre.engine.schedule.request import NOT_FINITE_ERROR, Request
@@ -74,7 +74,7 @@ class Scheduler:
         self._prefilling: dict[int, Request] = {}
         self._group_sizes: Counter[Hashable] = Counter()  # of the running requests
         self._new_pages: list[tuple[int, int, int]] = []  # as in `Decodes.new_pages`
-        self._unsettled: Judged | None = None
+        self._unsettled: Acceptance | None = None
         self.outputs: list[Output] = []
 
     def add(self, submit: Submit, window: int, constraint: Constraint | None) -> None:
@@ -271,7 +271,7 @@ class Scheduler:
             self._unsettled = None
             self._extend(judged, ~judged.urgent)
 
-    def _extend(self, judged: Judged, rows: Bools) -> int:
+    def _extend(self, judged: Acceptance, rows: Bools) -> int:
         """Returns how many tokens were dropped, because they came after a request's end."""
         dropped = 0
         picked = rows.nonzero()[0]

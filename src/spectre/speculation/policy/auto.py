@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from spectre.speculation.drafter.outcomes import CANDIDATES
-from spectre.speculation.journal import Choices
+from spectre.speculation.journal import PolicyChoices
 from spectre.speculation.policy.contention import Sharing
 from spectre.speculation.policy.estimates import PROBE_ROUNDS, Estimates
 from spectre.speculation.policy.forecast import Forecast, Rounds, Ways
@@ -29,7 +29,7 @@ REPAIR_POINTS = 16
 
 def auto(estimates: Estimates, situation: Situation, outcomes: Sequence[int] = OUTCOMES) -> Plan:
     if not any(source.estimates.repair_time.samples for source in situation.sources):
-        return _waiting_probe(situation)._replace(choices=Choices("wait", "measuring"))
+        return _waiting_probe(situation)._replace(choices=PolicyChoices("wait", "measuring"))
 
     forecast = Forecast(estimates, situation)
     takes_turns = estimates.contention.sharing is Sharing.TAKES_TURNS
@@ -81,7 +81,7 @@ def auto(estimates: Estimates, situation: Situation, outcomes: Sequence[int] = O
     return plan._replace(
         probe_after=max(probe_seconds / PROBE_SHARE, LEAST_PROBE_GAP),
         holds_for=PLAN_ROUNDS,
-        choices=Choices(name, reason, *shown),
+        choices=PolicyChoices(name, reason, *shown),
     )
 
 

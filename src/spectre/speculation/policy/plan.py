@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from spectre.speculation.journal import Choices
+from spectre.speculation.journal import PolicyChoices
 from spectre.speculation.policy.estimates import Estimates, SourceEstimates
 
 
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     least_to_come: float = 0.0
     probe_after: float = math.inf  # seconds of steps with no drafts
     holds_for: int = 1  # rounds, unless the batch changes
-    choices: Choices = Choices()
+    choices: PolicyChoices = PolicyChoices()
 
     def repair_depth(self, lacking: int) -> int:
         return self.repair_depths[min(lacking, len(self.repair_depths)) - 1]
