@@ -20,6 +20,17 @@ from spectre.speculation.target.compression import choose_cut
 DRAFTS = 3
 
 
+def prompts_from_docs(kind: str, count: int) -> list[str]:
+    """Passages of about 700 tokens, each under a task of that kind."""
+    task = {
+        "rag": "Going by this passage, what should an operator do?",
+        "summarization": "Summarise:",
+    }
+    text = "".join(map(Path.read_text, sorted((Path(__file__).parents[2] / "docs").glob("*.md"))))
+    starts = range(0, len(text), len(text) // count)[:count]
+    return [f"{task[kind]}\n\n{text[start : start + 2500]}" for start in starts]
+
+
 def greedy_answers(target: Checkpoint, prompts: list[list[int]], tokens: int) -> list[list[int]]:
     settings = Settings(target.name)
     engine = assemble(settings, target, load_runners(settings, target)[0])
@@ -55,7 +66,7 @@ def follow(drafter: Runner, prompt: list[int], answer: list[int]) -> dict[str, f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompts", type=Path, help="JSONL with `category` and `prompt`")
+    parser.add_argument("--prompts", type=Path, help="JSONL with `category` and `prompt`")
     parser.add_argument("--target", default=TARGET)
     parser.add_argument("--drafter", default=DRAFTER)
     parser.add_argument("--each", type=int, default=12, help="prompts from each category")
@@ -67,7 +78,8 @@ def main() -> None:
     target, results = open_checkpoint(args.target), {}
     kinds, prompts = [], []
     for kind in ("rag", "summarization"):
-        for text in first_prompts(args.prompts, [kind], args.each):
+        given = args.prompts and first_prompts(args.prompts, [kind], args.each)
+        for text in given or prompts_from_docs(kind, args.each):
             chat = [{"role": "user", "content": text}]
             encoded = target.tokenizer.apply_chat_template(chat, add_generation_prompt=True)
             kinds.append(kind)

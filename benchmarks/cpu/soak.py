@@ -32,7 +32,7 @@ KINDS = {
         "tool_choice": "required",
     },
 }
-SEEDS, MAX_TOKENS, ABANDONED = 2, 24, 0.25
+SEEDS, MAX_TOKENS, ABANDONED = 2, 40, 0.25
 # A cache this small is full within the first tenth, so growth after that is a leak.
 SMALL_CACHE = "--kv-cache-memory-bytes", 64 << 20, "--max-model-len", 512
 MOST_GROWTH = 0.02  # of the memory, from the third tenth to the last
@@ -77,10 +77,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--target", default=DRAFTER)
     parser.add_argument("--drafter", default=DRAFTER)
-    parser.add_argument("--policy", default="hybrid")
-    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--policies", nargs="+", default=["ordinary", "hybrid", "ordinary"])
+    parser.add_argument("--requests", type=int, default=600)
     parser.add_argument("--concurrency", type=int, default=8)
-    parser.add_argument("--kills", type=int, default=3)
+    parser.add_argument("--kills", type=int, default=2)
     args = parser.parse_args()
 
     questions = [(kind, topic, seed) for kind in KINDS for topic in TOPICS for seed in range(SEEDS)]
@@ -89,22 +89,28 @@ def main() -> None:
         expected = dict(
             zip(questions, pool.map(lambda q: answer(plain, q), questions), strict=True)
         )
-    borrowing = "--drafter", link, "--policy", args.policy, "--breaker-misses", 16
+    borrowing = "--drafter", link, "--breaker-misses", 16
     with (
         Server(args.drafter, "--lend", link, "--lend-kv-share", 1, *SMALL_CACHE) as drafter,
         Server(args.target, *borrowing, *SMALL_CACHE).connected() as target,
     ):
         outcomes, memory = Counter[str](), []
-        kills = set(random.Random(0).sample(range(args.requests), args.kills))
-        for index, result in enumerate(
-            pool.map(lambda index: outcome(target, expected, index), range(args.requests))
-        ):
-            outcomes[result] += 1
-            if index in kills:
-                drafter.kill()
-                drafter.start()
-            if (index + 1) % (args.requests // 10) == 0:
-                memory.append(sum(each.memory_info().rss for each in target.processes()) >> 20)
+        indices = range(args.requests)
+        kills = set(random.Random(0).sample(indices, args.kills))
+        for tenth in range(10):
+            policy = {"policy": args.policies[tenth % len(args.policies)]}
+            target.http.put("/policy", json=policy).raise_for_status()
+            # Requests go on while the drafter is down, but no new tenth begins until it is back.
+            drafter.ready()
+            wait_until(lambda: target.metric("drafter_up"), "the drafter is in use")
+            own = indices[tenth * args.requests // 10 : (tenth + 1) * args.requests // 10]
+            results = pool.map(lambda index: outcome(target, expected, index), own)
+            for index, result in zip(own, results, strict=True):
+                outcomes[result] += 1
+                if index in kills:
+                    drafter.kill()
+                    drafter.start()
+            memory.append(sum(each.memory_info().rss for each in target.processes()) >> 20)
         drafted = target.metric("spec_decode_num_drafts_total") / target.metric(
             "request_rounds_total"
         )

@@ -84,6 +84,16 @@ EXPERIMENTS: dict[str, list[tuple[Workload, list[Case]]]] = {
     "parts": [
         (Workload(batch), [Case(outcomes=()), Case(outcomes=(1,)), AUTO]) for batch in (1, 32)
     ],
+    "agreement": [
+        (
+            Workload(32),
+            [
+                Case(policy, agreement=agreement)
+                for agreement in (0.5, 0.7, 0.85, 0.92, 0.98)
+                for policy in ("ordinary", "parallel", "hybrid")
+            ],
+        )
+    ],
     "compression": [
         (Workload(16, 8000), [Case("hybrid", keep=keep) for keep in AGREEMENT_BY_KEEP])
     ],

@@ -13,7 +13,7 @@ COLOURS = ["#1f5fbf", "#e08a1e", "#8a8a8a"]
 
 def columns(page: str, heading: str) -> dict[str, list[str]]:
     """The first table under a heading."""
-    lines = page.partition(f"# {heading}\n")[2].split("\n")
+    lines = page.replace(" †", "").partition(f"# {heading}\n")[2].split("\n")
     table = takewhile(str.strip, dropwhile(lambda line: not line.startswith("|"), lines))
     rows = [[cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in table]
     return {name: cells for name, _, *cells in zip(*rows, strict=True)}
@@ -43,7 +43,7 @@ def main() -> None:
     args = parser.parse_args()
     page, figure = args.page.read_text("utf-8"), Figure(figsize=(12, 3.8), layout="constrained")
     left, middle, right = figure.subplots(1, 3, width_ratios=(4, 3, 3))
-    bars(left, columns(page, "Policies"), ["auto", "hybrid"])
+    bars(left, columns(page, "Policies"), ["auto", "best fixed"])
     left.axhline(1, color="grey", linewidth=0.8, linestyle="--", zorder=0)
     left.set_title("32B on an H200, with a remote 0.6B\n(planted target, paced drafter)")
     left.set_ylabel("decoding speed over plain")
