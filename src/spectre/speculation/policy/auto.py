@@ -1,6 +1,5 @@
 """The default policy: of all the ways to draft, the one that commits most tokens a second."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ from spectre.speculation.drafter.outcomes import CANDIDATES
 from spectre.speculation.journal import PolicyChoices
 from spectre.speculation.policy.contention import Sharing
 from spectre.speculation.policy.estimates import PROBE_ROUNDS, Estimates
+from spectre.speculation.policy.explanation import explain
 from spectre.speculation.policy.forecast import Forecast, Rounds, Ways
 from spectre.speculation.policy.plan import Plan, Situation
 
@@ -44,44 +44,22 @@ def auto(estimates: Estimates, situation: Situation, outcomes: Sequence[int] = O
     # two models' prefills are in about the ratio of their single steps.
     ratio = min(float(forecast.repair_work(1, 1)) / estimates.cost(1), 1)
     prefill_price = estimates.cost.per_token * ratio * estimates.contention.shares_device
-    if rate > plain_rate * (RESUME_ABOVE if situation.paused else PAUSE_BELOW):
+    plan = Plan(most_sessions=0)
+    if pays := rate > plain_rate * (RESUME_ABOVE if situation.paused else PAUSE_BELOW):
         plan = _following(forecast, estimates, situation, way, rate)
         plan = plan._replace(least_to_come=prefill_price / (1 / plain_rate - 1 / rate))
-        name, reason = "ahead" if plan.ahead_depth else "wait", "fastest"
-    else:
-        plan, name, reason = Plan(most_sessions=0), "rest", _obstacle(forecast, estimates)
+    name = ("ahead" if plan.ahead_depth else "wait") if pays else "rest"
     probe, probe_seconds = _probe(forecast, estimates, situation)
     probe_seconds += prefill_price * estimates.prompt_tokens.mean
     if estimates.probe_rounds_left:
         plan = probe._replace(most_sessions=max(situation.sessions, 1), rate=plain_rate)
 
-    chosen = {
-        "ahead_depth": plan.ahead_depth,
-        "outcomes": plan.outcomes,
-        "repair_depth": rounds.repair_depth[best] * (name != "rest"),
-    }
-    prompt_per_token = estimates.prompt_tokens.mean / (estimates.answer_tokens.mean or math.inf)
-    prompts = prompt_per_token * estimates.cost.per_token
-    speedups = {
-        "wait": rates[0] / plain_rate,
-        **({"ahead": rates[1:].max() / plain_rate} if len(rates) > 1 else {}),
-        "with_prompts": (1 / plain_rate + prompts)
-        / (1 / rate + prompts + prompt_per_token * prefill_price),
-    }
-    basis = {
-        "agreement": forecast.agreement,
-        "drafts_verified": rounds.drafts[best] / situation.batch * (name != "rest"),
-        "foreseen": forecast.foreseen[plan.outcomes],
-        "contention": estimates.contention.share,
-        "plain_step_seconds": forecast.plain_round,
-        "draft_step_seconds": forecast.repair_work(1, situation.batch),
-        "round_trip_seconds": forecast.round_trip,
-    }
-    shown = ({key: float(own[key]) for key in own} for own in (chosen, speedups, basis))
+    best_round = Rounds(*(field[[best]] for field in rounds))
+    choices = explain(name, plan, best_round, rates, forecast, estimates, prefill_price)
     return plan._replace(
         probe_after=max(probe_seconds / PROBE_SHARE, LEAST_PROBE_GAP),
         holds_for=PLAN_ROUNDS,
-        choices=PolicyChoices(name, reason, *shown),
+        choices=choices,
     )
 
 
@@ -144,14 +122,3 @@ def _probe(forecast: Forecast, estimates: Estimates, situation: Situation) -> tu
     )
     steps = 1 + forecast.round_trip / forecast.plain_round
     return plan, PROBE_ROUNDS * steps * estimates.drafted_gap.mean
-
-
-def _obstacle(forecast: Forecast, estimates: Estimates) -> str:
-    """The largest reason that one draft for each request would not pay."""
-    losses = {
-        "low_agreement": (1 - forecast.agreement) * forecast.plain_round,
-        "busy_target": estimates.cost(2 * forecast.batch) - forecast.plain_round,
-        "slow_drafter": float(forecast.repair_work(1, forecast.batch)),
-        "slow_link": forecast.round_trip,
-    }
-    return max(losses, key=losses.__getitem__)
