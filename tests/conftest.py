@@ -19,6 +19,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# Each file runs on one worker. A long one that started last would leave the other worker idle.
+SLOWEST_FIRST = "test_processes", "test_simulation", "test_routes", "test_real_weights", "test_auto"
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOWEST_FIRST)
+
+
 @pytest.fixture(autouse=True)
 def _own_log_settings():
     """A plugin or a command sets logging up for its whole process, which here outlives the test."""

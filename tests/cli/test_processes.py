@@ -47,6 +47,8 @@ def test_freezing_killing_and_restarting_the_drafter_change_no_text(folders, tmp
     lend = ["--lend", link, "--link-key", tmp_path / "drafter.key"]
     with Server(folders[0], *borrow, "--stall-timeout", 600) as target:
         expected = target.ready().chat("Hello", **options).text  # with no drafter up
+        short = options | {"max_tokens": 150}
+        expected_start = target.chat("Hello", **short).text
         engine = engine_of(target)
 
         def streams_through(fault):
@@ -64,7 +66,7 @@ def test_freezing_killing_and_restarting_the_drafter_change_no_text(folders, tmp
 
         def drafts_again():
             before = accepted(target)
-            assert target.chat("Hello", **options).text == expected
+            assert target.chat("Hello", **short).text == expected_start
             return accepted(target) > before
 
         def restart():

@@ -1,5 +1,6 @@
 """How long the target takes for a step, by the step's number of tokens."""
 
+import statistics
 from collections.abc import Mapping
 
 import numpy as np
@@ -135,7 +136,7 @@ class LearnedCost(CostCurve):
         seconds = self._seconds
         if self.measured:
             # What the sizes in use have in common is added to the shape that was measured.
-            common = np.median((seconds - self._shape)[~stale])
+            common = statistics.median((seconds - self._shape)[~stale].tolist())
             seconds += stale / FRESH_STEPS * (self._shape + common - seconds)
             seconds[untried] = self._untried_shape[untried] + common
             self._seconds = np.maximum(seconds, 1e-6)
