@@ -88,7 +88,10 @@ def assemble(
     policies: Mapping[PolicyName, Policy] = POLICIES,
     shares_cores: bool = False,
 ) -> Engine:
-    """An engine with its roles. `connect` makes their links."""
+    """An engine with its roles. `connect` makes their links.
+
+    With `shares_cores`, it runs on a CPU, and so may its peers on the same host.
+    """
 
     def pool_for(device: Device) -> PagePool:
         capacity = device.capacity
@@ -96,7 +99,7 @@ def assemble(
 
     speculator = private_link = None
     if settings.borrows:
-        sharing = Sharing.UNKNOWN
+        sharing = Sharing.OVERLAPS if shares_cores else Sharing.UNKNOWN
         if private and not settings.drafter:
             sharing = Sharing.OVERLAPS if runner.overlaps else Sharing.TAKES_TURNS
         hello = checkpoint.hello
@@ -156,7 +159,8 @@ def build_engine(
             links.append(TargetLink(speculator, Resolver(drafters), key))
         return links
 
-    shares_cores = listener is not None and listener.local and not runner.overlaps
+    local = listener.local if listener else all(each.loopback for each in drafters)
+    shares_cores = local and not runner.overlaps
     engine = assemble(
         settings, checkpoint, runner, cost, private, connect=connect, shares_cores=shares_cores
     )

@@ -47,7 +47,9 @@ def auto(estimates: Estimates, situation: Situation, outcomes: Sequence[int] = O
     plan = Plan(most_sessions=0)
     if pays := rate > plain_rate * (RESUME_ABOVE if situation.paused else PAUSE_BELOW):
         plan = _following(forecast, estimates, situation, way, rate)
-        plan = plan._replace(least_to_come=prefill_price / (1 / plain_rate - 1 / rate))
+        # A prefill is a sure cost and the saving only a forecast, so it gets the wider margin.
+        saving = max(1 / (RESUME_ABOVE * plain_rate) - 1 / rate, 1e-12)
+        plan = plan._replace(least_to_come=prefill_price / saving)
     name = ("ahead" if plan.ahead_depth else "wait") if pays else "rest"
     probe, probe_seconds = _probe(forecast, estimates, situation)
     probe_seconds += prefill_price * estimates.prompt_tokens.mean

@@ -22,7 +22,7 @@ class Sharing(Enum):
     """What the target is told about its drafters' device."""
 
     UNKNOWN = auto()
-    OVERLAPS = auto()  # a private drafter on the same GPU
+    OVERLAPS = auto()  # a private drafter on the same GPU, or another process on the same CPU
     TAKES_TURNS = auto()  # a private drafter on the same thread of a CPU
 
 
@@ -30,7 +30,7 @@ class Contention:
     def __init__(self, sharing: Sharing) -> None:
         self.sharing = sharing
         # The middle one of the last three measurements counts, so one stalled step changes nothing.
-        # A private drafter is taken to cost all of its time, until that has faded enough for a try.
+        # A drafter on the same device is taken to cost all its time, until that belief has faded.
         self._measured = [float(sharing is not Sharing.UNKNOWN)] * 3
         self._drafting = 0.0  # seconds of drafting beside the last step
         self._steps_alike = 0
