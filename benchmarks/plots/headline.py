@@ -13,7 +13,7 @@ COLOURS = ["#1f5fbf", "#e08a1e", "#8a8a8a"]
 
 def columns(page: str, heading: str) -> dict[str, list[str]]:
     """The first table under a heading."""
-    lines = page.replace(" †", "").partition(f"# {heading}\n")[2].split("\n")
+    lines = page.partition(f"# {heading}\n")[2].split("\n")
     table = takewhile(str.strip, dropwhile(lambda line: not line.startswith("|"), lines))
     rows = [[cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in table]
     return {name: cells for name, _, *cells in zip(*rows, strict=True)}
