@@ -6,6 +6,7 @@ import re
 import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -189,8 +190,16 @@ def test_a_slow_schema_holds_up_no_one_even_after_its_client_has_left(server):
     assert "too large to compile" in complete(server, **formatted(SLOW_SCHEMA)).text
 
 
+def filled(server, requests):
+    """Each is a call of its own, since a call with several choices would give up a place."""
+    stack = ExitStack()
+    for _ in range(requests):
+        stack.enter_context(unread(server, ENDLESS))
+    return stack
+
+
 def test_a_full_queue_refuses_and_finishes_what_it_took(server):
-    with ThreadPoolExecutor() as pool, unread(server, ENDLESS | {"n": QUEUE - 1}):
+    with ThreadPoolExecutor() as pool, filled(server, QUEUE - 1):
         wait_until(lambda: load(server) == QUEUE - 1, "they are in")
         assert complete(server, n=2).status_code == 429
         assert complete(server, n=QUEUE + 1).status_code == 400  # trying again would not help
@@ -203,7 +212,7 @@ def test_a_full_queue_refuses_and_finishes_what_it_took(server):
 
 
 def test_too_many_waiting_prompt_tokens_are_refused(server):
-    with unread(server, ENDLESS | {"n": 2}):
+    with filled(server, 2):
         wait_until(lambda: load(server) == 2, "they run")
         with unread(server, {"prompt": "a" * 1000}):
             wait_until(lambda: load(server) == 3, "it waits")
