@@ -52,6 +52,8 @@ class Mixer:
     ) -> None:
         """With `chains`, several draft steps may be launched at once."""
         self._longest_chain = wire.MAX_DEPTH if chains else 1
+        # A GPU takes only a third longer for two chunks, which is worth it if no user is waiting.
+        self._chunks_if_alone = 2 if chains else 1
         self._scheduler = scheduler
         self._drafting = drafting
         self._most_tokens, self._most_sampled = capacity.step_tokens, capacity.step_samples
@@ -102,8 +104,10 @@ class Mixer:
 
         budget, chunks = self._most_tokens - decodes.size, []
         # Only a session with no one to hold up may take a whole step for its prefill.
-        if running or native_prefill or lender.session_count > 1:
+        if running or native_prefill:
             budget = min(budget, drafting.chunk)
+        elif lender.session_count > 1:
+            budget = min(budget, drafting.chunk * self._chunks_if_alone)
         self._sessions_first = not self._sessions_first
         if native_prefill and not (self._sessions_first and drafting.has_prefill):
             chunks = scheduler.prefills(budget)

@@ -1,5 +1,6 @@
 """The default policy: of all the ways to draft, the one that commits most tokens a second."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from spectre.speculation.policy.contention import Sharing
 from spectre.speculation.policy.estimates import PROBE_ROUNDS, Estimates
 from spectre.speculation.policy.explanation import explain
 from spectre.speculation.policy.forecast import Forecast, Rounds, Ways
-from spectre.speculation.policy.plan import Plan, Situation
+from spectre.speculation.policy.plan import LongerJob, Plan, Situation
 
 OUTCOMES = (1, 2, 3, 4, 6, 8, 16)  # the numbers of branches that are weighed
 # Of the ways within this share of the best, the one that asks least of the drafter is taken,
@@ -21,8 +22,11 @@ NEAR_BEST = 0.005
 PAUSE_BELOW, RESUME_ABOVE = 1.02, 1.06
 # A probe drafts this deep. Probes take at most this share of the time, and this long between them.
 PROBE_DEPTH, PROBE_SHARE, LEAST_PROBE_GAP = 2, 0.01, 2.0
-# A plan takes a millisecond or two to make, and estimates move little in this many rounds.
-PLAN_ROUNDS = 8
+# A plan takes a few milliseconds to make, so it holds for at least so many rounds and seconds.
+PLAN_ROUNDS, PLAN_SECONDS = 8, 0.15
+# A prefill makes a step longer, which gives the drafter more time. A job takes this share of that
+# time, because the drafter has the same prompts to read.
+SPARE_TIME_SHARE = 0.5
 # The best repair is worked out for this many different numbers of requests that lack drafts.
 REPAIR_POINTS = 16
 
@@ -54,8 +58,11 @@ def _plan_for_drafters(estimates: Estimates, situation: Situation, outcomes: Seq
     ratio = min(float(forecast.repair_work(1, 1)) / estimates.cost(1), 1)
     prefill_price = estimates.cost.per_token * ratio * estimates.contention.shares_device
     plan = Plan(most_sessions=0)
-    if pays := rate > plain_rate * (RESUME_ABOVE if situation.paused else PAUSE_BELOW):
+    if pays := _pays(rate, plain_rate, prefill_price, estimates, situation):
         plan = _following(forecast, estimates, situation, way, rate)
+        if plan.ahead_depth and plan.waits_for_ahead and not estimates.contention.shares_device:
+            step = float(estimates.cost.smooth(situation.batch + rounds.drafts[best]))
+            plan = plan._replace(longer_jobs=_longer_jobs(forecast, ways, way, step, rate))
         # A prefill is a sure cost and the saving only a forecast, so it gets the wider margin.
         saving = max(1 / (RESUME_ABOVE * plain_rate) - 1 / rate, 1e-12)
         plan = plan._replace(least_to_come=prefill_price / saving)
@@ -69,9 +76,24 @@ def _plan_for_drafters(estimates: Estimates, situation: Situation, outcomes: Seq
     choices = explain(name, plan, best_round, rates, forecast, estimates, prefill_price)
     return plan._replace(
         probe_after=max(probe_seconds / PROBE_SHARE, LEAST_PROBE_GAP),
-        holds_for=PLAN_ROUNDS,
+        holds_for=max(PLAN_ROUNDS, math.ceil(PLAN_SECONDS / rounds.seconds[best])),
         choices=choices,
     )
+
+
+def _pays(
+    rate: float, plain_rate: float, prefill_price: float, estimates: Estimates, situation: Situation
+) -> bool:
+    needed = plain_rate * (RESUME_ABOVE if situation.paused else PAUSE_BELOW)
+    if not prefill_price or situation.batch == 1:
+        return rate > needed
+    # Like probes, attempts that fail may take only a small share of the time.
+    wasted = estimates.wasted_sessions * estimates.prompt_tokens.mean * prefill_price
+    if situation.paused and wasted > PROBE_SHARE * estimates.seconds_paused:
+        return False
+    # A few sessions would slow every round of a batch, so the usual request must be worth one.
+    net_rate = 1 / (1 / rate + prefill_price * estimates.prompt_per_answer)
+    return net_rate > needed * RESUME_ABOVE / PAUSE_BELOW
 
 
 def _ways(forecast: Forecast, outcomes: Sequence[int], *, may_wait: bool) -> Ways:
@@ -124,6 +146,23 @@ def _following(
         repair_depths=repairs[at_or_below].tolist(),
         least_confidence=situation.sources[0].estimates.calibration.confidence_for(least_chance),
     )
+
+
+def _longer_jobs(
+    forecast: Forecast, ways: Ways, usual: Ways, usual_step: float, rate: float
+) -> list[LongerJob]:
+    """The jobs that would gain more than the usual one, if only a step were long enough for them."""
+    larger = (ways.depth >= usual.depth) & (ways.outcomes >= usual.outcomes)
+    ways = ways.take(larger & (ways.lag == 0) & (ways.queued == 0))
+    ways = ways._replace(queued=ways.queued + usual.queued)
+    replies, gains = forecast.latest_reply(ways), forecast.gain_without_waiting(ways, rate)
+    needed = usual_step + np.maximum(replies - forecast.reply_seconds(usual), 0) / SPARE_TIME_SHARE
+    jobs, to_beat = [], float(forecast.gain_without_waiting(usual, rate)[0])
+    for way in replies.argsort().tolist():
+        if gains[way] > to_beat + NEAR_BEST * rate * usual_step:
+            jobs.append(LongerJob(needed[way], int(ways.depth[way]), int(ways.outcomes[way])))
+            to_beat = gains[way]
+    return jobs
 
 
 def _waiting_probe(situation: Situation) -> Plan:

@@ -32,6 +32,7 @@ class Contention:
         # The middle one of the last three measurements counts, so one stalled step changes nothing.
         # A drafter on the same device is taken to cost all its time, until that belief has faded.
         self._measured = [float(sharing is not Sharing.UNKNOWN)] * 3
+        self._has_measured = False
         self._drafting = 0.0  # seconds of drafting beside the last step
         self._steps_alike = 0
         self._error = Average()  # seconds by which the curve has lately been wrong
@@ -67,9 +68,17 @@ class Contention:
             self._error.add(0 if step.prefill else abs(error))
         elif self._error.mean < abs(change) / 2:  # else steps vary too much for drafting to show
             self._measured = [*self._measured[1:], min(self.share + error / change, 1)]
+            self._has_measured = True
             if abs(self._measured[-1] - self.share) > NOISE:  # it is soon confirmed, or outvoted
                 self._gap = self._rounds_left = FIRST_GAP
         self._steps_alike = 0 if switched else self._steps_alike + 1
         self._drafting = drafting
-        if not drafting:
+
+    def fade(self, *, has_sessions: bool) -> None:
+        """After a step with no drafting beside it.
+
+        With no sessions, another try would cost a prefill for each request. So then only a belief
+        fades, and not a measurement.
+        """
+        if has_sessions or not self._has_measured:
             self._measured = [each * (1 - 1 / MEMORY_STEPS) for each in self._measured]

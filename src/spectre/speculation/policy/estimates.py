@@ -1,5 +1,6 @@
 """All that a policy knows. The speculator keeps it up to date, and policies only read it."""
 
+import math
 from typing import NamedTuple
 
 from spectre.speculation.policy.agreement import BranchHits, Calibration
@@ -10,8 +11,10 @@ from spectre.speculation.policy.job_time import JobTime
 
 # A probe asks for this many jobs, whatever they bring, to measure a source afresh.
 PROBE_ROUNDS = 6
-# One request's accepted length varies a lot from round to round, so it is averaged over this many.
+# Accepted lengths, prompts and answers all vary a lot, so each is averaged over this many.
 LENGTH_MEMORY = 32
+# A queued step was kept waiting by the host, if the gap before it was over this share of its time.
+HOST_BOUND = 0.1
 
 
 class SourceEstimates:
@@ -80,12 +83,28 @@ class Estimates:
         self.plain_gap, self.drafted_gap = Average(), Average()
         # The part of that gap after the drafters are asked. Only a plugin asks so early.
         self.lead = Average()
+        # The host's work for a queued round with drafts. It shows only if it outlasts the step.
+        self.host_round = Average()
         self.accepted_length = Average(LENGTH_MEMORY)
-        self.prompt_tokens, self.answer_tokens = Average(), Average()
+        self.prompt_tokens, self.answer_tokens = Average(LENGTH_MEMORY), Average(LENGTH_MEMORY)
         self.rounds_since_repair = 0
         # Counts the time in steps only. With idle time, sparse requests would each pay for a probe.
         self.seconds_without_drafts = 0.0
         self.probe_rounds_left = PROBE_ROUNDS
+        self.seconds_paused = 0.0
+        # Opened when drafting last resumed, if it then paused again with a batch like this one.
+        self.wasted_sessions = 0
+
+    @property
+    def prompt_per_answer(self) -> float:
+        """The usual request's tokens of prompt for each of its answer. 0 until one has ended."""
+        return self.prompt_tokens.mean / (self.answer_tokens.mean or math.inf)
+
+    def learn_host_round(self, step: float, gap: float) -> None:
+        if gap > HOST_BOUND * step:
+            self.host_round.add_time(step + gap)
+        else:
+            self.host_round.add((1 - HOST_BOUND) * min(self.host_round.mean, step))
 
     def fade_drafted_gap(self) -> None:
         """Queued rounds do not show that gap. It drifts to its least, and so gets another try."""

@@ -1,7 +1,5 @@
 """What `auto` tells the operator about its plan. Nothing here steers a decision."""
 
-import math
-
 from spectre.speculation.arrays import Floats
 from spectre.speculation.journal import PolicyChoices
 from spectre.speculation.policy.estimates import Estimates
@@ -29,7 +27,7 @@ def explain(
     speedups = {"wait": rates[0] * plain_token}
     if len(rates) > 1:
         speedups["ahead"] = rates[1:].max() * plain_token
-    prompt_tokens = estimates.prompt_tokens.mean / (estimates.answer_tokens.mean or math.inf)
+    prompt_tokens = estimates.prompt_per_answer
     prompts = prompt_tokens * estimates.cost.per_token  # seconds for each token of an answer
     drafted_token = best.seconds[0] / best.tokens[0] + prompt_tokens * prefill_price
     speedups["with_prompts"] = (plain_token + prompts) / (drafted_token + prompts)

@@ -17,6 +17,8 @@ from spectre.speculation.policy.plan import Situation
 DEPTHS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16)
 # The best choices depend on the rate, and the rate on the choices. This many passes settle both.
 RATE_PASSES = 2
+# Reading a reply takes the host about this share of the gap between two steps.
+READING_SHARE = 0.25
 
 
 class Ways(NamedTuple):
@@ -72,8 +74,8 @@ class Forecast:
         self.round_trip = max(own.round_trip.mean for own, _ in self._sources)
         self._jitter = max(own.ahead_time.error.mean for own, _ in self._sources)
         self._bare_step = self._cost(self.batch)
-        self._queued_gap = min(estimates.plain_gap.mean, self._gap)
-        self.plain_round = self._bare_step + self._queued_gap
+        self._host_round = estimates.host_round.mean
+        self.plain_round = self._bare_step + min(estimates.plain_gap.mean, self._gap)
 
     def repair_work(self, depth: ArrayLike, requests: ArrayLike) -> Floats:
         """Sources work at the same time, so the slowest counts."""
@@ -87,18 +89,30 @@ class Forecast:
 
     def reply_seconds(self, ways: Ways) -> Floats:
         """How long a step must last, for the next not to wait for the drafts made ahead."""
-        # Asking and reading the reply take the host about as long as the gap between steps does.
-        host: ArrayLike = self._gap
+        host: ArrayLike = READING_SHARE * self._gap
         if self._lead:
             # A plugin asks before its engine prepares the step, which gives the drafter that time
             # too. To queue, the engine needs the reply that long before the step ends instead.
             host = np.where(ways.queued, self._lead, -self._lead)
         return np.asarray((ways.depth > 0) * np.add(self.round_trip, host) + self.ahead_work(ways))
 
+    def latest_reply(self, ways: Ways) -> Floats:
+        return self.reply_seconds(ways) + self._jitter * self.ahead_work(ways)
+
     def lag(self, ways: Ways) -> Ints:
         """How many plain rounds would pass before the reply, if none waited for it."""
-        latest = self.reply_seconds(ways) + self._jitter * self.ahead_work(ways)
-        return np.asarray(np.maximum(latest, 0) // (self._bare_step + self._gap), np.int64)
+        latest = np.maximum(self.latest_reply(ways), 0)
+        return np.asarray(latest // (self._bare_step + self._gap), np.int64)
+
+    def _step_seconds(self, drafts: Floats) -> Floats:
+        size = self.batch + drafts if self._even_sizes is None else self._even_sizes + 0 * drafts
+        return self._cost.smooth(size)
+
+    def gain_without_waiting(self, ways: Ways, rate: float) -> Floats:
+        """The tokens that each way's drafts add to a round, less its step's time at this rate."""
+        having = self.batch * self.foreseen[ways.outcomes, None]
+        drafts, accepted = having * self._verified[:, ways.depth]
+        return np.asarray((accepted - rate * self._step_seconds(drafts)).max(axis=1))
 
     def rounds(self, ways: Ways, having: Floats, lacking: Floats, depths: Ints) -> Rounds:
         """[way, choice]: a round for each choice of a repair's depth and of the bins to verify.
@@ -111,8 +125,9 @@ class Forecast:
         tokens = accepted + (self.batch * (1 + ways.lag))[:, None, None]
 
         work = self.ahead_work(ways)[:, None, None]
-        size = self.batch + drafts if self._even_sizes is None else self._even_sizes + 0 * drafts
-        step = self._cost.smooth(size) + self._contention * work
+        step = self._step_seconds(drafts) + self._contention * work
+        # A queued round has no gap, but is no quicker than the host's work for it.
+        step = np.maximum(step, self._host_round * ways.queued[:, None, None])
         # The step and the reply overlap, and a reply is as often a little early as a little late.
         reply, jitter = (
             (self.reply_seconds(ways) * (ways.lag == 0))[:, None, None],
@@ -121,7 +136,7 @@ class Forecast:
         seconds = (np.maximum(step, reply - jitter) + np.maximum(step, reply + jitter)) / 2
         repair = self.repair_work(depths, lacking[:, None]) + self.round_trip * (depths > 0)
         plain_rounds = ways.lag * (self._bare_step + self._gap)
-        gap = np.where(ways.queued, self._queued_gap, self._gap)
+        gap = np.where(ways.queued, 0, self._gap)
         seconds += (repair + (gap + plain_rounds)[:, None])[:, :, None]
         depth = np.broadcast_to(depths[:, None].astype(float), tokens.shape)
         shape = len(having), tokens.shape[1] * tokens.shape[2]

@@ -29,10 +29,15 @@ class JobTime:
         each_step = step + np.multiply(sessions, session + np.multiply(branches, token))
         return np.asarray(np.multiply(steps, each_step))
 
-    def add(self, seconds: float, steps: int, sessions: int, branches: int = 1) -> None:
+    def add(
+        self, seconds: float, steps: int, sessions: int, branches: int = 1, *, held_up: bool = False
+    ) -> None:
+        """A job that was `held_up` by passing work counts only if it was quicker than expected."""
         amounts = steps * np.array([1, sessions, sessions * branches])
         seconds = max(seconds, 1e-6)
-        self.samples += 1
+        if held_up and 0 < self._prices @ amounts < seconds:
+            return
+        self.samples = 1 if held_up and self.samples < 2 else self.samples + 1
         if not self._prices.any():
             self._prices = np.array(FIRST_PRICES) * seconds / (amounts @ FIRST_PRICES)
             return

@@ -24,6 +24,14 @@ class Situation(NamedTuple):
     paused: bool
 
 
+class LongerJob(NamedTuple):
+    """What to draft ahead beside a step that takes at least so many seconds."""
+
+    step_seconds: float
+    depth: int
+    outcomes: int
+
+
 class Plan(NamedTuple):
     """How the coming rounds are to be run. Every request verifies all its drafts by default."""
 
@@ -32,6 +40,7 @@ class Plan(NamedTuple):
     # What to ask for during a verification: so many drafts after each of so many outcomes.
     ahead_depth: int = 0
     outcomes: int = 0
+    longer_jobs: Sequence[LongerJob] = ()  # for steps with a prefill, the shortest first
     waits_for_ahead: bool = True
     uses_late_replies: bool = False
     # Where the engine can, a verification is launched before the last verdict, with no repairs.
@@ -50,6 +59,17 @@ class Plan(NamedTuple):
     probe_after: float = math.inf  # seconds of steps with no drafts
     holds_for: int = 1  # rounds, unless the batch changes
     choices: PolicyChoices = PolicyChoices()
+
+    def job_beside(self, step_seconds: float) -> tuple[int, int]:
+        """The depth and the outcomes to ask for."""
+        for job in reversed(self.longer_jobs):
+            if job.step_seconds <= step_seconds:
+                return job.depth, job.outcomes
+        return self.ahead_depth, self.outcomes
+
+    @property
+    def deepest_ahead(self) -> int:
+        return max([self.ahead_depth, *(job.depth for job in self.longer_jobs)])
 
     def repair_depth(self, lacking: int) -> int:
         return self.repair_depths[min(lacking, len(self.repair_depths)) - 1]

@@ -1,5 +1,7 @@
 """The part of a round that lookups play: when they spare a drafter, and when they stop a queue."""
 
+import math
+
 import numpy as np
 
 from spectre.speculation.arrays import Bools, Ints, TokenRows
@@ -18,8 +20,9 @@ from spectre.speculation.target.slots import SlotTable
 
 # The drafts a round that a drafter is credited with until it has been counted, and at least.
 UNCOUNTED_DRAFTS, LEAST_DRAFTS = 2.0, 1.0
-# While steps queue, no round searches. A search is then made beside one step in so many.
-REVIEW_ROUNDS = 4
+# A search takes about half a millisecond. While rounds do not search, one is made beside a step,
+# after at least so many rounds and seconds.
+REVIEW_ROUNDS, REVIEW_SECONDS = 4, 0.05
 # Steps stop queueing as soon as a copy begins, and go on for a few reviews after it has ended.
 GAIN_MEMORY = 4
 # A smaller gain, in tokens for each request and round, is lost in the host's own work.
@@ -44,11 +47,14 @@ class Copying:
         self._lookups, self._table, self._estimates = lookups, table, estimates
         self._gain = Average(GAIN_MEMORY)
         self._next_review = 0
+        self._searched = False  # since the texts were last indexed
         # Whether lookups bring more than it costs to take each verdict before the next launch.
         self.pays = False
+        # Whether they bring enough to be searched for in each round that has a drafter anyway.
+        self.adds_to_drafter = True
 
     def candidates(self, slots: Ints, depth: int | None) -> Candidates | None:
-        most = np.minimum(self._table.room(slots), depth or LOOKUP_DEPTH)
+        most, self._searched = np.minimum(self._table.room(slots), depth or LOOKUP_DEPTH), True
         return self._lookups.candidates(slots, most)
 
     @property
@@ -65,11 +71,15 @@ class Copying:
         if not plan.looks_up:
             self.pays = False
             return
-        self._lookups.do_chores()
-        if round_number < self._next_review or not len(slots := self._table.in_use()):
+        due = round_number >= self._next_review
+        if due or self._searched:
+            self._lookups.do_chores()
+            self._searched = False
+        if not (due and len(slots := self._table.in_use())):
             return
-        self._next_review = round_number + REVIEW_ROUNDS
         estimates, batch = self._estimates, len(slots)
+        step = estimates.verification.mean or math.inf
+        self._next_review = round_number + max(REVIEW_ROUNDS, int(REVIEW_SECONDS / step))
         rate = max(plan.rate, batch / (estimates.cost(batch) + estimates.plain_gap.mean))
         found = self.candidates(slots, depth)
         self._gain.add(self._gain_of(slots, found, plan._replace(rate=rate)) if found else 0.0)
@@ -77,6 +87,7 @@ class Copying:
         self.pays = (
             gain * batch > max(estimates.drafted_gap.mean - estimates.plain_gap.mean, 0) * rate
         )
+        self.adds_to_drafter = gain > 0 or step >= REVIEW_SECONDS
         if gain > 0 and not self.pays:
             estimates.fade_drafted_gap()
 

@@ -34,6 +34,7 @@ class Job:
     depth: int  # 0 only brings the sessions up to date
     outcomes: int  # 0 for a repair
     asked_at: float
+    in_burst: bool  # whether it takes turns with the prefills of many new sessions
     wait_began: float = math.inf  # for drafts made ahead, that is at the verdict
     late: bool = False  # whether a round has gone on without it
 
@@ -55,6 +56,10 @@ class Jobs:
         self._open: dict[int, Job] = {}
         self.sizes: dict[int, int] = {}  # how many sessions each open job has
         self.guesses: list[Guesses] = []
+        self._synced_at = -math.inf  # when a source last said that it had read a session's tokens
+
+    def syncing_since(self, since: float) -> bool:
+        return self._synced_at > since or any(not job.depth for job in self._open.values())
 
     def can_draft(self, slots: Ints) -> Bools:
         """Whether each could be asked for drafts that a round then waits for."""
@@ -101,8 +106,8 @@ class Jobs:
         numbers, depth, outcomes = table.source[slots], asks[0].depth, asks[0].outcomes
         for number in dict.fromkeys(numbers.tolist()):
             source, theirs = self._sessions.sources[number], numbers == number
-            job, round_id = Job(source, slots[theirs], depth, outcomes, now), next(self._round_ids)
-            own = job.slots
+            own, round_id = slots[theirs], next(self._round_ids)
+            job = Job(source, own, depth, outcomes, now, self._sessions.in_burst)
             jobs.append(job)
             source.ask(round_id, list(itertools.compress(asks, theirs.tolist())))
             self._open[round_id], table.round[own] = job, round_id
@@ -153,7 +158,7 @@ class Jobs:
             table.move(slots[missed], Event.DEADLINE)
         return np.asarray(owed & ~missed & (ahead | (states == State.REPAIRING)))
 
-    def take(self, number: int, replies: Replies) -> tuple[Job, Ints, Replies] | None:
+    def take(self, number: int, replies: Replies, now: float) -> tuple[Job, Ints, Replies] | None:
         """The part of the replies that answers an open job, with the job and the slots."""
         table, job = self._table, self._open.get(replies.round)
         if job is None:
@@ -162,6 +167,8 @@ class Jobs:
         current = (table.round[slots] == replies.round) & _OWES_REPLY[table.state[slots]]
         if not len(rows := rows[current]):
             return None
+        if not job.depth:
+            self._synced_at = now
         if len(rows) < len(replies.sessions):
             replies = replies.take(rows)
         return job, slots[current], replies

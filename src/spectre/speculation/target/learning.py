@@ -13,6 +13,7 @@ from spectre.protocol.packing import TOP_SCORE
 from spectre.speculation import journal
 from spectre.speculation.arrays import Ints, StepTime, TokenRows
 from spectre.speculation.policy.agreement import NO_DRAFT
+from spectre.speculation.policy.contention import MEMORY_STEPS
 from spectre.speculation.policy.estimates import Estimates
 from spectre.speculation.policy.mixing import Origin
 from spectre.speculation.sources.source import Source
@@ -32,6 +33,7 @@ class Launch(NamedTuple):
     drafting_seconds: float  # that the sources are expected to work beside it
     may_queue: bool  # whether it could have been launched before the last verdict
     origins: Ints | None  # of the drafts that the offer's requests verify
+    in_burst: bool  # whether the sources are reading many new sessions' prompts
 
 
 class Ending(NamedTuple):
@@ -41,15 +43,28 @@ class Ending(NamedTuple):
     slots: Ints
     committed: TokenRows
     step: StepTime
-    gap: float | None  # the host's time before the step, waits aside; None after an idle time
+    gap: float | None  # the host's time before the step, waits aside; None if it is not typical
+    beside_prefill: bool  # whether a source read a prompt during the step
 
 
 def learn_step(estimates: Estimates, ending: Ending) -> None:
     launch, step = ending.launch, ending.step
-    estimates.contention.learn(step, launch.drafting_seconds, estimates.cost)
-    if ending.gap is not None:
+    contention = estimates.contention
+    # The sources' prefill has its own price. In the curve, it would make plain steps look slow.
+    if not (ending.beside_prefill and contention.shares_device and estimates.cost.measured):
+        contention.learn(step, launch.drafting_seconds, estimates.cost)
+    if not launch.drafting_seconds:
+        contention.fade(has_sessions=launch.offer is not None)
+    queued_drafts = launch.may_queue and bool(launch.offer or launch.asked_ahead)
+    if not queued_drafts:  # it is not measured, so it fades until queueing gets another try
+        estimates.host_round.mean *= 1 - 1 / MEMORY_STEPS
+    if ending.gap is not None and not queued_drafts:
         average = estimates.plain_gap if launch.may_queue else estimates.drafted_gap
-        average.add_time(ending.gap)
+        # Admitting requests takes the host longer, but a crowd's arrival is soon over.
+        if not (step.prefill and average.samples):
+            average.add_time(ending.gap)
+    elif ending.gap is not None and not step.prefill:
+        estimates.learn_host_round(step.seconds, ending.gap)
     if step.lead:
         estimates.lead.add_time(step.lead)
     if launch.may_queue and launch.offer is not None:
@@ -58,7 +73,7 @@ def learn_step(estimates: Estimates, ending: Ending) -> None:
     if launch.record.repaired:
         estimates.rounds_since_repair = 0
     if launch.record.repaired or launch.asked_ahead:
-        estimates.probe_rounds_left = max(estimates.probe_rounds_left - 1, 0)
+        estimates.probe_rounds_left = max(estimates.probe_rounds_left - (not launch.in_burst), 0)
         estimates.seconds_without_drafts = 0.0
 
 
@@ -126,8 +141,8 @@ def learn_job(job: Job, depth: int, took: float, working: float, *, awaited: boo
         elif working and took - working < own.round_trip.mean:
             own.round_trip.add(took - working)
         if working:
-            own.ahead_time.add(working, depth + 1, sessions, job.outcomes)
+            own.ahead_time.add(working, depth + 1, sessions, job.outcomes, held_up=job.in_burst)
     else:
         working = working or took
         own.round_trip.add_time(took - working)
-        own.repair_time.add(working, depth, sessions)
+        own.repair_time.add(working, depth, sessions, held_up=job.in_burst)

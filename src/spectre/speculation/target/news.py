@@ -62,7 +62,7 @@ class NewsReader:
     def _take_replies(
         self, number: int, replies: Replies, working: float, upcoming: NextRound, now: float
     ) -> None:
-        if not (taken := self.jobs.take(number, replies)):
+        if not (taken := self.jobs.take(number, replies, now)):
             return
         (job, slots, replies), table, plan = taken, self.table, self.planning.plan
         overdue = table.state[slots[0]] == State.OVERDUE

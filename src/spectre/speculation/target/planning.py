@@ -15,6 +15,10 @@ BATCH_CHANGE = 0.2
 STALE_RATIO = 4
 
 
+def _alike(batch: int, earlier: int) -> bool:
+    return abs(batch - earlier) <= BATCH_CHANGE * earlier
+
+
 def _without_waits(plan: Plan) -> Plan:
     """What a plan would have waited for is drafted ahead instead, and used if it comes in time."""
     return plan._replace(
@@ -31,7 +35,8 @@ class Planning:
         self, estimates: Estimates, sessions: Sessions, policy: Policy, depth: int
     ) -> None:
         self._estimates, self._sessions = estimates, sessions
-        self._measured_batch = 0  # when there were last drafts
+        self._measured_batch = 0  # when a source last had a job
+        self._resumed_batch = 0  # when drafting last resumed, or 0 if it has changed since
         self.set_policy(policy, depth)
 
     def set_policy(self, policy: Policy, depth: int) -> None:
@@ -45,7 +50,7 @@ class Planning:
     def paused(self) -> bool:
         return self.plan.choices.plan == "rest"
 
-    def round_passed(self, seconds: float) -> None:
+    def round_passed(self, seconds: float, *, had_job: bool) -> None:
         self._rounds_left -= 1
         estimates = self._estimates
         for source in self._sessions.sources.values():
@@ -53,7 +58,8 @@ class Planning:
                 drafts_ahead=self.plan.ahead_depth > 0,
                 shares_device=estimates.contention.shares_device,
             )
-        if not estimates.seconds_without_drafts:
+        estimates.seconds_paused += seconds * self.paused
+        if had_job:
             self._measured_batch = self._batch
         if self.plan.probe_after < math.inf:
             estimates.seconds_without_drafts += seconds
@@ -64,6 +70,7 @@ class Planning:
             estimates.probe_rounds_left = PROBE_ROUNDS
             if crowd_has_gone:
                 estimates.drafted_gap.doubt()
+                estimates.host_round.reset()
             for source in self._sessions.sources.values():
                 source.estimates.doubt()
 
@@ -71,7 +78,7 @@ class Planning:
         estimates, sessions = self._estimates, self._sessions
         batch = math.ceil(batch / estimates.stepping.stages)
         probing = estimates.probe_rounds_left > 0
-        changed = probing != self._probing or abs(batch - self._batch) > BATCH_CHANGE * self._batch
+        changed = probing != self._probing or not _alike(batch, self._batch)
         changed |= len(sessions.sources) != self._source_count
         if not (batch and (changed or self._rounds_left <= 0)):
             return
@@ -84,7 +91,11 @@ class Planning:
         self._batch, self._rounds_left, self._probing = batch, self.plan.holds_for, probing
         self._source_count = len(sessions.sources)
         if self.paused and not was_paused:
+            estimates.wasted_sessions, estimates.seconds_paused = situation.sessions, 0.0
             reason = self.plan.choices.reason
             log.info("Drafting paused: at batch %d, plain decoding is as fast (%s)", batch, reason)
         elif was_paused and not self.paused:
+            self._resumed_batch = batch
             log.info("Drafting resumed: it pays again, at batch %d", batch)
+        if not _alike(batch, self._resumed_batch):
+            estimates.wasted_sessions = self._resumed_batch = 0

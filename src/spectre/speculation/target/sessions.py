@@ -22,6 +22,9 @@ LEAST_WINDOW = 8
 # and a source that has not been timed is taken to answer in this many seconds.
 SESSIONS_TO_DOUBLE = 32
 LEAST_LATENCY = 0.001
+# So many sessions that open together are a burst, if they outnumber those that were open. Until
+# their prompts are read, jobs are far slower than they will be afterwards.
+LEAST_BURST = 4
 
 
 class Sessions:
@@ -31,6 +34,11 @@ class Sessions:
         self.sources: dict[int, Source] = {}  # by the number that the table knows them by
         self.held: dict[int, int] = {}  # how many sessions each of those has
         self.count = 0
+        self._burst: Ints = np.zeros(0, np.int64)  # the ids of its sessions that are still syncing
+
+    @property
+    def in_burst(self) -> bool:
+        return len(self._burst) > 0
 
     def add_source(self, source: Source) -> int:
         number = next(free for free in itertools.count() if free not in self.sources)
@@ -76,6 +84,8 @@ class Sessions:
     ) -> tuple[Ints, list[wire.Ask]]:
         """Closes and opens sessions as the plan says. Returns those opened, and their asks."""
         table = self._table
+        if self.in_burst:
+            self._burst = np.intersect1d(self._burst, table.session[table.state == State.SYNCING])
         # One that has outgrown its source's window is opened again below, cut to fit.
         if self.count and np.count_nonzero(
             outgrown := (table.length > table.longest) & (table.session > 0)
@@ -93,7 +103,11 @@ class Sessions:
             # An answer that is already longer than most is expected to go on as long again.
             to_come = np.minimum(room, np.maximum(answers.mean, length - table.prompt[slots]))
         wanted = (table.session[slots] == 0) & (room > 1) & (to_come >= plan.least_to_come * length)
-        return self._open(slots[wanted][: most - self.count], depth, estimates.verification, now)
+        before = self.count
+        opened, asks = self._open(slots[wanted][: most - before], depth, estimates.verification, now)
+        if len(opened) >= max(LEAST_BURST, before):
+            self._burst = table.session[opened]
+        return opened, asks
 
     def _windows(self, depth: int, now: float) -> dict[int, int]:
         """The sources that take a session now, with the most committed tokens that each holds."""

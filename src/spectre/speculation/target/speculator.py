@@ -77,6 +77,7 @@ class Speculator:
         self._next = NextRound(1)
         self._verdict_due = -math.inf  # when the last step that was launched should end
         self._free_at: float | None = None  # the last verdict's time, moved on by each wait
+        self._last_could_queue = True
         self._launches: deque[learning.Launch] = deque()
         self._lessons: deque[Callable[[], None]] = deque()
         self._chores_at = -math.inf
@@ -185,9 +186,14 @@ class Speculator:
             self.estimates.verification.add_time(step.seconds)
         launch = self._launches.popleft()
         self._jobs.verdict_came(launch.asked_ahead, now)
-        gap = None if self._free_at is None else max(now - self._free_at - step.seconds, 0.0)
+        gap = None
+        # The step after one with drafts could not queue, even if drafting had stopped by then.
+        if self._free_at is not None and (self._last_could_queue or not launch.may_queue):
+            gap = max(now - self._free_at - step.seconds, 0.0)
+        self._last_could_queue = launch.may_queue
         self._free_at = now if self.table.sampling else None
-        ending = learning.Ending(launch, slots, committed, step, gap)
+        beside_prefill = self._jobs.syncing_since(now - step.seconds)
+        ending = learning.Ending(launch, slots, committed, step, gap, beside_prefill)
         self._lessons.append(partial(self._learn_round, ending))
         self._chores_at = -math.inf
 
@@ -200,7 +206,9 @@ class Speculator:
         table, plan, copying = self.table, self.planning.plan, self._copying
         if not len(slots):
             return TokenRows.empty(0)
-        found = copying.candidates(slots, self._lookup_depth) if copying and plan.looks_up else None
+        found = None
+        if copying and plan.looks_up and (copying.adds_to_drafter or not self._borrowing):
+            found = copying.candidates(slots, self._lookup_depth)
         if not self.sessions.count:
             return (
                 self._select_mixed(slots, found, prefill) if found else TokenRows.empty(len(slots))
@@ -255,7 +263,7 @@ class Speculator:
             if stepping.may_wait:
                 return None
             self._jobs.awaited(slots, now, ahead=False)  # finds those that are overdue
-        keys, tokens, scores = table.open_branches(slots, max(plan.ahead_depth, 1))
+        keys, tokens, scores = table.open_branches(slots, max(plan.deepest_ahead, 1))
         sources = table.source[slots]
         chances = self._chances[sources[:, None, None], scores].cumprod(axis=2)
         expected = (chances * self._branch_chances[sources, : keys.shape[1], None]).sum(axis=1)
@@ -332,7 +340,7 @@ class Speculator:
             overdue = set(table.source[table.state == State.OVERDUE].tolist())
             for number, source in self.sessions.sources.items():
                 source.round_passed(now, overdue=number in overdue)
-        asked = self._ask_ahead(slots, drafts, now) if plan.ahead_depth else []
+        asked = self._ask_ahead(slots, drafts, tokens, now) if plan.ahead_depth else []
         beside = plan.drafting_seconds if State.DRAFTING_AHEAD in table.state else 0.0
         if drafting:
             seconds = estimates.cost(tokens) + estimates.contention.share * beside
@@ -342,11 +350,14 @@ class Speculator:
                 if self.sessions.held[number]:
                     source.expect_verdict(seconds)
         may_queue = queued or not (drafting or record.drafts)
-        self._launches.append(learning.Launch(record, offer, asked, beside, may_queue, origins))
+        in_burst = self.sessions.in_burst
+        self._launches.append(
+            learning.Launch(record, offer, asked, beside, may_queue, origins, in_burst)
+        )
         self._chores_at = -math.inf
         return record
 
-    def _ask_ahead(self, slots: Ints, drafts: TokenRows, now: float) -> list[Job]:
+    def _ask_ahead(self, slots: Ints, drafts: TokenRows, tokens: int, now: float) -> list[Job]:
         table, plan = self.table, self.planning.plan
         wanted = self._jobs.can_draft(slots) & (table.room(slots) > drafts.counts + 1)
         if self._copying:
@@ -361,8 +372,8 @@ class Speculator:
             return []
         if plan.measures_contention and self.estimates.contention.takes_this_step_alone():
             return []
-        pending = drafts.take(wanted)
-        return self._jobs.ahead(slots[wanted], pending, plan.ahead_depth, plan.outcomes, now)
+        depth, outcomes = plan.job_beside(self.estimates.cost(tokens))
+        return self._jobs.ahead(slots[wanted], drafts.take(wanted), depth, outcomes, now)
 
     def _describe(self, record: journal.Round, offer: Offer | None) -> None:
         plan, had_drafts_ahead = self.planning.plan, record.rolled_back
@@ -418,4 +429,5 @@ class Speculator:
     def _learn_round(self, ending: learning.Ending) -> None:
         learning.learn_step(self.estimates, ending)
         learning.learn_drafts(self.estimates, self.sessions.sources, ending, self.table.serial)
-        self.planning.round_passed(ending.step.seconds)
+        had_job = bool(ending.launch.record.repaired or ending.launch.asked_ahead)
+        self.planning.round_passed(ending.step.seconds, had_job=had_job)
