@@ -13,132 +13,37 @@ must fit in the GPU's memory. vLLM must be installed beside Spectre. The servers
   spectre-draft  Spectre's engine with --draft-model
 
 At rest, the drafter is not yet up in the first repeat, and has stopped answering in the others.
+If a server fails, the others go on, and the command ends with an error.
 """
 
 import argparse
 import asyncio
 import contextlib
-import json
-import shlex
 import statistics
 import sys
 import tempfile
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-
-from benchmarks.rigs import planted_server
 from benchmarks.rigs.common import save, spread
-from benchmarks.rigs.paced import PacedDrafter
-from benchmarks.rigs.planted import planted
-from benchmarks.rigs.servers import Process, wait_until
-from benchmarks.rigs.shapes import SHAPES, config_of
+from benchmarks.rigs.controls import by_kind
+from benchmarks.rigs.entrants import Entrant
+from benchmarks.rigs.shapes import SHAPES
 from benchmarks.rigs.steady import Workload
-from benchmarks.rigs.stock import LOOPBACK
 from benchmarks.rigs.streams import Speed, Users, open_client
 from benchmarks.rigs.traces import load_trace
-from spectre.models.decoder import dimensions_of
-from spectre.planner.profile import load_profile
 
-# vLLM captures graphs for twice as many tokens as it may have requests, up to 512. With fewer
-# requests than this, its steps that hold a prompt would go without one.
-WINDOW, MOST_REQUESTS = 2048, 256
-# Each server gets KV memory for this many tokens a request, so that none is preempted.
-KV_TOKENS = 680
-# The paced drafter does its own scheduling. This stands for the calls into a GPU's driver.
-DRIVER_SECONDS = 2e-4
 # Agreement varies along the trace, so a lone user with drafts asks more often than one without.
 LONE_REQUESTS = {True: 8, False: 2}
 LONE_WARM_TOKENS = {True: 300, False: 8}
 
+# For --profile. Decoding is timed around 512 tokens of context, once each request has begun.
+LONG_PROMPT, SHORT_PROMPT, ANSWER, PROFILED_BATCHES = 2000, 448, 160, (1, 32)
+
 Results = dict[str, dict[int, list[Speed]]]
-
-
-class Entrant:
-    """One server of the race, with its paced drafter if it borrows one."""
-
-    def __init__(self, name: str, args: argparse.Namespace, home: Path) -> None:
-        self.name, self._args, self._home = name, args, home
-        self._own_drafter = "draft" in name
-        self._paced = PacedDrafter() if name in ("plugin", "spectre") else None
-        command = self._spectre() if name.startswith("spectre") else self._vllm()
-        self.server = Process(args.target, command, LOOPBACK)
-
-    def _kv_bytes(self) -> int:
-        args = self._args
-        if args.cache_gib:
-            return int(args.cache_gib * 2**30)
-        shapes = [args.target, args.drafter] if self._own_drafter else [args.target]
-        layers = [heads for shape in shapes for heads in dimensions_of(config_of(shape)).heads]
-        return (max(args.batches) + 2) * KV_TOKENS * sum(4 * h.kv * h.width for h in layers)
-
-    def _spectre(self) -> list[object]:
-        settings = {
-            "model": self._args.target,
-            "max_model_len": WINDOW,
-            "max_num_seqs": MOST_REQUESTS,
-            "enable_prefix_caching": False,
-            "kv_cache_memory_bytes": self._kv_bytes(),
-            "log_level": "warning",
-        }
-        if self._paced:
-            settings["drafter"] = [self._paced.address]
-        else:
-            settings["draft_model"] = self._args.drafter
-        return [sys.executable, "-m", planted_server.__name__, json.dumps(settings)]
-
-    def _vllm(self) -> list[object]:
-        command = [sys.executable, "-m", "spectre", "serve", self._folder("target")]
-        command += ["--engine", "vllm"]
-        if self._paced:
-            command += ["--drafter", self._paced.address]
-        command += ["--", "--load-format", "planted", "--disable-uvicorn-access-log"]
-        command += ["--worker-extension-cls", "benchmarks.rigs.planted_vllm.Extension"]
-        command += ["--max-model-len", WINDOW, "--max-num-seqs", MOST_REQUESTS]
-        command += ["--no-enable-prefix-caching", "--kv-cache-memory-bytes", self._kv_bytes()]
-        # vLLM will not start unless this share is free, even though it is told its KV memory.
-        command += ["--gpu-memory-utilization", 0.01]
-        kind, _, depth = self.name.partition(":")
-        if kind == "vllm-fp8":
-            command += ["--quantization", "fp8"]
-        if kind == "vllm-draft":
-            config = {"method": "draft_model", "model": str(self._folder("drafter"))}
-            config |= {"num_speculative_tokens": int(depth)}
-            command += ["--speculative-config", json.dumps(config)]
-        return command + shlex.split(self._args.vllm_flags)
-
-    def _folder(self, role: str) -> Path:
-        """All of a checkpoint but its weights."""
-        folder = self._home / role / getattr(self._args, role)
-        if not folder.exists():
-            checkpoint = planted(folder.name, load_trace())
-            checkpoint.config.save_pretrained(folder)
-            checkpoint.tokenizer.save_pretrained(folder)
-        return folder
-
-    def conditions(self) -> Iterator[tuple[str, bool]]:
-        """Sets up each in turn, and gives its name and whether it has drafts."""
-        if not self._paced:
-            yield self.name, self._own_drafter
-            return
-        if not self._args.skip_rest:
-            wait_until(lambda: not self.server.metric("drafter_up"), "its drafter is missed")
-            yield f"{self.name}, at rest", False
-        measured = load_profile("qwen3-32b-h200").drafter
-        times = msgspec.structs.replace(measured, host=DRIVER_SECONDS, host_per_row=0.0)
-        with self._paced.lending(times, load_trace(), 0):
-            self.server.connected()
-            yield f"{self.name}, paced drafter", True
-
-    def close(self) -> None:
-        if self._args.logs:
-            (self._args.logs / f"{self.name}.log".replace(":", "-")).write_text(self.server.log)
-        self.server.close()
-        if self._paced:
-            self._paced.close()
 
 
 async def measure(url: str, batch: int, seconds: float, *, drafted: bool) -> Speed:
@@ -149,23 +54,87 @@ async def measure(url: str, batch: int, seconds: float, *, drafted: bool) -> Spe
         return await users.crowd(Workload(batch), seconds)
 
 
-def race(names: list[str], args: argparse.Namespace, home: Path, results: Results) -> None:
-    with contextlib.ExitStack() as stack:
+async def profile(entrant: Entrant) -> None:
+    """Where the GPU's time goes, in a prefill and in plain steps."""
+    controls, trace = entrant.controls, load_trace()
+
+    def show(work: str, count: float) -> None:
+        kernels = controls.stop_timing()
+        times = ", ".join(f"{kind} {ms / count:.2f}" for kind, ms in by_kind(kernels).items())
+        print(f"{entrant.name}, ms for {work}: {times}")
+        for name in list(kernels)[:12]:
+            print(f"    {kernels[name] / count:6.2f} {name[:80]}", flush=True)
+
+    entrant.rest()
+    async with open_client(entrant.server.url) as client:
+        await Users(client, trace).ask(0, LONG_PROMPT, 1)
+        controls.start_timing()
+        await Users(client, trace).ask(1, LONG_PROMPT, 1)
+        show(f"a prefill of {LONG_PROMPT}", 1)
+        for batch in PROFILED_BATCHES:
+            users = Users(client, trace)
+            tokens = await users.together(batch, SHORT_PROMPT, ANSWER, controls.start_timing)
+            show(f"a step at batch {batch}", max(tokens, 1) / batch)
+
+
+class Race:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        self.results: Results = defaultdict(lambda: defaultdict(list))
+        self.failed: set[str] = set()
+
+    def run(self) -> None:
+        with tempfile.TemporaryDirectory() as home, contextlib.ExitStack() as stack:
+
+            def start(names: list[str]) -> list[Entrant]:
+                entrants = (Entrant(name, self._args, Path(home)) for name in names)
+                return [stack.enter_context(contextlib.closing(each)) for each in entrants]
+
+            group = start(self._args.groups[0])
+            for names in [*self._args.groups[1:], []]:
+                following = start(names)  # these do their imports while this group loads
+                self._run_group(group)
+                group = following
+
+    def _run_group(self, group: list[Entrant]) -> None:
         began = time.monotonic()
-        entrants = [
-            stack.enter_context(contextlib.closing(Entrant(name, args, home))) for name in names
-        ]
-        for entrant in entrants:
-            entrant.server.ready()
-            print(f"{entrant.name} is ready after {time.monotonic() - began:.0f} s", flush=True)
-        for entrant in entrants * args.repeats:
-            for name, drafted in entrant.conditions():
-                for batch in args.batches:
-                    run = measure(entrant.server.url, batch, args.seconds, drafted=drafted)
-                    results[name][batch].append(asyncio.run(run))
-                rates = (f"{runs[-1].tokens_a_second:.0f}" for runs in results[name].values())
-                print(f"{name}: {', '.join(rates)} tokens/s", flush=True)
-                save(args.out, results)
+        for entrant in group:
+            entrant.controls.let_load()
+        for entrant in self._survivors(group):
+            with self._may_fail(entrant):
+                entrant.server.ready()
+                print(f"{entrant.name} is ready after {time.monotonic() - began:.0f} s", flush=True)
+        for entrant in self._survivors(group * self._args.repeats):
+            with self._may_fail(entrant), contextlib.closing(entrant.conditions()) as conditions:
+                for name, drafted in conditions:
+                    self._repeat(entrant, name, drafted=drafted)
+        # This comes last, because a process that has been profiled launches kernels more slowly.
+        for entrant in self._survivors(group):
+            if entrant.name in self._args.profile:
+                with self._may_fail(entrant):
+                    asyncio.run(profile(entrant))
+        for entrant in group:
+            entrant.close()
+
+    def _survivors(self, entrants: list[Entrant]) -> Iterator[Entrant]:
+        return (entrant for entrant in entrants if entrant.name not in self.failed)
+
+    @contextlib.contextmanager
+    def _may_fail(self, entrant: Entrant) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            print(f"{entrant.name} failed: {traceback.format_exc()[-3000:]}", flush=True)
+            self.failed.add(entrant.name)
+            entrant.close()
+
+    def _repeat(self, entrant: Entrant, name: str, *, drafted: bool) -> None:
+        for batch in self._args.batches:
+            run = measure(entrant.server.url, batch, self._args.seconds, drafted=drafted)
+            self.results[name][batch].append(asyncio.run(run))
+        rates = (f"{runs[-1].tokens_a_second:.0f}" for runs in self.results[name].values())
+        print(f"{name}: {', '.join(rates)} tokens/s", flush=True)
+        save(self._args.out, self.results)
 
 
 def report(results: Results) -> None:
@@ -193,6 +162,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3, help="of each steady stretch")
     parser.add_argument("--cache-gib", type=float, help="needed for recurrent state")
     parser.add_argument("--skip-rest", action="store_true", help="measure only with the drafter")
+    parser.add_argument("--profile", nargs="+", default=[], help="time these servers' kernels")
     parser.add_argument("--vllm-flags", default="", help="added to every vLLM's command")
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
     parser.add_argument("--out", type=Path)
@@ -201,11 +171,11 @@ def main() -> None:
     for name in (name for group in args.groups for name in group):
         if name.partition(":")[0] not in known:
             parser.error(f"There is no server called {name}")
-    results: Results = defaultdict(lambda: defaultdict(list))
-    with tempfile.TemporaryDirectory() as home:
-        for names in args.groups:
-            race(names, args, Path(home), results)
-    report(results)
+    race = Race(args)
+    race.run()
+    report(race.results)
+    if race.failed:
+        sys.exit(f"These failed: {', '.join(sorted(race.failed))}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+from dataclasses import replace
+from functools import partial
 
 from spectre.engine.process.child import spawned
 from spectre.settings import Settings
@@ -16,14 +18,17 @@ def main() -> None:
     with spawned(settings) as child:
         import uvloop
 
+        from benchmarks.rigs.controls import timeable, wait_for_turn
         from benchmarks.rigs.planted import planted
         from benchmarks.rigs.traces import load_trace
         from spectre.serving.http import server
 
         trace = load_trace()
         draft = settings.draft_model and planted(settings.draft_model, trace, drafter=True)
+        checkpoint = planted(settings.model, trace)
+        checkpoint = replace(checkpoint, tensors=partial(timeable, checkpoint.tensors))
+        wait_for_turn()
         with server.bind(settings) as listener:
-            checkpoint = planted(settings.model, trace)
             uvloop.run(server.serve(settings, listener, checkpoint, draft, child))
 
 

@@ -12,8 +12,12 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from benchmarks.rigs.controls import timeable, wait_for_turn
 from benchmarks.rigs.planted import planted
 from benchmarks.rigs.traces import load_trace
+
+# vLLM has done most of its imports by now, and has not touched the GPU.
+wait_for_turn()
 
 
 class Extension:
@@ -28,7 +32,7 @@ class Loader(BaseModelLoader):
     def load_weights(self, model: Any, model_config: Any) -> None:
         folder = Path(model_config.model)
         checkpoint = planted(folder.name, load_trace(), drafter=folder.parent.name == "drafter")
-        tensors = checkpoint.tensors()
+        tensors = timeable(checkpoint.tensors)
         # The embedding and the head hold the agreement, which bfloat16 arithmetic would blur.
         with set_default_torch_dtype(torch.float32):
             ends = list(itertools.islice(tensors, 2))

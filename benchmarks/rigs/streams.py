@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import aiohttp
@@ -41,7 +41,7 @@ class Users:
             1000 * float(np.quantile(self._gaps, 0.99)),
         )
 
-    async def _ask(self, key: int, prompt_tokens: int, answer_tokens: int) -> None:
+    async def ask(self, key: int, prompt_tokens: int, answer_tokens: int) -> None:
         prompt, ring = self._trace.prompt(key, prompt_tokens), len(self._trace)
         body = {"prompt": prompt, "max_tokens": answer_tokens, "temperature": 0, "stream": True}
         last_at, got = time.perf_counter(), 0
@@ -65,11 +65,24 @@ class Users:
 
     async def alone(self, keys: Iterable[int], warm_tokens: int) -> Speed:
         """One request after another. A key decides a request's place in the trace."""
-        await self._ask(1000, LONE_PROMPT, warm_tokens)
+        await self.ask(1000, LONE_PROMPT, warm_tokens)
         self._restart_clock()
         for key in keys:
-            await self._ask(key, LONE_PROMPT, LONE_ANSWER)
+            await self.ask(key, LONE_PROMPT, LONE_ANSWER)
         return self._speed()
+
+    async def together(
+        self, batch: int, prompt_tokens: int, answer_tokens: int, on_start: Callable[[], object]
+    ) -> int:
+        """Calls `on_start` when each has its first token. Returns how many tokens came after."""
+        async with asyncio.TaskGroup() as group:
+            for key in range(batch):
+                group.create_task(self.ask(key, prompt_tokens, answer_tokens))
+            while self._started < batch:
+                await asyncio.sleep(0.002)
+            await asyncio.to_thread(on_start)
+            self._restart_clock()
+        return self._tokens
 
     async def crowd(self, work: Workload, seconds: float) -> Speed:
         """A steady batch. The first answers differ in length, so that ends are spread evenly."""
@@ -77,7 +90,7 @@ class Users:
 
         async def user(first_answer: int) -> None:
             for answer in itertools.chain([first_answer], itertools.repeat(work.answer)):
-                await self._ask(next(keys), work.prompt + work.answer - answer, answer)
+                await self.ask(next(keys), work.prompt + work.answer - answer, answer)
 
         async with asyncio.TaskGroup() as group:
             firsts = (work.answer * (index + 1) // work.batch for index in range(work.batch))

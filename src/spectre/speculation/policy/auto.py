@@ -84,6 +84,8 @@ def _plan_for_drafters(estimates: Estimates, situation: Situation, outcomes: Seq
 def _pays(
     rate: float, plain_rate: float, prefill_price: float, estimates: Estimates, situation: Situation
 ) -> bool:
+    if situation.paused and estimates.probe_rounds_left:
+        return False  # the estimates were doubted, and are mostly guesses until the probe is over
     needed = plain_rate * (RESUME_ABOVE if situation.paused else PAUSE_BELOW)
     if not prefill_price or situation.batch == 1:
         return rate > needed
@@ -151,7 +153,7 @@ def _following(
 def _longer_jobs(
     forecast: Forecast, ways: Ways, usual: Ways, usual_step: float, rate: float
 ) -> list[LongerJob]:
-    """The jobs that would gain more than the usual one, if only a step were long enough for them."""
+    """The jobs that would gain more than the usual one, if a step were long enough for them."""
     larger = (ways.depth >= usual.depth) & (ways.outcomes >= usual.outcomes)
     ways = ways.take(larger & (ways.lag == 0) & (ways.queued == 0))
     ways = ways._replace(queued=ways.queued + usual.queued)

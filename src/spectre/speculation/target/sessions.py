@@ -34,7 +34,9 @@ class Sessions:
         self.sources: dict[int, Source] = {}  # by the number that the table knows them by
         self.held: dict[int, int] = {}  # how many sessions each of those has
         self.count = 0
-        self._burst: Ints = np.zeros(0, np.int64)  # the ids of its sessions that are still syncing
+        self._burst: Ints = np.zeros(
+            0, np.int64
+        )  # the slots of its sessions that are still syncing
 
     @property
     def in_burst(self) -> bool:
@@ -85,7 +87,7 @@ class Sessions:
         """Closes and opens sessions as the plan says. Returns those opened, and their asks."""
         table = self._table
         if self.in_burst:
-            self._burst = np.intersect1d(self._burst, table.session[table.state == State.SYNCING])
+            self._burst = self._burst[table.state[self._burst] == State.SYNCING]
         # One that has outgrown its source's window is opened again below, cut to fit.
         if self.count and np.count_nonzero(
             outgrown := (table.length > table.longest) & (table.session > 0)
@@ -104,9 +106,11 @@ class Sessions:
             to_come = np.minimum(room, np.maximum(answers.mean, length - table.prompt[slots]))
         wanted = (table.session[slots] == 0) & (room > 1) & (to_come >= plan.least_to_come * length)
         before = self.count
-        opened, asks = self._open(slots[wanted][: most - before], depth, estimates.verification, now)
+        opened, asks = self._open(
+            slots[wanted][: most - before], depth, estimates.verification, now
+        )
         if len(opened) >= max(LEAST_BURST, before):
-            self._burst = table.session[opened]
+            self._burst = opened
         return opened, asks
 
     def _windows(self, depth: int, now: float) -> dict[int, int]:

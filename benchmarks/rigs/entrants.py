@@ -1,0 +1,132 @@
+"""The servers of `benchmarks.gpu.race`, and the commands that start them."""
+
+import argparse
+import json
+import shlex
+import sys
+import tempfile
+from collections.abc import Generator
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from benchmarks.rigs import planted_server
+from benchmarks.rigs.controls import Controls
+from benchmarks.rigs.paced import PacedDrafter
+from benchmarks.rigs.planted import planted
+from benchmarks.rigs.servers import Process, wait_until
+from benchmarks.rigs.shapes import config_of
+from benchmarks.rigs.stock import LOOPBACK
+from benchmarks.rigs.traces import load_trace
+from spectre.models.decoder import dimensions_of
+from spectre.planner.profile import load_profile
+
+# vLLM captures graphs for twice as many tokens as it may have requests, up to 512. With fewer
+# requests than this, its steps that hold a prompt would go without one.
+WINDOW, MOST_REQUESTS = 2048, 256
+# Each server gets KV memory for this many tokens a request, so that none is preempted.
+KV_TOKENS = 680
+# The paced drafter does its own scheduling. This stands for the calls into a GPU's driver.
+DRIVER_SECONDS = 2e-4
+# A process that has been killed holds the GPU's memory until it has gone.
+FREEING_SECONDS = 3
+# vLLM would give up on an engine that waits long for its turn.
+PATIENT = {"VLLM_ENGINE_READY_TIMEOUT_S": "3600"}
+
+
+class Entrant:
+    """One server of the race, with its paced drafter if it borrows one.
+
+    It loads no weights until its `controls` let it.
+    """
+
+    def __init__(self, name: str, args: argparse.Namespace, home: Path) -> None:
+        self.name, self._args, self._home = name, args, home
+        self._own_drafter, self._closed = "draft" in name, False
+        self._paced = PacedDrafter() if name in ("plugin", "spectre") else None
+        command = self._spectre() if name.startswith("spectre") else self._vllm()
+        self.controls = Controls(Path(tempfile.mkdtemp(dir=home)))
+        self.server = Process(args.target, command, LOOPBACK | PATIENT | self.controls.environment)
+
+    def _kv_bytes(self) -> int:
+        args = self._args
+        if args.cache_gib:
+            return int(args.cache_gib * 2**30)
+        shapes = [args.target, args.drafter] if self._own_drafter else [args.target]
+        layers = [heads for shape in shapes for heads in dimensions_of(config_of(shape)).heads]
+        return (max(args.batches) + 2) * KV_TOKENS * sum(4 * h.kv * h.width for h in layers)
+
+    def _spectre(self) -> list[object]:
+        settings = {
+            "model": self._args.target,
+            "max_model_len": WINDOW,
+            "max_num_seqs": MOST_REQUESTS,
+            "enable_prefix_caching": False,
+            "kv_cache_memory_bytes": self._kv_bytes(),
+            "log_level": "warning",
+        }
+        if self._paced:
+            settings["drafter"] = [self._paced.address]
+        else:
+            settings["draft_model"] = self._args.drafter
+        return [sys.executable, "-m", planted_server.__name__, json.dumps(settings)]
+
+    def _vllm(self) -> list[object]:
+        command = [sys.executable, "-m", "spectre", "serve", self._folder("target")]
+        command += ["--engine", "vllm"]
+        if self._paced:
+            command += ["--drafter", self._paced.address]
+        command += ["--", "--load-format", "planted", "--disable-uvicorn-access-log"]
+        command += ["--worker-extension-cls", "benchmarks.rigs.planted_vllm.Extension"]
+        command += ["--max-model-len", WINDOW, "--max-num-seqs", MOST_REQUESTS]
+        command += ["--no-enable-prefix-caching", "--kv-cache-memory-bytes", self._kv_bytes()]
+        # vLLM will not start unless this share is free, even though it is told its KV memory.
+        command += ["--gpu-memory-utilization", 0.01]
+        kind, _, depth = self.name.partition(":")
+        if kind == "vllm-fp8":
+            command += ["--quantization", "fp8"]
+        if kind == "vllm-draft":
+            config = {"method": "draft_model", "model": str(self._folder("drafter"))}
+            config |= {"num_speculative_tokens": int(depth)}
+            command += ["--speculative-config", json.dumps(config)]
+        return command + shlex.split(self._args.vllm_flags)
+
+    def _folder(self, role: str) -> Path:
+        """All of a checkpoint but its weights."""
+        folder = self._home / role / getattr(self._args, role)
+        if not folder.exists():
+            checkpoint = planted(folder.name, load_trace())
+            checkpoint.config.save_pretrained(folder)
+            checkpoint.tokenizer.save_pretrained(folder)
+        return folder
+
+    def rest(self) -> None:
+        if self._paced:
+            wait_until(lambda: not self.server.metric("drafter_up"), "its drafter is missed")
+
+    def conditions(self) -> Generator[tuple[str, bool]]:
+        """Sets up each in turn, and gives its name and whether it has drafts."""
+        if not self._paced:
+            yield self.name, self._own_drafter
+            return
+        if not self._args.skip_rest:
+            self.rest()
+            yield f"{self.name}, at rest", False
+        measured = load_profile("qwen3-32b-h200").drafter
+        times = msgspec.structs.replace(measured, host=DRIVER_SECONDS, host_per_row=0.0)
+        with self._paced.lending(times, load_trace(), 0):
+            self.server.connected()
+            yield f"{self.name}, paced drafter", True
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._args.logs:
+            (self._args.logs / f"{self.name}.log".replace(":", "-")).write_text(self.server.log)
+        processes = self.server.processes() if self.server.process.poll() is None else []
+        self.server.close()
+        psutil.wait_procs(processes, FREEING_SECONDS)
+        if self._paced:
+            self._paced.close()
