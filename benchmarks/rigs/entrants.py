@@ -55,7 +55,7 @@ class Entrant:
             return int(args.cache_gib * 2**30)
         shapes = [args.target, args.drafter] if self._own_drafter else [args.target]
         layers = [heads for shape in shapes for heads in dimensions_of(config_of(shape)).heads]
-        return (max(args.batches) + 2) * KV_TOKENS * sum(4 * h.kv * h.width for h in layers)
+        return (max(*args.batches, 2) + 2) * KV_TOKENS * sum(4 * h.kv * h.width for h in layers)
 
     def _spectre(self) -> list[object]:
         settings = {
