@@ -41,7 +41,7 @@ class Controls:
         answer = self._folder / "kernels"
         answer.unlink(missing_ok=True)
         os.kill(int((self._folder / "process").read_text()), signal.SIGUSR1)
-        wait_until(answer.exists, "the server's profiler answers")
+        wait_until(answer.exists, "the server's profiler answers", 20)
         return json.loads(answer.read_text())
 
     def start_timing(self) -> None:
@@ -70,6 +70,7 @@ def timeable(tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> Iterator[tu
         folder = Path(os.environ[VARIABLE])
         (folder / "process").write_text(str(os.getpid()))
         signal.signal(signal.SIGUSR1, _Timer(folder).toggle)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])  # a parent may have blocked it
     return iter(tensors())
 
 

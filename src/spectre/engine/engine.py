@@ -70,6 +70,7 @@ class Engine:
         self.stats = Stats()
         self._clock = clock
         self._rehearse_at = 0.0
+        self._waited = False  # for drafts, since the last launch
         capacity = runner.capacity
         chunk = min(LENDING_CHUNK["cuda" if runner.overlaps else "cpu"], capacity.step_tokens)
         unsettled = capacity.recent - RING_OVERHEAD if capacity.recent else capacity.window + TAIL
@@ -184,6 +185,7 @@ class Engine:
             mix = self._mixer.mix(now, len(self._flights), ready)
         else:
             mix, later = self._mixer.mix(now, len(self._flights), None), ready
+            self._waited = True
         if mix.has_native or mix.lent:
             self._start(mix, now)
             return None
@@ -212,7 +214,9 @@ class Engine:
         rows, overlaps = mix.rows, self.runner.overlaps
         hooks = self.scheduler.hooks(mix.decodes, mix.chunks) if mix.has_native else None
         # Drafters should start as the step does, and a CPU's launch returns only when it is over.
-        told = None if overlaps else self._tell_drafters(mix, now)
+        # A drafter that kept this step waiting is the slower side, so it too is told first.
+        told = self._tell_drafters(mix, now) if self._waited or not overlaps else None
+        self._waited = False
         ticket = self.runner.launch(rows, hooks, mix.steps, mix.decodes)
         work, record = told or self._tell_drafters(mix, self._clock())
         describe_step(rows, record, mix.decodes).steps = mix.steps

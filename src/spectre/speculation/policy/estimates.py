@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from spectre.speculation.policy.agreement import BranchHits, Calibration
-from spectre.speculation.policy.average import Average
+from spectre.speculation.policy.average import MEMORY, Average
 from spectre.speculation.policy.contention import MEMORY_STEPS, Contention, Sharing
 from spectre.speculation.policy.cost import FRESH_STEPS, CostCurve, LearnedCost
 from spectre.speculation.policy.job_time import JobTime
@@ -81,6 +81,9 @@ class Estimates:
         # The host's time between two steps: if the second can queue behind the first, as a plain
         # one can, and if it must follow the verdict.
         self.plain_gap, self.drafted_gap = Average(), Average()
+        # While drafting pays, only the first few steps are plain, and those are slow. They would
+        # make drafting look better for good, so the first gap counts as one among many of zero.
+        self.plain_gap.samples = MEMORY
         # The part of that gap after the drafters are asked. Only a plugin asks so early.
         self.lead = Average()
         # The host's work for a queued round with drafts. It shows only if it outlasts the step.

@@ -19,6 +19,12 @@ DEPTHS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16)
 RATE_PASSES = 2
 # Reading a reply takes the host about this share of the gap between two steps.
 READING_SHARE = 0.25
+# A reply that no round waits for loses a whole round by being a little late. So its job is taken to
+# last this share longer.
+LAG_MARGIN = 0.25
+# A prefill makes a step longer, which gives the drafter more time. A job gets this share of that
+# time, because the drafter has the same prompts to read.
+SPARE_TIME_SHARE = 0.5
 
 
 class Ways(NamedTuple):
@@ -74,6 +80,10 @@ class Forecast:
         self.round_trip = max(own.round_trip.mean for own, _ in self._sources)
         self._jitter = max(own.ahead_time.error.mean for own, _ in self._sources)
         self._bare_step = self._cost(self.batch)
+        prompt, answer = estimates.prompt_tokens.mean, estimates.answer_tokens.mean
+        self._prompts_a_token = (1 - 1 / self.batch) / (answer or np.inf)
+        prefill = self._cost(self.batch + int(prompt)) - self._bare_step
+        self._spare_seconds = SPARE_TIME_SHARE * max(prefill, 0)
         self._host_round = estimates.host_round.mean
         self.plain_round = self._bare_step + min(estimates.plain_gap.mean, self._gap)
 
@@ -101,8 +111,9 @@ class Forecast:
 
     def lag(self, ways: Ways) -> Ints:
         """How many plain rounds would pass before the reply, if none waited for it."""
-        latest = np.maximum(self.latest_reply(ways), 0)
-        return np.asarray(latest // (self._bare_step + self._gap), np.int64)
+        latest, plain = np.maximum(self.latest_reply(ways), 0), self._bare_step + self._gap
+        latest += (latest > plain) * LAG_MARGIN * self.ahead_work(ways)
+        return np.asarray(latest // plain, np.int64)
 
     def _step_seconds(self, drafts: Floats) -> Floats:
         size = self.batch + drafts if self._even_sizes is None else self._even_sizes + 0 * drafts
@@ -133,7 +144,10 @@ class Forecast:
             (self.reply_seconds(ways) * (ways.lag == 0))[:, None, None],
             self._jitter * work,
         )
-        seconds = (np.maximum(step, reply - jitter) + np.maximum(step, reply + jitter)) / 2
+        waits = np.maximum([reply - jitter - step, reply + jitter - step], 0)
+        # A step that also holds a prompt is longer anyway, which hides some of the wait.
+        with_prompt = np.minimum(tokens * self._prompts_a_token, 1)
+        seconds = step + (waits - with_prompt * np.minimum(waits, self._spare_seconds)).mean(axis=0)
         repair = self.repair_work(depths, lacking[:, None]) + self.round_trip * (depths > 0)
         plain_rounds = ways.lag * (self._bare_step + self._gap)
         gap = np.where(ways.queued, 0, self._gap)
