@@ -10,7 +10,7 @@ from spectre.speculation.journal import PolicyChoices
 from spectre.speculation.policy.contention import Sharing
 from spectre.speculation.policy.estimates import PROBE_ROUNDS, Estimates
 from spectre.speculation.policy.explanation import explain
-from spectre.speculation.policy.forecast import SPARE_TIME_SHARE, Forecast, Rounds, Ways
+from spectre.speculation.policy.forecast import Forecast, Rounds, Ways
 from spectre.speculation.policy.plan import LongerJob, Plan, Situation
 
 OUTCOMES = (1, 2, 3, 4, 6, 8, 16)  # the numbers of branches that are weighed
@@ -22,8 +22,13 @@ NEAR_BEST = 0.005
 PAUSE_BELOW, RESUME_ABOVE = 1.02, 1.06
 # A probe drafts this deep. Probes take at most this share of the time, and this long between them.
 PROBE_DEPTH, PROBE_SHARE, LEAST_PROBE_GAP = 2, 0.01, 2.0
-# A plan takes a few milliseconds to make, so it holds for at least so many rounds and seconds.
-PLAN_ROUNDS, PLAN_SECONDS = 8, 0.15
+# A plan takes a few milliseconds to make, so it may hold for these rounds or seconds, if longer.
+PLAN_ROUNDS, PLAN_SECONDS = 8, 0.25
+# A prefill makes a step longer, which gives the drafter more time. A job gets this share of that
+# time, because the drafter has the same prompts to read.
+SPARE_TIME_SHARE = 0.5
+# A step counts as longer than usual only beyond this share of the usual time.
+LEAST_SPARE = 0.25
 # The best repair is worked out for this many different numbers of requests that lack drafts.
 REPAIR_POINTS = 16
 
@@ -155,7 +160,8 @@ def _longer_jobs(
     ways = ways.take(larger & (ways.lag == 0) & (ways.queued == 0))
     ways = ways._replace(queued=ways.queued + usual.queued)
     replies, gains = forecast.latest_reply(ways), forecast.gain_without_waiting(ways, rate)
-    needed = usual_step + np.maximum((replies - usual_step) / SPARE_TIME_SHARE, usual_step / 4)
+    spare = np.maximum((replies - usual_step) / SPARE_TIME_SHARE, LEAST_SPARE * usual_step)
+    needed = usual_step + spare
     jobs, to_beat = [], float(forecast.gain_without_waiting(usual, rate)[0])
     for way in replies.argsort().tolist():
         if gains[way] > to_beat + NEAR_BEST * rate * usual_step:

@@ -17,14 +17,13 @@ from spectre.speculation.policy.plan import Situation
 DEPTHS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16)
 # The best choices depend on the rate, and the rate on the choices. This many passes settle both.
 RATE_PASSES = 2
+# Weighing every number of bins to verify would make a plan twice as slow, and hardly better.
+BINS_AT_ONCE = 2
 # Reading a reply takes the host about this share of the gap between two steps.
 READING_SHARE = 0.25
 # A reply that no round waits for loses a whole round by being a little late. So its job is taken to
 # last this share longer.
 LAG_MARGIN = 0.25
-# A prefill makes a step longer, which gives the drafter more time. A job gets this share of that
-# time, because the drafter has the same prompts to read.
-SPARE_TIME_SHARE = 0.5
 
 
 class Ways(NamedTuple):
@@ -68,7 +67,9 @@ class Forecast:
         self._verified = np.zeros((2, len(drafted), BINS + 1))
         self._verified[:, :, 1:] = np.cumsum([drafted, drafted * BIN_CHANCES], axis=2)
         self._even_sizes = None
-        if even := self._cost.even_depths(self.batch):
+        if not (even := self._cost.even_depths(self.batch)):
+            self._verified = self._verified[:, :, ::BINS_AT_ONCE]
+        else:
             # The engine pads, so the choice is a depth for all, and not a number of bins.
             reached = np.minimum.outer(np.arange(len(drafted)), even)
             self._verified = self._verified[:, reached, BINS]
@@ -80,12 +81,14 @@ class Forecast:
         self.round_trip = max(own.round_trip.mean for own, _ in self._sources)
         self._jitter = max(own.ahead_time.error.mean for own, _ in self._sources)
         self._bare_step = self._cost(self.batch)
-        prompt, answer = estimates.prompt_tokens.mean, estimates.answer_tokens.mean
-        self._prompts_a_token = (1 - 1 / self.batch) / (answer or np.inf)
-        prefill = self._cost(self.batch + int(prompt)) - self._bare_step
-        self._spare_seconds = SPARE_TIME_SHARE * max(prefill, 0)
         self._host_round = estimates.host_round.mean
         self.plain_round = self._bare_step + min(estimates.plain_gap.mean, self._gap)
+        # A step that also holds a prompt is longer anyway, which hides a wait of about one draft
+        # step. The rest of its time goes to the drafter's own prefill, and to longer jobs.
+        prompt, answer = estimates.prompt_tokens.mean, estimates.answer_tokens.mean
+        prefill = max(self._cost(self.batch + int(prompt)) - self._bare_step, 0)
+        self._hidden_wait = min(prefill / 2, float(self.repair_work(1, self.batch)))
+        self._prompts_a_token = (1 - 1 / self.batch) / (answer or np.inf)
 
     def repair_work(self, depth: ArrayLike, requests: ArrayLike) -> Floats:
         """Sources work at the same time, so the slowest counts."""
@@ -116,8 +119,9 @@ class Forecast:
         return np.asarray(latest // plain, np.int64)
 
     def _step_seconds(self, drafts: Floats) -> Floats:
-        size = self.batch + drafts if self._even_sizes is None else self._even_sizes + 0 * drafts
-        return self._cost.smooth(size)
+        if self._even_sizes is None:
+            return self._cost.smooth(self.batch + drafts)
+        return np.broadcast_to(self._cost.smooth(self._even_sizes), drafts.shape)
 
     def gain_without_waiting(self, ways: Ways, rate: float) -> Floats:
         """The tokens that each way's drafts add to a round, less its step's time at this rate."""
@@ -144,10 +148,9 @@ class Forecast:
             (self.reply_seconds(ways) * (ways.lag == 0))[:, None, None],
             self._jitter * work,
         )
-        waits = np.maximum([reply - jitter - step, reply + jitter - step], 0)
-        # A step that also holds a prompt is longer anyway, which hides some of the wait.
+        wait = (np.maximum(step, reply - jitter) + np.maximum(step, reply + jitter)) / 2 - step
         with_prompt = np.minimum(tokens * self._prompts_a_token, 1)
-        seconds = step + (waits - with_prompt * np.minimum(waits, self._spare_seconds)).mean(axis=0)
+        seconds = step + wait - with_prompt * np.minimum(wait, self._hidden_wait)
         repair = self.repair_work(depths, lacking[:, None]) + self.round_trip * (depths > 0)
         plain_rounds = ways.lag * (self._bare_step + self._gap)
         gap = np.where(ways.queued, 0, self._gap)

@@ -13,6 +13,8 @@ from spectre.speculation.policy.cost import MOST_SLOWDOWN
 # as long as a small model's step, and so does ranking outcomes. About 128 sessions or 512 tokens
 # double the time of a step.
 FIRST_PRICES = np.array([0.5, 0.5, 1.0, 1 / 128, 1 / 512])
+# The host's work does not grow with the model, so its prices begin at this many seconds at most.
+MOST_FIRST_PRICES = np.array([0.001, 0.001, np.inf, np.inf, np.inf])
 # The rest are standard deviations of logarithms, so 0.1 is about a tenth. This is how wrong each
 # proportion may be at first, and how far a job's time may be from the truth.
 FIRST_DOUBT, NOISE = 0.7, 0.2
@@ -50,7 +52,10 @@ class JobTime:
         """A job that was `held_up` by passing work counts only if it was quicker than expected."""
         amounts, seconds = np.array(_amounts(steps, sessions, branches)), max(seconds, 1e-6)
         if not self._prices.any():
-            self._prices = FIRST_PRICES * seconds / (amounts @ FIRST_PRICES)
+            prices = np.minimum(
+                FIRST_PRICES * seconds / (amounts @ FIRST_PRICES), MOST_FIRST_PRICES
+            )
+            self._prices = prices * seconds / (amounts @ prices)
             self._covariance += 1  # nothing else is known of their common scale
         parts = self._prices * amounts
         error = min(math.log(seconds / parts.sum()), MOST_SLOWDOWN)

@@ -57,7 +57,7 @@ class Plan(NamedTuple):
     # A request gets a session only if this many tokens are to come, for each token that it has.
     least_to_come: float = 0.0
     probe_after: float = math.inf  # seconds of steps with no drafts
-    holds_for: int = 1  # rounds, unless the batch changes
+    holds_for: int = 1  # rounds at most
     choices: PolicyChoices = PolicyChoices()
 
     def job_beside(self, step_seconds: float) -> tuple[int, int]:

@@ -13,6 +13,9 @@ log = logging.getLogger(__name__)
 BATCH_CHANGE = 0.2
 # What was measured beside this many times as many requests says little, so a probe need not wait.
 STALE_RATIO = 4
+# Estimates move fastest after a change. So the first plan holds for at most this many rounds, and
+# each that follows for twice as many as the last.
+FIRST_HOLD = 8
 
 
 def _alike(batch: int, earlier: int) -> bool:
@@ -42,7 +45,7 @@ class Planning:
     def set_policy(self, policy: Policy, depth: int) -> None:
         self._policy, self.depth = policy, depth
         self.plan = Plan()
-        self._batch = self._rounds_left = self._source_count = 0
+        self._batch = self._rounds_left = self._source_count = self._hold = 0
         self._probing = False
         self.review(1)
 
@@ -88,7 +91,10 @@ class Planning:
         self.plan = self._policy(estimates, situation)
         if not estimates.stepping.may_wait:
             self.plan = _without_waits(self.plan)
-        self._batch, self._rounds_left, self._probing = batch, self.plan.holds_for, probing
+        self._hold = min(
+            FIRST_HOLD if changed else max(2 * self._hold, FIRST_HOLD), self.plan.holds_for
+        )
+        self._batch, self._rounds_left, self._probing = batch, self._hold, probing
         self._source_count = len(sessions.sources)
         if self.paused and not was_paused:
             estimates.wasted_sessions, estimates.seconds_paused = situation.sessions, 0.0
