@@ -1,13 +1,13 @@
 """How a race steers a planted server from outside, through a folder that the two share.
 
-A server does its imports at once, and then waits for its turn on the GPU. Later, a signal makes it
+A server does its imports at once, and then waits for its turn on the GPU. Later, an order makes it
 start or stop timing its kernels.
 """
 
 import json
 import os
 import re
-import signal
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -33,6 +33,7 @@ class Controls:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.environment = {VARIABLE: str(folder)}
+        os.mkfifo(folder / "orders")  # the server sleeps on it, so it costs nothing until used
 
     def let_load(self) -> None:
         (self._folder / "turn").touch()
@@ -40,7 +41,7 @@ class Controls:
     def _toggle(self) -> dict[str, float]:
         answer = self._folder / "kernels"
         answer.unlink(missing_ok=True)
-        os.kill(int((self._folder / "process").read_text()), signal.SIGUSR1)
+        os.close(os.open(self._folder / "orders", os.O_WRONLY | os.O_NONBLOCK))
         wait_until(answer.exists, "the server's profiler answers", 20)
         return json.loads(answer.read_text())
 
@@ -68,29 +69,21 @@ def timeable(tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> Iterator[tu
     """The process that loads these weights is the one whose kernels a race can time."""
     if VARIABLE in os.environ:
         folder = Path(os.environ[VARIABLE])
-        (folder / "process").write_text(str(os.getpid()))
-        signal.signal(signal.SIGUSR1, _Timer(folder).toggle)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])  # a parent may have blocked it
+        threading.Thread(target=_time_kernels, args=(folder,), daemon=True).start()
     return iter(tensors())
 
 
-class _Timer:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._profile: torch.profiler.profile | None = None
+def _time_kernels(folder: Path) -> None:
+    def answer(kernels: dict[str, float]) -> None:
+        (unfinished := folder / "unfinished").write_text(json.dumps(kernels))
+        unfinished.rename(folder / "kernels")
 
-    def toggle(self, *_: object) -> None:
-        kernels = {}
-        if self._profile is None:
-            self._profile = torch.profiler.profile(
-                activities=[torch.profiler.ProfilerActivity.CUDA]
-            )
-            self._profile.start()
-        else:
-            self._profile.stop()
-            kernels, self._profile = _own_times(self._profile), None
-        (unfinished := self._folder / "unfinished").write_text(json.dumps(kernels))
-        unfinished.rename(self._folder / "kernels")
+    while True:
+        (folder / "orders").read_bytes()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            answer({})
+            (folder / "orders").read_bytes()
+        answer(_own_times(profile))
 
 
 def _own_times(profile: torch.profiler.profile) -> dict[str, float]:
