@@ -13,7 +13,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from benchmarks.rigs.servers import Server, free_port, wait_until
 from spectre.engine.sequence import first_difference
-from spectre.integrations.adapter import Adapter
+from spectre.integrations.adapter import PASSING_ROUNDS, Adapter
 from spectre.settings import Settings
 from tests.support.models import VOCAB, blurred, byte_tokenizer, random_prompt, save
 
@@ -122,3 +122,43 @@ def test_metrics_reach_a_page_that_another_process_serves(tmp_path):
     assert page["spectre:spec_decode_num_accepted_tokens_total",] == 5
     assert (page["spectre:drafter_up", "old"], page["spectre:drafter_up", "new"]) == (0, 1)
     assert ("spectre:num_requests_running",) not in page  # only the engine knows it
+
+
+def plain_step(adapter, requests):
+    """As a queued step of vLLM's with no drafts. Returns whether the speculator was spared it."""
+    verifying = {request: [] for request in requests}
+    if not (passed := adapter.pass_over(verifying, len(requests), 0)):
+        adapter.chosen(dict.fromkeys(requests, 0))
+        adapter.launched(verifying, len(requests), 0)
+    adapter.do_chores()
+    for request in requests:
+        request.tokens.append(len(request.tokens))
+    adapter.commit({request: request.tokens[-1:] for request in requests})
+    return passed
+
+
+def test_steps_that_are_passed_over_lose_no_token_and_no_count(monkeypatch):
+    monkeypatch.setattr("spectre.integrations.adapter.PASSING_SECONDS", 3600)
+    monkeypatch.setattr("spectre.integrations.adapter.BACKGROUND_SECONDS", 3600)
+    settings = Settings("target", drafter=(f"tcp://127.0.0.1:{free_port()}",))
+    adapter = Adapter(settings, byte_tokenizer(), VOCAB, lambda each: None)
+    requests = [Request(list(range(PROMPT))) for _ in range(3)]
+    for request in requests:
+        adapter.add(request, request.tokens, PROMPT, 200)
+    passed = [plain_step(adapter, requests) for _ in range(40)]
+    adapter.remove(requests.pop(), finished=False)
+    passed += [plain_step(adapter, requests) for _ in range(40)]
+    adapter.propose(requests)
+    adapter.do_chores()
+    table = adapter.speculator.table
+    held = [table.tokens[slot, : table.length[slot]].tolist() for slot in table.in_use()]
+    adapter.shutdown()
+    assert 0 < passed.count(False) <= 80 / PASSING_ROUNDS + 1
+    assert held == [list(range(PROMPT + 80))] * 2
+    assert (adapter.speculator.rounds, adapter.stats.generated_tokens) == ({"plain": 80}, 200)
+
+
+def test_no_step_is_passed_over_while_a_drafter_could_be_used(adapter):
+    request = Request(list(range(PROMPT)))
+    adapter.add(request, request.tokens, PROMPT, LIMIT)
+    assert not any(plain_step(adapter, [request]) for _ in range(10))

@@ -32,7 +32,7 @@ from spectre.metrics.shared import SharedMetrics
 from spectre.models.checkpoint import hello_of
 from spectre.protocol.messages import Sampling
 from spectre.settings import Settings
-from spectre.speculation.arrays import BranchOffer, Ints, StepTime, TokenRows
+from spectre.speculation.arrays import BranchOffer, Ints, PassedOver, StepTime, TokenRows
 from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.policy.estimates import ONE_STEP_AT_A_TIME, Stepping
 from spectre.speculation.policy.mixing import Origin
@@ -43,6 +43,9 @@ R = TypeVar("R")
 T = TypeVar("T")
 BACKGROUND_SECONDS = 0.2
 GREEDY = Sampling()
+# Following a step takes the host about a millisecond, which a quick model would feel. So while
+# nothing drafts, steps are passed over for up to so many seconds and rounds at a time.
+PASSING_SECONDS, PASSING_ROUNDS = 0.05, 16
 
 
 class Timing(NamedTuple):
@@ -58,6 +61,7 @@ class _Step(NamedTuple, Generic[R]):
     tokens: int
     prefill: int
     began: float
+    followed: bool = True  # whether the speculator was told of it
 
 
 class Adapter(Generic[R]):
@@ -69,18 +73,19 @@ class Adapter(Generic[R]):
         ending: Callable[[R], bool | None],
         depths: Mapping[int, float] | None = None,
         stepping: Stepping = ONE_STEP_AT_A_TIME,
+        largest_graph: int = 0,
     ) -> None:
         """`ending` finds the ends that an engine does not report.
 
         It gives None for a request that is running, and otherwise whether its answer was finished.
-        `depths` are those that the engine pads its steps to, as `CostCurve` takes them.
+        `depths` and `largest_graph` describe the engine's steps, as `CostCurve` takes them.
         """
         if tokenizer is None:
             raise SetupError("Spectre pairs models by tokenizer: leave out --skip-tokenizer-init")
         configure_logging()
         logging.getLogger("spectre").propagate = False  # or SGLang would log each line again
         hello = hello_of(settings.model, tokenizer)
-        cost = CostCurve(depths=depths)
+        cost = CostCurve(depths=depths, largest_graph=largest_graph)
         self.speculator = Speculator(settings, hello, vocab_size, cost, stepping=stepping)
         resolver = Resolver([address.checked(text, settings) for text in settings.drafter])
         key = load_key(settings.link_key) if settings.link_key else None
@@ -91,6 +96,8 @@ class Adapter(Generic[R]):
         self._unstarted: set[R] = set()  # those that have no token of their answer yet
         self._steps: deque[_Step[R]] = deque()  # those under way
         self._uncounted: list[tuple[_Step[R], Mapping[R, list[int]]]] = []
+        self._followed_at, self._passed = -math.inf, PassedOver()
+        self._untold: dict[R, list[int]] = {}  # the tokens of the steps that were passed over
         self.stats = Stats()
         # An idle engine calls nothing, so a thread keeps up pings and metrics. The lock also
         # hands the sockets from one thread to the other.
@@ -120,6 +127,7 @@ class Adapter(Generic[R]):
 
     def remove(self, request: R, *, finished: bool) -> None:
         with self.lock:
+            self._untold.pop(request, None)
             if (slot := self._slots.pop(request, None)) is not None:
                 self.speculator.remove(slot, finished=finished)
 
@@ -129,7 +137,15 @@ class Adapter(Generic[R]):
                 if (finished := self._ending(request)) is not None:
                     self.remove(request, finished=finished)
 
+    def _catch_up(self) -> None:
+        if (passed := self._passed).rounds:
+            untold, self._untold, self._passed = self._untold, {}, PassedOver()
+            slots = np.fromiter(map(self._slots.__getitem__, untold), np.int64, len(untold))
+            self.speculator.catch_up(slots, TokenRows.of(list(untold.values())), passed)
+
     def _known(self, requests: Iterable[R]) -> tuple[list[R], Ints]:
+        """Brings the speculator up to date too, since slots are wanted only to call it."""
+        self._catch_up()
         known = list(filter(self._slots.__contains__, requests))
         return known, np.fromiter(map(self._slots.__getitem__, known), np.int64, len(known))
 
@@ -158,6 +174,15 @@ class Adapter(Generic[R]):
             watched = [(socket, zmq.POLLIN) for socket in self._link.sockets]
             zmq.zmq_poll(watched, math.ceil(max(proposal - time.monotonic(), 0) * 1000))
 
+    def pass_over(self, verifying: Mapping[R, list[int]], tokens: int, prefill: int) -> bool:
+        """For a queued step with no drafts. If True, `chosen` and `launched` are not needed."""
+        with self.lock:
+            now = time.monotonic()
+            due = now > self._followed_at + PASSING_SECONDS or self._passed.rounds >= PASSING_ROUNDS
+            if passes := self.speculator.resting and not due:
+                self._steps.append(_Step(verifying, {}, tokens, prefill, now, followed=False))
+            return passes
+
     def chosen(self, counts: Mapping[R, int]) -> dict[R, list[int]]:
         """The drafts that a queued step found for these, which have so many places each."""
         with self.lock:
@@ -175,7 +200,7 @@ class Adapter(Generic[R]):
         with self.lock:
             if not tokens:
                 return
-            now = time.monotonic()
+            now = self._followed_at = time.monotonic()
             known, slots = self._known(verifying)
             origins = dict(zip(known, self.speculator.table.origin[slots].tolist(), strict=True))
             self._steps.append(_Step(verifying, origins, tokens, prefill, began or now))
@@ -192,17 +217,26 @@ class Adapter(Generic[R]):
             if not self._steps:
                 return
             now, step = time.monotonic(), self._steps.popleft()
+            seconds, lead = timing or (now - step.began, 0.0)
+            self._uncounted.append((step, committed))
+            if not step.followed:
+                for request in self._slots.keys() & committed.keys():
+                    self._untold.setdefault(request, []).extend(committed[request])
+                self._passed = PassedOver(
+                    self._passed.rounds + 1, self._passed.seconds + seconds, now
+                )
+                return
             self._link.receive(now)  # what came during the step was not late
             known, slots = self._known(committed)
             new = TokenRows.of([committed[request] for request in known])
-            seconds, lead = timing or (now - step.began, 0.0)
             took = StepTime(step.tokens, step.prefill, seconds, 0.0 if step.prefill else lead)
             self.speculator.commit(slots, new, took, now)
-            self._uncounted.append((step, committed))
 
     def do_chores(self) -> None:
         """Call it while the device is busy."""
         with self.lock:
+            if self._passed.rounds:
+                return  # they can wait for the next step that is followed
             if self.speculator.tick(now := time.monotonic()):
                 self._link.send(now)
             for step, committed in self._uncounted:
@@ -227,6 +261,7 @@ class Adapter(Generic[R]):
         while not self._stop.wait(BACKGROUND_SECONDS):
             with self.lock:
                 self.remove_ended()
+                self._catch_up()
                 self._link.receive(time.monotonic())
                 self.do_chores()
                 self._unstarted &= set(self._slots).union(*(s.verifying for s in self._steps))

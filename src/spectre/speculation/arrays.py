@@ -93,3 +93,11 @@ class StepTime(NamedTuple):
     prefill: int  # how many of those tokens were prompts
     seconds: float
     lead: float = 0.0  # the host's seconds from `launched` until the device began, if that is later
+
+
+class PassedOver(NamedTuple):
+    """Plain rounds that the speculator has not been told of."""
+
+    rounds: int = 0
+    seconds: float = 0.0  # of their steps
+    ended: float = 0.0  # the time of the last one's verdict

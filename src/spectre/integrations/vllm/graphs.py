@@ -14,6 +14,11 @@ DEPTHS = (1, 2, 3, 4, 5, 7, 11)
 DEEP, MOST_TOKENS_IF_DEEP = 4, 256
 
 
+def largest_graph(config: Any) -> int:
+    """In tokens, for a step that holds a prompt. 0 if there are no graphs."""
+    return int(config.compilation_config.max_cudagraph_capture_size or 0)
+
+
 def captured_depths(config: Any) -> dict[int, int]:
     """Each depth, with the most requests that its graphs hold. Empty without full graphs."""
     compilation, declared = config.compilation_config, config.num_speculative_tokens

@@ -19,7 +19,7 @@ from vllm.v1.request import Request
 from spectre.integrations.adapter import Adapter, Timing
 from spectre.integrations.vllm import requests
 from spectre.integrations.vllm.config import settings_of
-from spectre.integrations.vllm.graphs import captured_depths
+from spectre.integrations.vllm.graphs import captured_depths, largest_graph
 from spectre.integrations.vllm.steps import Branches, Step, TimedOutput
 from spectre.speculation.arrays import PADDING, BranchOffer, key_of
 from spectre.speculation.policy.estimates import Stepping
@@ -47,6 +47,7 @@ class Scheduler(AsyncScheduler):
             requests.ending,
             captured_depths(config),
             self._stepping,
+            largest_graph(config),
         )
         self.dynamic_sd_lookup = [0] * (self.scheduler_config.max_num_seqs + 1)
         self._steps: deque[Step] = deque()  # those that have no verdict yet, the oldest first
@@ -171,10 +172,13 @@ class Scheduler(AsyncScheduler):
                     tokens, sampling = request.all_token_ids, requests.sampling_of(request)
                     extras = request.sampling_params.extra_args
                     adapter.add(request, tokens, prompt, limit, sampling, extras)
+        tokens = step.output.total_num_scheduled_tokens
         if step.queued:
+            plain = not step.output.scheduled_spec_decode_tokens
+            if plain and adapter.pass_over(step.verifying, tokens, step.prefill):
+                return
             counts = {request: len(places) for request, places in step.verifying.items()}
             step.verifying |= adapter.chosen(counts)
-        tokens = step.output.total_num_scheduled_tokens
         adapter.launched(step.verifying, tokens, step.prefill, 0 if step.queued else step.began)
 
     # While the device works

@@ -38,14 +38,20 @@ class CostCurve:
         measured: Mapping[int, float] | None = None,
         padded_to: int = 0,
         depths: Mapping[int, float] | None = None,
+        largest_graph: int = 0,
     ) -> None:
         """A step of up to `padded_to` tokens is padded to the next measured size.
 
         Some engines pad all requests of a step to the same number of drafts. `depths` has each
         such number, with the most requests that a step of it may have.
+
+        A step of more tokens than the `largest_graph` may take the host far longer to launch. So
+        the sizes on both sides of that edge are timed apart.
         """
         self.measured, self.depths = dict(measured or {}), dict(depths or {})
-        self._sizes = np.array(sorted(self.measured) or UNMEASURED_SIZES)
+        self.largest_graph = largest_graph
+        edge = (largest_graph, largest_graph + 1) if largest_graph else ()
+        self._sizes = np.array(sorted(self.measured or {*UNMEASURED_SIZES, *edge}))
         self.padded_to = min(padded_to, int(self._sizes[-1]))
         seconds = np.array([self.measured.get(size, 1e-6) for size in self._sizes.tolist()])
         # A size that was measured badly must not look dearer than a larger one.
@@ -93,7 +99,7 @@ class LearnedCost(CostCurve):
     """
 
     def __init__(self, start: CostCurve) -> None:
-        super().__init__(start.measured, start.padded_to, start.depths)
+        super().__init__(start.measured, start.padded_to, start.depths, start.largest_graph)
         self._shape = self._seconds.copy()
         discounted = self._shape * (1 - UNTRIED_DISCOUNT * (self._sizes <= self.padded_to))
         self._untried_shape = np.maximum(discounted, self._shape[0])

@@ -86,8 +86,9 @@ class Estimates:
         self.plain_gap.samples = MEMORY
         # The part of that gap after the drafters are asked. Only a plugin asks so early.
         self.lead = Average()
-        # The host's work for a queued round with drafts. It shows only if it outlasts the step.
-        self.host_round = Average()
+        # The host's work for a queued round with drafts: all of it, and the part from one reply to
+        # the next ask. They show only while they keep the device waiting.
+        self.host_round, self.turnaround = Average(), Average()
         self.accepted_length = Average(LENGTH_MEMORY)
         self.prompt_tokens, self.answer_tokens = Average(LENGTH_MEMORY), Average(LENGTH_MEMORY)
         self.rounds_since_repair = 0
@@ -108,6 +109,18 @@ class Estimates:
             self.host_round.add_time(step + gap)
         else:
             self.host_round.add((1 - HOST_BOUND) * min(self.host_round.mean, step))
+
+    def learn_turnaround(self, step: float, idle: float, seconds: float) -> None:
+        """While the device is the slower, `seconds` is mostly a wait for its verdict."""
+        if idle > HOST_BOUND * step:
+            self.turnaround.add_time(max(seconds - max(step - self.verification.mean, 0), 0))
+        else:
+            self.turnaround.add((1 - HOST_BOUND) * min(self.turnaround.mean, seconds))
+
+    def fade_queued_times(self) -> None:
+        """Other rounds do not show them. They fade until queueing gets another try."""
+        self.host_round.mean *= 1 - 1 / MEMORY_STEPS
+        self.turnaround.mean *= 1 - 1 / MEMORY_STEPS
 
     def fade_drafted_gap(self) -> None:
         """Queued rounds do not show that gap. It drifts to its least, and so gets another try."""

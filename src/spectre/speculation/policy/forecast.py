@@ -81,12 +81,13 @@ class Forecast:
         self.round_trip = max(own.round_trip.mean for own, _ in self._sources)
         self._jitter = max(own.ahead_time.error.mean for own, _ in self._sources)
         self._bare_step = self._cost(self.batch)
-        self._host_round = estimates.host_round.mean
+        self._host_round, self._turnaround = estimates.host_round.mean, estimates.turnaround.mean
         self.plain_round = self._bare_step + min(estimates.plain_gap.mean, self._gap)
         # A step that also holds a prompt is longer anyway, which hides a wait of about one draft
         # step. The rest of its time goes to the drafter's own prefill, and to longer jobs.
-        prompt, answer = estimates.prompt_tokens.mean, estimates.answer_tokens.mean
-        prefill = max(self._cost(self.batch + int(prompt)) - self._bare_step, 0)
+        self._prompt, answer = int(estimates.prompt_tokens.mean), estimates.answer_tokens.mean
+        self._prompt_step = self._cost(self.batch + self._prompt)
+        prefill = max(self._prompt_step - self._bare_step, 0)
         self._hidden_wait = min(prefill / 2, float(self.repair_work(1, self.batch)))
         self._prompts_a_token = (1 - 1 / self.batch) / (answer or np.inf)
 
@@ -105,8 +106,8 @@ class Forecast:
         host: ArrayLike = READING_SHARE * self._gap
         if self._lead:
             # A plugin asks before its engine prepares the step, which gives the drafter that time
-            # too. To queue, the engine needs the reply that long before the step ends instead.
-            host = np.where(ways.queued, self._lead, -self._lead)
+            # too. To queue, the engine prepares a step between the reply and the next ask instead.
+            host = np.where(ways.queued, max(self._turnaround, self._lead), -self._lead)
         return np.asarray((ways.depth > 0) * np.add(self.round_trip, host) + self.ahead_work(ways))
 
     def latest_reply(self, ways: Ways) -> Floats:
@@ -121,7 +122,13 @@ class Forecast:
     def _step_seconds(self, drafts: Floats) -> Floats:
         if self._even_sizes is None:
             return self._cost.smooth(self.batch + drafts)
-        return np.broadcast_to(self._cost.smooth(self._even_sizes), drafts.shape)
+        # In a step that also holds a prompt, drafts cost their arithmetic, and perhaps the step's
+        # graph. If that is more than they are worth, the step goes without.
+        accepted, alone = self.agreement * drafts, self._cost.smooth(self._even_sizes)
+        with_prompt = np.minimum((self.batch + accepted) * self._prompts_a_token, 1)
+        price = self._cost.smooth(self._even_sizes + self._prompt) - self._prompt_step
+        beside = self._bare_step + np.minimum(price, accepted * self.plain_round / self.batch)
+        return np.asarray(alone + with_prompt * np.maximum(beside - alone, 0))
 
     def gain_without_waiting(self, ways: Ways, rate: float) -> Floats:
         """The tokens that each way's drafts add to a round, less its step's time at this rate."""

@@ -13,7 +13,6 @@ from spectre.protocol.packing import TOP_SCORE
 from spectre.speculation import journal
 from spectre.speculation.arrays import Ints, StepTime, TokenRows
 from spectre.speculation.policy.agreement import NO_DRAFT
-from spectre.speculation.policy.contention import MEMORY_STEPS
 from spectre.speculation.policy.estimates import Estimates
 from spectre.speculation.policy.mixing import Origin
 from spectre.speculation.sources.source import Source
@@ -34,6 +33,7 @@ class Launch(NamedTuple):
     may_queue: bool  # whether it could have been launched before the last verdict
     origins: Ints | None  # of the drafts that the offer's requests verify
     in_burst: bool  # whether the sources are reading many new sessions' prompts
+    turnaround: float  # if it was queued, the seconds from its branches' offer until its asks
 
 
 class Ending(NamedTuple):
@@ -44,6 +44,7 @@ class Ending(NamedTuple):
     committed: TokenRows
     step: StepTime
     gap: float | None  # the host's time before the step, waits aside; None if it is not typical
+    idle: float  # the device's time with no step since the last verdict, waits included
     beside_prefill: bool  # whether a source read a prompt during the step
 
 
@@ -56,8 +57,10 @@ def learn_step(estimates: Estimates, ending: Ending) -> None:
     if not launch.drafting_seconds:
         contention.fade(has_sessions=launch.offer is not None)
     queued_drafts = launch.may_queue and bool(launch.offer or launch.asked_ahead)
-    if not queued_drafts:  # it is not measured, so it fades until queueing gets another try
-        estimates.host_round.mean *= 1 - 1 / MEMORY_STEPS
+    if not queued_drafts:
+        estimates.fade_queued_times()
+    elif launch.turnaround and ending.gap is not None:
+        estimates.learn_turnaround(step.seconds, ending.idle, launch.turnaround)
     if ending.gap is not None and not queued_drafts:
         average = estimates.plain_gap if launch.may_queue else estimates.drafted_gap
         # Admitting requests takes the host longer, but a crowd's arrival is soon over.

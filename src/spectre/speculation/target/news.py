@@ -30,6 +30,7 @@ class NextRound:
     origins: Ints | None = None  # of each request's drafts, if lookups found any
     waiting_since: float | None = None
     queued: bool = False  # whether its step was launched before the last verdict
+    offered_at: float | None = None  # when its branches were offered for that
 
 
 @dataclass

@@ -74,6 +74,7 @@ class Planning:
             if crowd_has_gone:
                 estimates.drafted_gap.doubt()
                 estimates.host_round.reset()
+                estimates.turnaround.reset()
             for source in self._sessions.sources.values():
                 source.estimates.doubt()
 

@@ -23,7 +23,7 @@ import numpy as np
 from spectre.protocol import messages as wire
 from spectre.settings import PolicyName, Settings
 from spectre.speculation import journal
-from spectre.speculation.arrays import PADDING, BranchOffer, Ints, StepTime, TokenRows
+from spectre.speculation.arrays import PADDING, BranchOffer, Ints, PassedOver, StepTime, TokenRows
 from spectre.speculation.policy import POLICIES
 from spectre.speculation.policy.agreement import NO_DRAFT
 from spectre.speculation.policy.budget import drafts_to_verify
@@ -77,7 +77,7 @@ class Speculator:
         self._next = NextRound(1)
         self._verdict_due = -math.inf  # when the last step that was launched should end
         self._free_at: float | None = None  # the last verdict's time, moved on by each wait
-        self._last_could_queue = True
+        self._verdict_at, self._last_could_queue = -math.inf, True
         self._launches: deque[learning.Launch] = deque()
         self._lessons: deque[Callable[[], None]] = deque()
         self._chores_at = -math.inf
@@ -178,10 +178,7 @@ class Speculator:
 
     def commit(self, slots: Ints, committed: TokenRows, step: StepTime, now: float) -> None:
         """The verdict of the oldest step under way, for the requests that are still there."""
-        if len(slots):
-            self.table.append(slots, committed)
-            if self.lookups:
-                self.lookups.append(slots, committed)
+        self._append(slots, committed)
         if not step.prefill:
             self.estimates.verification.add_time(step.seconds)
         launch = self._launches.popleft()
@@ -193,9 +190,33 @@ class Speculator:
         self._last_could_queue = launch.may_queue
         self._free_at = now if self.table.sampling else None
         beside_prefill = self._jobs.syncing_since(now - step.seconds)
-        ending = learning.Ending(launch, slots, committed, step, gap, beside_prefill)
+        idle, self._verdict_at = now - self._verdict_at - step.seconds, now
+        ending = learning.Ending(launch, slots, committed, step, gap, idle, beside_prefill)
         self._lessons.append(partial(self._learn_round, ending))
         self._chores_at = -math.inf
+
+    def _append(self, slots: Ints, committed: TokenRows) -> None:
+        if len(slots):
+            self.table.append(slots, committed)
+            if self.lookups:
+                self.lookups.append(slots, committed)
+
+    @property
+    def resting(self) -> bool:
+        """Whether an engine may keep a few plain rounds to itself, and then call `catch_up`."""
+        sources = self.sessions.sources.values()
+        may_open = self.planning.plan.most_sessions and any(each.usable for each in sources)
+        return not (self.sessions.count or may_open or self._lookups_pay)
+
+    def catch_up(self, slots: Ints, committed: TokenRows, passed: PassedOver) -> None:
+        """The tokens of plain rounds for which neither `launched` nor `commit` was called."""
+        self._append(slots, committed)
+        self._next.number += passed.rounds
+        self.rounds["plain"] += passed.rounds
+        self._free_at = self._verdict_at = passed.ended
+        self.planning.round_passed(passed.seconds, had_job=False)
+        for source in list(self.sessions.sources.values()) * passed.rounds:
+            source.round_passed(passed.ended, overdue=False)
 
     def propose(self, slots: Ints, now: float, prefill: int = 0) -> TokenRows | float:
         """The drafts that these requests should verify, in a step with so many prompt tokens too.
@@ -269,6 +290,7 @@ class Speculator:
         expected = (chances * self._branch_chances[sources, : keys.shape[1], None]).sum(axis=1)
         counts = drafts_to_verify(expected, plan, self.estimates.cost, prefill)
         tokens = np.where(chances > 0, tokens, PADDING)[:, :, : counts.max()]
+        self._next.offered_at = now
         return BranchOffer(counts, keys, tokens)
 
     def chosen(self, slots: Ints, counts: Ints) -> TokenRows:
@@ -329,7 +351,7 @@ class Speculator:
         """A step of `tokens` tokens has begun, and samples for these. Returns its record."""
         table, plan, estimates = self.table, self.planning.plan, self.estimates
         record, offer, origins = self._next.record, self._next.offer, self._next.origins
-        drafting = self.drafting
+        drafting, turnaround = self.drafting, now - (self._next.offered_at or now)
         queued, self._next = self._next.queued, NextRound(self._next.number + 1)
         record.drafts = int(drafts.counts.sum())
         if len(slots):
@@ -352,7 +374,7 @@ class Speculator:
         may_queue = queued or not (drafting or record.drafts)
         in_burst = self.sessions.in_burst
         self._launches.append(
-            learning.Launch(record, offer, asked, beside, may_queue, origins, in_burst)
+            learning.Launch(record, offer, asked, beside, may_queue, origins, in_burst, turnaround)
         )
         self._chores_at = -math.inf
         return record
