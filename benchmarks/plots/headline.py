@@ -43,15 +43,17 @@ def main() -> None:
     parser.add_argument("page", type=Path)
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
-    page, figure = args.page.read_text("utf-8"), Figure(figsize=(12, 3.8), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+    page, figure = args.page.read_text("utf-8"), Figure(figsize=(13, 3.8), layout="constrained")
+    left, middle, right = figure.subplots(1, 3, width_ratios=(7, 9, 6))
     colours = {"vLLM": GREY, "vLLM with the plugin": ORANGE, "Spectre's engine": BLUE}
-    bars(left, columns(page, "Against vLLM"), colours)
+    bars(middle, columns(page, "At 8B"), colours)
+    middle.set_title("8B on an H100, with a 0.6B on a second GPU\n(planted target, paced drafter)")
+    bars(left, columns(page, "At 32B"), {"vLLM": GREY, "Spectre's engine": BLUE})
     left.set_title("32B on an H200, with a 0.6B on a second GPU\n(planted target, paced drafter)")
     left.set_ylabel("speed over stock vLLM's, prefill included\n(labels are tokens a second)")
     colours = {"vLLM": GREY, "llama.cpp": PALE, "Spectre": BLUE}
     bars(right, columns(page, "Against other servers"), colours)
-    right.set_title("1.7B with 135M on the same two AVX2 cores\n(real weights)")
+    right.set_title("1.7B and 135M on two AVX2 cores\n(real weights)")
     right.margins(y=0.1)
     figure.savefig(args.picture, dpi=110)
 
