@@ -60,7 +60,7 @@ class SampledSteps:
         self._ids = itertools.count()
 
     def step_ms(self, way: str) -> float:
-        """On the wall clock, since a step with a grammar cannot be queued behind another."""
+        """On the wall clock, since the device may have to wait for a grammar's masks."""
         engine, ids = self._engine, list(itertools.islice(self._ids, BATCH))
         engine.pool.give_head_start(BATCH)
         for each in ids:

@@ -205,3 +205,14 @@ def test_lookups_change_no_answer():
         predicted = [*expected[:25], 7, *expected[30:]]
         assert finish_slowly(rig, [prompt], prediction=predicted) == [expected]
     assert engine.stats.accepted_tokens > 60
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_a_step_with_a_grammar_is_sampled_after_the_verdict_that_it_queued_behind(eager):
+    target, rng = checkpoint_of(random_model("qwen3", head_dim=32)), random.Random(0)
+    prompts = [random_prompt(rng, 30) for _ in range(4)]
+    options = {"grammar": "start: /([a-h]{3}[0-9]{2}-){6}/", "ignore_eos": False}
+    on_cpu, rig = Rig(), Rig(base=CUDA)
+    on_cpu.add("target", target)
+    rig.add("target", target, policy="off", enforce_eager=eager)
+    assert finish_slowly(rig, prompts, **options) == on_cpu.answers(prompts, 60, **options)

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
-from spectre.engine.commands import Penalties
+from spectre.engine.commands import Abort, Penalties
 from spectre.engine.logits import logprobs, penalties
 from spectre.protocol.messages import Sampling
 from tests.support.models import EOS, greedy_answer, random_prompt
@@ -104,3 +104,29 @@ def test_logprobs_of_prompt_and_answer_are_the_models_own(
             assert [score.top_tokens for score in scores] == top.indices.tolist()
             found = torch.tensor([score.top_logprobs for score in scores])
             assert torch.allclose(found, top.values, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_steps_with_grammars_queue_and_change_no_answer_as_others_are_preempted(target, seed):
+    rng = random.Random(seed)
+    prompts = [random_prompt(rng, rng.randint(5, 30)) for _ in range(7)]
+    grammars = ["start: /[a-h]{9}-[0-9]{30}/", "start: /(ab|cd){5,20}!/", ""]
+    options = [
+        {"penalties": Penalties(1.3, 0.4), "logprobs": 1, "ignore_eos": False}
+        | ({"grammar": grammar} if (grammar := grammars[index % 3]) else {})
+        for index in range(len(prompts))
+    ]
+
+    def answers(rig, **changes):
+        engine = rig.add("target", target, policy="off", **changes)
+        requests = [rig.submit(p, 45, **own) for p, own in zip(prompts, options, strict=True)]
+        rig.step(rng.randint(5, 25))
+        engine.handle(Abort(requests[0][1]))
+        rig.finish()
+        rig.assert_nothing_leaked()
+        return engine, [rig.tokens(request) for request in requests[1:]]
+
+    _, expected = answers(Rig())
+    engine, found = answers(Rig(seed, lagging=True), pages=8)
+    assert found == expected
+    assert engine.runner.late_samples > 40 and engine.stats.preemptions > 0

@@ -1,5 +1,7 @@
 """`auto` where a step is hardly longer than a drafter's job, so that the hosts' times matter."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -37,7 +39,7 @@ def test_a_burst_of_new_sessions_does_not_pause_drafting(quick_run):
 
 def test_a_step_with_a_prefill_gets_a_longer_job(quick_run):
     rounds = quick_run().rounds
-    pairs = list(zip(rounds, rounds[1:], strict=False))
+    pairs = list(itertools.pairwise(rounds))
     # A round's record has the time of the job that ran beside the step before it.
     beside_prefill, usual = (
         np.median([later.ahead for each, later in pairs if bool(each.prefill) == prefill])
@@ -92,12 +94,16 @@ def shared_device(batch):
     world = World()
     drafter = world.add(Drafter, "drafter", 0.85, 0.001, sessions=1024, budget=1024)
     roofline = lambda tokens: 0.02 * max(1, tokens / 128)  # noqa: E731
-    return world, drafter, world.add(Target, "target", ["drafter"], roofline, batch, Sharing.OVERLAPS)
+    return (
+        world,
+        drafter,
+        world.add(Target, "target", ["drafter"], roofline, batch, Sharing.OVERLAPS),
+    )
 
 
 def test_a_batch_of_long_prompts_and_short_answers_pauses_on_a_shared_device():
     world, _, target = shared_device(8)
-    world.load(target, 4000, count=12, prompt=2000)
+    world.load(target, 600, count=12, prompt=3000)
     world.run(6)
     assert (target.choices.plan, target.sessions["drafter"]) == ("rest", 0)
 

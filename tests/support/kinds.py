@@ -54,6 +54,8 @@ def model_of(kind):
 
 
 class _KeepsLogits:
+    waits = False
+
     def adjust(self, logits):
         self.logits = logits.float().clone()
         return logits

@@ -6,6 +6,7 @@ import random
 
 from spectre.engine.build import assemble
 from spectre.engine.commands import Submit
+from spectre.engine.device.interface import Unsampled
 from spectre.engine.device.loading import load_runners
 from spectre.engine.device.runner import Runner
 from spectre.engine.device.warmup import warm_up
@@ -39,13 +40,19 @@ class LaggingRunner:
 
     overlaps = True
     stalled = False  # no step ends while it is
+    late_samples = 0  # steps whose sampling waited for the verdict before them
 
     def __init__(self, runner, rng):
         self._runner, self._rng = runner, rng
         self.capacity, self.vocab_size = runner.capacity, runner.vocab_size
 
     def launch(self, *step):
-        ticket = self._runner.launch(*step)
+        return self._lagging(self._runner.launch(*step))
+
+    def _lagging(self, ticket):
+        if isinstance(ticket, Unsampled):
+            self.late_samples += 1
+            return Unsampled(lambda: self._lagging(ticket.sample()))
         return _LaggingTicket(ticket, lambda: not self.stalled and self._rng.random() < 0.4)
 
     def rehearse(self, decodes):

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from spectre.engine.commands import Abort, Command, Report, SetPolicy, Stats, Submit
-from spectre.engine.device.interface import Device, Launched
+from spectre.engine.device.interface import Device, Launched, Unsampled
 from spectre.engine.device.states import RING_OVERHEAD
 from spectre.engine.lending.drafting import Drafting
 from spectre.engine.schedule.intake import Intake
@@ -122,6 +122,8 @@ class Engine:
         wake_at = self._launch()
         if collected := bool(self._flights) and self._flights[0].ticket.done():
             self._collect(self._flights.popleft())
+            if self._flights and isinstance(ticket := self._flights[0].ticket, Unsampled):
+                self._flights[0] = self._flights[0]._replace(ticket=ticket.sample())
             if self.runner.overlaps:
                 wake_at = self._launch()
             else:
@@ -212,7 +214,9 @@ class Engine:
 
     def _start(self, mix: Mix, now: float) -> None:
         rows, overlaps = mix.rows, self.runner.overlaps
-        hooks = self.scheduler.hooks(mix.decodes, mix.chunks) if mix.has_native else None
+        hooks = None
+        if mix.has_native:
+            hooks = self.scheduler.hooks(mix.decodes, mix.chunks, queued=bool(self._flights))
         # Drafters should start as the step does, and a CPU's launch returns only when it is over.
         # A drafter that kept this step waiting is the slower side, so it too is told first.
         told = self._tell_drafters(mix, now) if self._waited or not overlaps else None

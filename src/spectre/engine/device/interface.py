@@ -20,6 +20,8 @@ class Capacity(NamedTuple):
 class Hooks(Protocol):
     """Both calls run on the step's stream, so what they copy out is there when it is done."""
 
+    waits: bool  # whether they depend on the verdict of a step that is still under way
+
     def adjust(self, logits: Tensor) -> Tensor:
         """Changes the logits, one row for each sample, before they are sampled."""
 
@@ -31,6 +33,15 @@ class Hooks(Protocol):
 
 class Launched(Protocol):
     def done(self) -> bool: ...
+
+
+class Unsampled(NamedTuple):
+    """A step whose forward pass is queued, and whose hooks wait for the verdict before it."""
+
+    sample: Callable[[], Launched]  # to be called after that verdict, and before another launch
+
+    def done(self) -> bool:
+        return False
 
 
 class Device(Protocol):

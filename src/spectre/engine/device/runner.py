@@ -3,7 +3,8 @@
 import contextlib
 import time
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from spectre.engine.device import batch as batches
 from spectre.engine.device.batch import NO_CHANGES, Changes
 from spectre.engine.device.graphs import Graph, Record, Stage, inputs_size
-from spectre.engine.device.interface import Capacity, Hooks
+from spectre.engine.device.interface import Capacity, Hooks, Unsampled
 from spectre.engine.device.states import Folding
 from spectre.engine.device.transfer import upload
 from spectre.engine.sequence import NO_DECODES, NO_SAMPLES, Decodes, Row, Samples
@@ -153,7 +154,7 @@ class Runner:
         hooks: Hooks | None = None,
         steps: int = 1,
         decodes: Decodes = NO_DECODES,
-    ) -> Ticket:
+    ) -> Ticket | Unsampled:
         """Starts a step. With more `steps`, each takes the last one's samples as its tokens."""
         started, tables = time.perf_counter(), self.memory.tables
         began, results, stages = None, [], []
@@ -172,20 +173,30 @@ class Runner:
                     began = began or self._mark()
                     graph.forward()
                     result = None if hooks else graph.sample(stages[-1], len(picks))
-                    if result is None:
-                        picked = graph.picks[: len(picks)]
-                        result = self._sample(graph.hidden, picked, graph.batch, hooks)
+                    hidden, picked, batch = graph.hidden, graph.picks, graph.batch
                 else:
                     batches.apply_changes(tables, changes)
                     batch = batches.view(
                         upload(described, model.device), shape, rows, step, decodes
                     )
                     picked, began = upload(picks, model.device), began or self._mark()
-                    result = self._sample(model.forward(batch, self.memory), picked, batch, hooks)
+                    hidden, result = model.forward(batch, self.memory), None
+                if result is None:
+                    sample = partial(self._sample, hidden, picked[: len(picks)], batch, hooks)
+                    result = NO_SAMPLES.result if hooks and hooks.waits else sample()
                 results.append(result)
             if self._folding:
                 self._folding.save(rows)
-            return Ticket(results, stages, began, self._mark(), time.perf_counter() - started)
+            ticket = Ticket(results, stages, began, self._mark(), time.perf_counter() - started)
+        if hooks and hooks.waits:
+            return Unsampled(partial(self._finish, ticket, sample))
+        return ticket
+
+    @torch.inference_mode()
+    def _finish(self, ticket: Ticket, sample: Callable[[], NDArray[np.int32]]) -> Ticket:
+        """Hooks come only with single steps, so there is one result."""
+        with self._on_stream():
+            return ticket._replace(results=[sample()], ended=self._mark())
 
     def _sample(
         self, hidden: Tensor, picks: Tensor, batch: Batch, hooks: Hooks | None
@@ -206,8 +217,9 @@ class Runner:
         event.record(self._stream)
         return event
 
-    def collect(self, ticket: Ticket) -> tuple[Samples, float]:
+    def collect(self, ticket: Ticket | Unsampled) -> tuple[Samples, float]:
         """The samples, and the seconds that the device took."""
+        assert isinstance(ticket, Ticket)
         seconds = ticket.seconds
         if ticket.began and ticket.ended:
             ticket.ended.synchronize()

@@ -17,6 +17,8 @@ ROW_TOKENS = 4
 class _Float32Logits:
     """Hooks that only widen the logits, as a bias does."""
 
+    waits = False
+
     def adjust(self, logits: Tensor) -> Tensor:
         return logits.float()
 

@@ -30,7 +30,7 @@ class Constraint:
 
     @property
     def follows_tokens(self) -> bool:
-        """Whether the next step must wait until the host has seen the last one's token."""
+        """Whether a step's sampling must wait until the host has seen the last one's token."""
         return self._matcher is not None
 
     @property

@@ -91,8 +91,8 @@ class Lanes:
         """Those that can have a row now, in a step that may be `queued` behind another."""
         if not queued:
             return self.decoding.nonzero()[0]
-        must_see_token = self.has_grammar | (self.position + 1 >= self.limit)
-        return np.flatnonzero(self.decoding & ~(must_see_token & (self._under_way > 0)))
+        gets_last_token = (self.position + 1 >= self.limit) & (self._under_way > 0)
+        return np.flatnonzero(self.decoding & ~gets_last_token)
 
     def launch(self, lanes: Ints, starts: Ints, drafted: Ints, origins: Ints) -> Sampled:
         """Counts these rows as under way, and works out all of their verdict that it can."""

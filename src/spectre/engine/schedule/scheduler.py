@@ -239,7 +239,7 @@ class Scheduler:
         origins = self._speculator.table.origin[slots] if self._speculator else slots
         return Work(chunks, self.lanes.launch(*columns, origins))
 
-    def hooks(self, decodes: Decodes, chunks: list[Chunk]) -> StepHooks | None:
+    def hooks(self, decodes: Decodes, chunks: list[Chunk], *, queued: bool) -> StepHooks | None:
         """For the requests that ask for more than sampling. Their rows begin the step."""
         placed = []
         if np.count_nonzero(constrained := self.lanes.constrained[decodes.lanes]):
@@ -260,7 +260,7 @@ class Scheduler:
             if request.constraint:
                 placed.append(Placed(request.constraint, row, first_token, first_sample))
             first_token, first_sample = first_token + row.size, first_sample + row.sampled
-        return StepHooks(placed) if placed else None
+        return StepHooks(placed, queued=queued) if placed else None
 
     # After a step
 

@@ -36,16 +36,20 @@ def _sums(
 ) -> tensor:
     """[row of the weight, one of the `inputs` rows of x], summed from column `begin` to `end`."""
     n, k = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
-    # Places past the end repeat a row that exists, so the loop needs no masks for them.
+    # The weight's places past the end repeat a row that exists, so they need no mask. The tokens'
+    # do have one, or with a lone token every program would read the same addresses 16 times over.
     n, inputs = tl.minimum(n, rows_left - 1), tl.where(real, inputs, 0)
     left = weight + first_row.to(tl.int64) * K + n[:, None] * K + k
     right = x + inputs[:, None].to(tl.int64) * K + k
     sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     for at in tl.range(begin, end, BLOCK_K, num_stages=STAGES):
         if K % BLOCK_K:
-            a, b = tl.load(left + at, at + k < K, 0.0), tl.load(right + at, at + k < K, 0.0)
+            a, b = (
+                tl.load(left + at, at + k < K, 0.0),
+                tl.load(right + at, real[:, None] & (at + k < K), 0.0),
+            )
         else:
-            a, b = tl.load(left + at), tl.load(right + at)
+            a, b = tl.load(left + at), tl.load(right + at, real[:, None], 0.0)
         if BLOCKED:
             group = at // SCALE_BLOCK
             scale = tl.load(scales + first_row // SCALE_BLOCK * tl.cdiv(K, SCALE_BLOCK) + group)
