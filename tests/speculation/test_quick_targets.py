@@ -7,12 +7,16 @@ import pytest
 
 from spectre.planner import fleet
 from spectre.planner.fleet import Load, simulate
+from spectre.speculation.journal import PolicyChoices
 from spectre.speculation.policy.budget import drafts_to_verify
 from spectre.speculation.policy.contention import Sharing
 from spectre.speculation.policy.cost import CostCurve, LearnedCost
-from spectre.speculation.policy.estimates import Estimates
+from spectre.speculation.policy.estimates import PROBE_ROUNDS, Estimates
 from spectre.speculation.policy.job_time import JobTime
 from spectre.speculation.policy.plan import Plan
+from spectre.speculation.target.planning import Planning
+from spectre.speculation.target.sessions import Sessions
+from spectre.speculation.target.slots import SlotTable
 from tests.support.profiles import profile
 from tests.support.simulation import Drafter, Target, World
 
@@ -108,15 +112,13 @@ def test_a_batch_of_long_prompts_and_short_answers_pauses_on_a_shared_device():
     assert (target.choices.plan, target.sessions["drafter"]) == ("rest", 0)
 
 
-def test_a_lone_user_soon_gets_drafts_after_a_crowd_that_was_drafted_for_until_it_left():
-    world, drafter, target = shared_device(64)
-    world.load(target, 64, count=10**6)
-    world.run(2)
-    drafter.step = 0.03
-    while target.choices.plan != "rest":
-        world.run(0.02)
-    for slot in list(target.running)[1:]:
-        target.stop(slot)
-    drafter.step = 0.002
-    world.run(1)
-    assert world.speed(target, 2) > 1.8 / 0.02
+def test_a_lone_user_gets_a_probe_at_once_after_a_crowd_that_had_drafts_until_it_left():
+    estimates, rest = Estimates(CostCurve()), Plan(probe_after=60, choices=PolicyChoices("rest"))
+    estimates.probe_rounds_left = 0
+    planning = Planning(estimates, Sessions(SlotTable(10), None), lambda *_: rest, 4)
+    planning.review(64)
+    planning.round_passed(0.02, had_job=True)
+    assert estimates.probe_rounds_left == 0
+    planning.review(1)
+    planning.round_passed(0.02, had_job=False)
+    assert estimates.probe_rounds_left == PROBE_ROUNDS

@@ -16,6 +16,7 @@ from spectre.speculation.policy.agreement import NO_DRAFT
 from spectre.speculation.policy.estimates import Estimates
 from spectre.speculation.policy.mixing import Origin
 from spectre.speculation.sources.source import Source
+from spectre.speculation.target.gaps import Pause
 from spectre.speculation.target.jobs import Guesses, Job
 from spectre.speculation.target.slots import Offer
 
@@ -43,13 +44,12 @@ class Ending(NamedTuple):
     slots: Ints
     committed: TokenRows
     step: StepTime
-    gap: float | None  # the host's time before the step, waits aside; None if it is not typical
-    idle: float  # the device's time with no step since the last verdict, waits included
+    pause: Pause
     beside_prefill: bool  # whether a source read a prompt during the step
 
 
 def learn_step(estimates: Estimates, ending: Ending) -> None:
-    launch, step = ending.launch, ending.step
+    launch, step, (idle, gap) = ending.launch, ending.step, ending.pause
     contention = estimates.contention
     # The sources' prefill has its own price. In the curve, it would make plain steps look slow.
     if not (ending.beside_prefill and contention.shares_device and estimates.cost.measured):
@@ -59,15 +59,15 @@ def learn_step(estimates: Estimates, ending: Ending) -> None:
     queued_drafts = launch.may_queue and bool(launch.offer or launch.asked_ahead)
     if not queued_drafts:
         estimates.fade_queued_times()
-    elif launch.turnaround and ending.gap is not None:
-        estimates.learn_turnaround(step.seconds, ending.idle, launch.turnaround)
-    if ending.gap is not None and not queued_drafts:
+    elif launch.turnaround and gap is not None:
+        estimates.learn_turnaround(step.seconds, idle, launch.turnaround)
+    if gap is not None and not queued_drafts:
         average = estimates.plain_gap if launch.may_queue else estimates.drafted_gap
         # Admitting requests takes the host longer, but a crowd's arrival is soon over.
         if not (step.prefill and average.samples):
-            average.add_time(ending.gap)
-    elif ending.gap is not None and not step.prefill:
-        estimates.learn_host_round(step.seconds, ending.gap)
+            average.add_time(gap)
+    elif gap is not None and not step.prefill:
+        estimates.learn_host_round(step.seconds, gap)
     if step.lead:
         estimates.lead.add_time(step.lead)
     if launch.may_queue and launch.offer is not None:

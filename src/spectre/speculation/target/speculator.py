@@ -7,7 +7,8 @@ or, where a verification is launched before the last verdict:
     propose_branches -> commit of the last step -> chosen -> launched -> tick -> ...
 
 with `add` and `remove` as requests come and go, `receive` when bytes arrive, and `outgoing` after
-any of them. No call blocks: `propose` returns a time to wait until instead.
+any of them. No call blocks: `propose` returns a time to wait until instead. While it is `resting`,
+one `catch_up` can stand for several whole rounds.
 
 The device is idle from `commit` until `launched`, so those calls do a fixed number of array
 operations and no more. Learning, planning and opening sessions wait for `tick`.
@@ -38,6 +39,7 @@ from spectre.speculation.sources.remote import RemoteDrafter
 from spectre.speculation.sources.source import Source
 from spectre.speculation.target import learning
 from spectre.speculation.target.copying import Copying, select_mixed
+from spectre.speculation.target.gaps import Gaps
 from spectre.speculation.target.jobs import Job, Jobs
 from spectre.speculation.target.news import NewsReader, NextRound
 from spectre.speculation.target.planning import Planning
@@ -76,8 +78,7 @@ class Speculator:
         self._branch_chances = np.zeros((1, wire.MAX_BRANCHES))  # [source, branch]
         self._next = NextRound(1)
         self._verdict_due = -math.inf  # when the last step that was launched should end
-        self._free_at: float | None = None  # the last verdict's time, moved on by each wait
-        self._verdict_at, self._last_could_queue = -math.inf, True
+        self._gaps = Gaps()
         self._launches: deque[learning.Launch] = deque()
         self._lessons: deque[Callable[[], None]] = deque()
         self._chores_at = -math.inf
@@ -183,15 +184,10 @@ class Speculator:
             self.estimates.verification.add_time(step.seconds)
         launch = self._launches.popleft()
         self._jobs.verdict_came(launch.asked_ahead, now)
-        gap = None
-        # The step after one with drafts could not queue, even if drafting had stopped by then.
-        if self._free_at is not None and (self._last_could_queue or not launch.may_queue):
-            gap = max(now - self._free_at - step.seconds, 0.0)
-        self._last_could_queue = launch.may_queue
-        self._free_at = now if self.table.sampling else None
+        pause = self._gaps.before(step.seconds, now, may_queue=launch.may_queue)
+        self._gaps.restart(now, has_requests=bool(self.table.sampling))
         beside_prefill = self._jobs.syncing_since(now - step.seconds)
-        idle, self._verdict_at = now - self._verdict_at - step.seconds, now
-        ending = learning.Ending(launch, slots, committed, step, gap, idle, beside_prefill)
+        ending = learning.Ending(launch, slots, committed, step, pause, beside_prefill)
         self._lessons.append(partial(self._learn_round, ending))
         self._chores_at = -math.inf
 
@@ -213,7 +209,7 @@ class Speculator:
         self._append(slots, committed)
         self._next.number += passed.rounds
         self.rounds["plain"] += passed.rounds
-        self._free_at = self._verdict_at = passed.ended
+        self._gaps.restart(passed.ended, has_requests=bool(self.table.sampling))
         self.planning.round_passed(passed.seconds, had_job=False)
         for source in list(self.sessions.sources.values()) * passed.rounds:
             source.round_passed(passed.ended, overdue=False)
@@ -254,8 +250,8 @@ class Speculator:
         return self._select(offer, prefill)
 
     def _stop_waiting(self, now: float) -> None:
-        if self._next.waiting_since is not None and self._free_at is not None:
-            self._free_at += now - self._next.waiting_since
+        if self._next.waiting_since is not None:
+            self._gaps.waited(now - self._next.waiting_since)
         self._next.waiting_since = self._next.offer = self._next.origins = None
 
     def propose_branches(
