@@ -21,8 +21,8 @@ from tests.support.profiles import profile
 from tests.support.simulation import Drafter, Target, World
 
 
-def quick_pair():
-    pair = profile(verify=0.005, step=0.0015)
+def quick_pair(verify):
+    pair = profile(verify, step=0.0015)
     pair.target.host, pair.drafter.host = 0.001, 0.0004
     return pair
 
@@ -31,7 +31,7 @@ def quick_pair():
 def quick_run():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fleet, "MIN_TOKENS", 8000)
-        yield lambda **load: simulate(quick_pair(), Load(32, **load), 1)
+        yield lambda verify=0.005, **load: simulate(quick_pair(verify), Load(32, **load), 1)
 
 
 def test_a_burst_of_new_sessions_does_not_pause_drafting(quick_run):
@@ -41,15 +41,18 @@ def test_a_burst_of_new_sessions_does_not_pause_drafting(quick_run):
     assert found.target.overall > 1.15 * quick_run(policy="off").target.overall
 
 
-def test_a_step_with_a_prefill_gets_a_longer_job(quick_run):
-    rounds = quick_run().rounds
+def job_beside_prefill_over_usual(rounds):
     pairs = list(itertools.pairwise(rounds))
     # A round's record has the time of the job that ran beside the step before it.
     beside_prefill, usual = (
         np.median([later.ahead for each, later in pairs if bool(each.prefill) == prefill])
         for prefill in (True, False)
     )
-    assert beside_prefill > 1.3 * usual > 0
+    return beside_prefill / usual
+
+
+def test_a_step_with_a_prefill_gets_a_longer_job(quick_run):
+    assert job_beside_prefill_over_usual(quick_run().rounds) > 1.3
 
 
 def test_the_fixed_part_of_a_job_is_told_from_its_steps():
@@ -122,3 +125,8 @@ def test_a_lone_user_gets_a_probe_at_once_after_a_crowd_that_had_drafts_until_it
     planning.review(1)
     planning.round_passed(0.02, had_job=False)
     assert estimates.probe_rounds_left == PROBE_ROUNDS
+
+
+def test_a_drafter_with_users_of_its_own_gets_no_longer_jobs(quick_run):
+    alone, busy = (quick_run(0.015, native_rate=rate).rounds for rate in (0, 8))
+    assert job_beside_prefill_over_usual(busy) < 1.15 < job_beside_prefill_over_usual(alone)

@@ -169,6 +169,8 @@ class Engine:
         if self._intake.busy:
             self.scheduler.outputs += self._intake.take_compiled()
         if self.drafting:
+            if self.scheduler.running:
+                self.drafting.lender.serving_users(now)
             self.drafting.lender.tick(now)
             self.drafting.take_asks()
 

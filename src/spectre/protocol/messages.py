@@ -58,6 +58,7 @@ class Welcome(Wire, tag="welcome"):
     stops: bool = False  # whether it stops drafting early, as `Ask.least` allows
     noises: Annotated[list[Text], Meta(max_length=64)] = []  # that it has, beside Spectre's own
     base_fingerprint: Text = ""
+    idle: bool = False  # whether it knows that it has had no users of its own lately
 
 
 class Refuse(Wire, tag="refuse"):

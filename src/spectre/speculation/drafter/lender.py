@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 # Seconds of silence after which a session, or a whole peer, is freed.
 EXPIRY = 30.0
 MAX_PEERS = 256
+# After this many seconds with no users of its own, it lets targets fill all of its pauses.
+IDLE_AFTER = 10.0
 # Unused time can be saved up for this long, so that a cap is met on average and not every step.
 SAVED_UP_SECONDS = 0.25
 # Positions that a session may use past its committed tokens, counted against the KV share.
@@ -100,7 +102,7 @@ class Lender:
         self._kv_tokens = kv_tokens
         self._outbox: list[tuple[bytes, wire.ToTarget]] = []
         self._warned: dict[bytes, None] = {}
-        self._ticked_at = self._swept_at = -math.inf
+        self._ticked_at = self._swept_at = self._users_at = -math.inf
         self._tokens = 0
         self.terms = terms
         self.peers: dict[bytes, Peer] = {}
@@ -138,6 +140,7 @@ class Lender:
             window=min(self._window, peer.narrowed_window) if narrowed else self._window,
             lending=self.terms.enabled,
             load=min(load, 1.0),
+            idle=self._welcome.idle and peer.heard_at > self._users_at + IDLE_AFTER,
         )
 
     def receive(self, address: bytes, trust: str, frame: bytes, now: float) -> None:
@@ -322,6 +325,9 @@ class Lender:
         session.job, session.peer.asked_at = None, session.heard_at
         finished = Finished(session.id, session.round, session.received, pending, branches)
         session.peer.replies.append(finished)
+
+    def serving_users(self, now: float) -> None:
+        self._users_at = now
 
     def targets_busy(self, now: float) -> bool:
         """Whether one is verifying. A verdict can come later than was announced."""

@@ -62,7 +62,8 @@ def _plan_for_drafters(estimates: Estimates, situation: Situation, outcomes: Seq
     plan = Plan(most_sessions=0)
     if pays := _pays(rate, plain_rate, prefill_price, estimates, situation):
         plan = _following(forecast, estimates, situation, way, rate)
-        if plan.ahead_depth and plan.waits_for_ahead and not estimates.contention.shares_device:
+        time_is_free = forecast.fills_pauses and not estimates.contention.shares_device
+        if plan.ahead_depth and plan.waits_for_ahead and time_is_free:
             step = float(estimates.cost.smooth(situation.batch + rounds.drafts[best]))
             plan = plan._replace(longer_jobs=_longer_jobs(forecast, ways, way, step, rate))
         # A prefill is a sure cost and the saving only a forecast, so it gets the wider margin.

@@ -60,6 +60,8 @@ class Forecast:
         self._gap, self._lead = estimates.drafted_gap.mean, estimates.lead.mean
         self._may_wait = estimates.stepping.may_wait
         self.batch = situation.batch
+        # A drafter's own users get their prefill between jobs, so then those pauses are left free.
+        self.fills_pauses = all(source.idle for source in situation.sources)
         self.depths = np.unique(np.minimum(DEPTHS, situation.depth))
         drafted = np.sum([own.calibration.forecast() * s for own, s in self._sources], axis=0)
         # For a request drafted to each depth, and each number of bins verified: its drafts that
@@ -87,7 +89,7 @@ class Forecast:
         # step. The rest of its time goes to the drafter's own prefill, and to longer jobs.
         self._prompt, answer = int(estimates.prompt_tokens.mean), estimates.answer_tokens.mean
         self._prompt_step = self._cost(self.batch + self._prompt)
-        prefill = max(self._prompt_step - self._bare_step, 0)
+        prefill = max(self._prompt_step - self._bare_step, 0) * self.fills_pauses
         self._hidden_wait = min(prefill / 2, float(self.repair_work(1, self.batch)))
         self._prompts_a_token = (1 - 1 / self.batch) / (answer or np.inf)
 
@@ -103,7 +105,7 @@ class Forecast:
 
     def reply_seconds(self, ways: Ways) -> Floats:
         """How long a step must last, for the next not to wait for the drafts made ahead."""
-        host: ArrayLike = READING_SHARE * self._gap
+        host: ArrayLike = self._gap * (READING_SHARE if self.fills_pauses else 1)
         if self._lead:
             # A plugin asks before its engine prepares the step, which gives the drafter that time
             # too. To queue, the engine prepares a step between the reply and the next ask instead.

@@ -14,6 +14,7 @@ class SourceShare(NamedTuple):
     estimates: SourceEstimates
     share: float
     repair_seconds: float  # how long its repairs have lately been waited for; 0 if unknown
+    idle: bool = False  # whether it has no users of its own
 
 
 class Situation(NamedTuple):

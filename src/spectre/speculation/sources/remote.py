@@ -50,6 +50,10 @@ class RemoteDrafter(Source):
         return self.breaker.state is BreakerState.CLOSED
 
     @property
+    def idle(self) -> bool:
+        return self._welcome is not None and self._welcome.idle
+
+    @property
     def load(self) -> float:
         return self._welcome.load if self._welcome else 0.0
 

@@ -58,6 +58,11 @@ class Source(ABC):
         return True
 
     @property
+    def idle(self) -> bool:
+        """Whether it has no users of its own, so that jobs may take all of its time."""
+        return False
+
+    @property
     def load(self) -> float:
         """How full it says it is, from 0 to 1."""
         return 0.0

@@ -176,7 +176,12 @@ class Sessions:
             held = {best: 1}
         total = sum(held.values())
         return [
-            SourceShare(source.estimates, held[number] / total, source.patience.repair_wait.mean)
+            SourceShare(
+                source.estimates,
+                held[number] / total,
+                source.patience.repair_wait.mean,
+                source.idle,
+            )
             for number, source in self.sources.items()
             if number in held
         ]
