@@ -67,6 +67,10 @@ def time_rows(
     """Seconds on the device and on the wall, for each repeat."""
     times = []
     for _ in range(repeats + 1):
+        for row in rows if runner.capacity.recent else ():
+            if row.size > 1 and not row.tree:
+                # Recurrent state may have moved past the row's start, so its sequence begins anew.
+                row.sequence.uploaded_pages = 0
         began = time.perf_counter()
         ticket = runner.launch(rows, None, steps)
         while not ticket.done():
