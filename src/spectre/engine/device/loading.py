@@ -23,7 +23,8 @@ def load_runners(
         model = Model(checkpoint, device, dtype, fp8=settings.quantization == "fp8")
         cheaper = _for_drafts(settings, checkpoint, device, model) if settings.lend else model
         drafter = _for_drafts(settings, draft, device) if draft else None
-        torch.cuda.empty_cache()  # another server on this GPU may need what loading has freed
+        # What loading has freed counts for the KV cache, or is left to another server on this GPU.
+        torch.cuda.empty_cache()
         capacity = sizing.plan_capacity(settings, model, drafter)
         runner = Runner(model, capacity, cheaper=None if cheaper is model else cheaper)
         if drafter is None:

@@ -73,7 +73,6 @@ def _free_memory(settings: Settings, device: torch.device, needed: int) -> int:
     if device.type == "cpu":
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return min(total // 4, 4 * GIB)
-    torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * settings.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
     return min(free, allowed) - needed

@@ -10,7 +10,7 @@ from spectre.speculation.journal import PolicyChoices
 from spectre.speculation.policy.contention import Sharing
 from spectre.speculation.policy.estimates import PROBE_ROUNDS, Estimates
 from spectre.speculation.policy.explanation import explain
-from spectre.speculation.policy.forecast import Forecast, Rounds, Ways
+from spectre.speculation.policy.forecast import SPARE_TIME_SHARE, Forecast, Rounds, Ways
 from spectre.speculation.policy.plan import LongerJob, Plan, Situation
 
 OUTCOMES = (1, 2, 3, 4, 6, 8, 16)  # the numbers of branches that are weighed
@@ -24,9 +24,6 @@ PAUSE_BELOW, RESUME_ABOVE = 1.02, 1.06
 PROBE_DEPTH, PROBE_SHARE, LEAST_PROBE_GAP = 2, 0.01, 2.0
 # A plan takes a few milliseconds to make, so it may hold for these rounds or seconds, if longer.
 PLAN_ROUNDS, PLAN_SECONDS = 8, 0.25
-# A prefill makes a step longer, which gives the drafter more time. A job gets this share of that
-# time, because the drafter has the same prompts to read.
-SPARE_TIME_SHARE = 0.5
 # A step counts as longer than usual only beyond this share of the usual time.
 LEAST_SPARE = 0.25
 # The best repair is worked out for this many different numbers of requests that lack drafts.

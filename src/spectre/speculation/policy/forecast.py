@@ -24,6 +24,9 @@ READING_SHARE = 0.25
 # A reply that no round waits for loses a whole round by being a little late. So its job is taken to
 # last this share longer.
 LAG_MARGIN = 0.25
+# A prefill makes a step longer, which gives the drafter more time. A job gets this share of that
+# time, because the drafter has the same prompts to read.
+SPARE_TIME_SHARE = 0.5
 
 
 class Ways(NamedTuple):
@@ -90,7 +93,7 @@ class Forecast:
         self._prompt, answer = int(estimates.prompt_tokens.mean), estimates.answer_tokens.mean
         self._prompt_step = self._cost(self.batch + self._prompt)
         prefill = max(self._prompt_step - self._bare_step, 0) * self.fills_pauses
-        self._hidden_wait = min(prefill / 2, float(self.repair_work(1, self.batch)))
+        self._hidden_wait = min(SPARE_TIME_SHARE * prefill, float(self.repair_work(1, self.batch)))
         self._prompts_a_token = (1 - 1 / self.batch) / (answer or np.inf)
 
     def repair_work(self, depth: ArrayLike, requests: ArrayLike) -> Floats:

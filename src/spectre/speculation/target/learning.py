@@ -36,6 +36,10 @@ class Launch(NamedTuple):
     in_burst: bool  # whether the sources are reading many new sessions' prompts
     turnaround: float  # if it was queued, the seconds from its branches' offer until its asks
 
+    @property
+    def had_job(self) -> bool:
+        return bool(self.record.repaired or self.asked_ahead)
+
 
 class Ending(NamedTuple):
     """A round whose verdict has come."""
@@ -49,25 +53,14 @@ class Ending(NamedTuple):
 
 
 def learn_step(estimates: Estimates, ending: Ending) -> None:
-    launch, step, (idle, gap) = ending.launch, ending.step, ending.pause
+    launch, step = ending.launch, ending.step
     contention = estimates.contention
     # The sources' prefill has its own price. In the curve, it would make plain steps look slow.
     if not (ending.beside_prefill and contention.shares_device and estimates.cost.measured):
         contention.learn(step, launch.drafting_seconds, estimates.cost)
     if not launch.drafting_seconds:
         contention.fade(has_sessions=launch.offer is not None)
-    queued_drafts = launch.may_queue and bool(launch.offer or launch.asked_ahead)
-    if not queued_drafts:
-        estimates.fade_queued_times()
-    elif launch.turnaround and gap is not None:
-        estimates.learn_turnaround(step.seconds, idle, launch.turnaround)
-    if gap is not None and not queued_drafts:
-        average = estimates.plain_gap if launch.may_queue else estimates.drafted_gap
-        # Admitting requests takes the host longer, but a crowd's arrival is soon over.
-        if not (step.prefill and average.samples):
-            average.add_time(gap)
-    elif gap is not None and not step.prefill:
-        estimates.learn_host_round(step.seconds, gap)
+    _learn_host_times(estimates, ending)
     if step.lead:
         estimates.lead.add_time(step.lead)
     if launch.may_queue and launch.offer is not None:
@@ -75,9 +68,28 @@ def learn_step(estimates: Estimates, ending: Ending) -> None:
     estimates.rounds_since_repair += 1
     if launch.record.repaired:
         estimates.rounds_since_repair = 0
-    if launch.record.repaired or launch.asked_ahead:
+    if launch.had_job:
         estimates.probe_rounds_left = max(estimates.probe_rounds_left - (not launch.in_burst), 0)
         estimates.seconds_without_drafts = 0.0
+
+
+def _learn_host_times(estimates: Estimates, ending: Ending) -> None:
+    launch, step, (idle, gap) = ending.launch, ending.step, ending.pause
+    queued_drafts = launch.may_queue and bool(launch.offer or launch.asked_ahead)
+    if not queued_drafts:
+        estimates.fade_queued_times()
+    if gap is None:
+        return
+    if queued_drafts:
+        if launch.turnaround:
+            estimates.learn_turnaround(step.seconds, idle, launch.turnaround)
+        if not step.prefill:
+            estimates.learn_host_round(step.seconds, gap)
+        return
+    average = estimates.plain_gap if launch.may_queue else estimates.drafted_gap
+    # Admitting requests takes the host longer, but a crowd's arrival is soon over.
+    if not (step.prefill and average.samples):
+        average.add_time(gap)
 
 
 def learn_drafts(

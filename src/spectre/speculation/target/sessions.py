@@ -34,9 +34,8 @@ class Sessions:
         self.sources: dict[int, Source] = {}  # by the number that the table knows them by
         self.held: dict[int, int] = {}  # how many sessions each of those has
         self.count = 0
-        self._burst: Ints = np.zeros(
-            0, np.int64
-        )  # the slots of its sessions that are still syncing
+        # The slots of the last burst's sessions that are still syncing.
+        self._burst: Ints = np.zeros(0, np.int64)
 
     @property
     def in_burst(self) -> bool:

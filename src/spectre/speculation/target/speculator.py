@@ -447,5 +447,4 @@ class Speculator:
     def _learn_round(self, ending: learning.Ending) -> None:
         learning.learn_step(self.estimates, ending)
         learning.learn_drafts(self.estimates, self.sessions.sources, ending, self.table.serial)
-        had_job = bool(ending.launch.record.repaired or ending.launch.asked_ahead)
-        self.planning.round_passed(ending.step.seconds, had_job=had_job)
+        self.planning.round_passed(ending.step.seconds, had_job=ending.launch.had_job)
