@@ -10,8 +10,7 @@ from spectre.kernels.weights import DeltaNet
 
 BLOCK = 1024  # values in a program of `convolve` or `finish`
 MOST_PROGRAMS = 2048  # of `scan`: several for each place that a large GPU has for one
-LONG_STEP = 512  # tokens; such a step is mostly prompts
-FEW_TOKENS = 8
+COLUMNS = 64  # of a matrix, in a program of `scan`: the fewest that Hopper's best products take
 CHUNK_LEVELS = 4  # a chunk has 16 tokens. Longer ones overflow the registers, and are slower
 
 
@@ -44,8 +43,7 @@ def delta_net(
     )  # fmt: skip
 
     outputs, changes = (inputs.new_empty(tokens, heads.outputs) for _ in range(2))
-    # With few rows, it takes thin columns to fill the GPU.
-    block_v = min(64 if FEW_TOKENS < tokens < LONG_STEP else 32, heads.value_width)
+    block_v = min(COLUMNS, heads.value_width)
     most_items = min(tokens, len(states.all)) * heads.outputs // block_v
     scan[(min(most_items, MOST_PROGRAMS),)](
         outputs, changes, mixed, gates, matrices, *rings[1:], *places,

@@ -96,8 +96,8 @@ def _dot(a: tensor, b: tensor, KIND: constexpr) -> tensor:
 def _apply(matrix: tensor, keys: tensor, changes: tensor, decays: tensor) -> tensor:
     """The matrix after these tokens, in order."""
     total = tl.sum(decays)
-    kept = changes * tl.exp(total - tl.cumsum(decays))[:, None]
-    return matrix * tl.exp(total) + _dot(tl.trans(keys), kept, keys.dtype)
+    kept = (changes * tl.exp(total - tl.cumsum(decays))[None, :]).to(keys.dtype)
+    return tl.dot(kept, keys, matrix * tl.exp(total), input_precision="ieee")
 
 
 @triton.jit
@@ -138,7 +138,7 @@ def _load_chunk(
     return (
         tl.load(queries + row, real[:, None], 0.0),
         tl.load(queries + KEYS + row, real[:, None], 0.0),
-        tl.load(values + row, real[:, None], 0.0),
+        tl.load(values + token[None, :] * WIDTH, real[None, :], 0.0),
         tl.load(strengths + token * 2 * HEADS, real, 0.0),
         tl.load(strengths + (token * 2 + 1) * HEADS, real, 0.0),
     )
@@ -180,6 +180,9 @@ def scan(
 
     A graph cannot know how many rows it will have, so its programs share out whatever there is.
     Only a drafter has BRANCHES, and the code for them takes many registers.
+
+    The matrix and all values are transposed here. The matrix is then the left side of each
+    product, which the tensor cores take straight from the registers that hold it.
     """
     KIND: constexpr = mixed.dtype.element_ty
     WIDTH: constexpr = 2 * KEY_HEADS * KEY + HEADS * VALUE
@@ -188,9 +191,10 @@ def scan(
     i, j, d = tl.arange(0, CHUNK), tl.arange(0, RING_BLOCK), tl.arange(0, KEY)
     items = tl.load(row_count).to(tl.int32) * HEADS * PARTS
     wait_for_previous(OVERLAP)
-    for item in range(tl.program_id(0), items, tl.num_programs(0)):
+    for turn in range(tl.program_id(0), items, tl.num_programs(0)):
+        item = items - 1 - turn  # prompts are the last rows and take the longest, so they go first
         row, head = item // (HEADS * PARTS), item // PARTS % HEADS
-        column = (item % PARTS * BLOCK_V + tl.arange(0, BLOCK_V))[None, :]
+        column = (item % PARTS * BLOCK_V + tl.arange(0, BLOCK_V))[:, None]
         key_at, value_at = head // (HEADS // KEY_HEADS) * KEY + d[None, :], head * VALUE + column
         first, size = tl.load(firsts + row), tl.load(sizes + row).to(tl.int32)
         done, fold_to = tl.load(foldeds + row).to(tl.int32), tl.load(fold_tos + row).to(tl.int32)
@@ -201,7 +205,7 @@ def scan(
         old_keys = ring_keys + lane * LANE_STRIDE + key_at
         old_changes = ring_changes + lane * LANE_STRIDE + value_at
         old_decays = ring_decays + lane * FLOAT_LANE_STRIDE + head
-        stored = matrices + lane * FLOAT_LANE_STRIDE + (head * KEY + d[:, None]) * VALUE + column
+        stored = matrices + lane * FLOAT_LANE_STRIDE + (head * KEY + d[None, :]) * VALUE + column
         matrix = tl.load(stored, column < tl.where(done > 0, VALUE, 0), 0.0)  # it begins as zeros
 
         # All of a plain row's tokens follow all of the ring. Branches share only what is settled.
@@ -219,7 +223,7 @@ def scan(
             matrix = _apply(
                 matrix,
                 tl.load(old_keys + place[:, None] * (KEY_HEADS * KEY), used[:, None], 0.0),
-                tl.load(old_changes + place[:, None] * (HEADS * VALUE), used[:, None], 0.0),
+                tl.load(old_changes + place[None, :] * (HEADS * VALUE), used[None, :], 0.0),
                 tl.load(old_decays + place * HEADS, used, 0.0),
             )
             if stop == fold_to:
@@ -230,13 +234,13 @@ def scan(
         while at < end:
             stop = _chunk_end(at, end, fold_to, CHUNK)
             token, real = first + (at - start) + i, at + i < stop
-            q, k, v, strength, decay = q_next, k_next, v_next, strength_next[:, None], decay_next
+            q, k, v, strength, decay = q_next, k_next, v_next, strength_next, decay_next
             if stop < end:
                 q_next, k_next, v_next, strength_next, decay_next = _load_chunk(
                     own_keys, own_values, gates + head, token + (stop - at),
                     stop + i < _chunk_end(stop, end, fold_to, CHUNK), WIDTH, KEY_HEADS * KEY, HEADS,
                 )  # fmt: skip
-            recalled, answered = _dot(k, matrix, KIND), _dot(q, matrix, KIND)
+            recalled, answered = _dot(matrix, tl.trans(k), KIND), _dot(matrix, tl.trans(q), KIND)
 
             if BRANCHES and stride > 0:
                 # Each branch goes on through the entries of the ring that it can see.
@@ -253,33 +257,33 @@ def scan(
                         old_keys + place[:, None] * (KEY_HEADS * KEY), used[:, None], 0.0
                     )
                     old = tl.load(
-                        old_changes + place[:, None] * (HEADS * VALUE), used[:, None], 0.0
+                        old_changes + place[None, :] * (HEADS * VALUE), used[None, :], 0.0
                     )
                     decays = tl.load(old_decays + place * HEADS, used, 0.0)
                     passed = tl.where(seen, decays[None, :], 0.0)
-                    total = tl.sum(passed, axis=1)[:, None]
-                    kept = tl.where(seen, tl.exp(total - tl.cumsum(passed, axis=1)), 0.0)
-                    recalled *= tl.exp(total)
-                    recalled += _dot(_dot(k, tl.trans(keys), KIND) * kept, old, KIND)
-                    answered *= tl.exp(total)
-                    answered += _dot(_dot(q, tl.trans(keys), KIND) * kept, old, KIND)
+                    total = tl.sum(passed, axis=1)
+                    kept = tl.where(seen, tl.exp(total[:, None] - tl.cumsum(passed, axis=1)), 0.0)
+                    recalled *= tl.exp(total)[None, :]
+                    recalled += _dot(old, tl.trans(_dot(k, tl.trans(keys), KIND) * kept), KIND)
+                    answered *= tl.exp(total)[None, :]
+                    answered += _dot(old, tl.trans(_dot(q, tl.trans(keys), KIND) * kept), KIND)
 
             in_order = (stride == 0) & (stop - at > 1)
             so_far = tl.cumsum(decay) if in_order else decay
-            change = strength * (v - recalled * tl.exp(so_far)[:, None])
-            answered *= tl.exp(so_far)[:, None]
+            change = strength[None, :] * (v - recalled * tl.exp(so_far)[None, :])
+            answered *= tl.exp(so_far)[None, :]
             if in_order:
                 follows = i[:, None] >= i[None, :]
                 between = tl.where(follows, tl.exp(so_far[:, None] - so_far[None, :]), 0.0)
-                lower = strength * between * _dot(k, tl.trans(k), KIND)
+                lower = strength[:, None] * between * _dot(k, tl.trans(k), KIND)
                 inverse = _inverse(lower, LEVELS, "ieee" if tl.float32 == KIND else "tf32")
-                change = _dot(inverse, change, KIND)
-                answered += _dot(_dot(q, tl.trans(k), KIND) * between, change, KIND)
+                change = _dot(change, tl.trans(inverse), KIND)
+                answered += _dot(change, tl.trans(_dot(q, tl.trans(k), KIND) * between), KIND)
             else:
-                answered += tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)[:, None] * change
-            result_at = token[:, None] * (HEADS * VALUE) + value_at
-            tl.store(outputs + result_at, answered * KEY**-0.5, real[:, None])
-            tl.store(changes + result_at, change, real[:, None])
+                answered += tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)[None, :] * change
+            result_at = token[None, :] * (HEADS * VALUE) + value_at
+            tl.store(outputs + result_at, answered * KEY**-0.5, real[None, :])
+            tl.store(changes + result_at, change, real[None, :])
             if (stop < end) | (stop == fold_to):
                 matrix = _apply(matrix, k, change, decay)
                 if stop == fold_to:
