@@ -31,6 +31,7 @@ class _Blocks(NamedTuple):
     keys: int  # that a program takes at a time
     stages: int  # of its pipeline
     warps: int
+    registers: int | None = None  # the most for a thread
 
 
 def _block_d(heads: Heads) -> int:
@@ -79,7 +80,9 @@ class CudaAttention:
         if self._is_wide(heads):
             return _Blocks(64, 3, 8) if block_m > PREFILL_BLOCK_M else _Blocks(32, 5, 8)
         if block_m > PREFILL_BLOCK_M:
-            return _Blocks(128, 5, 8) if self._hopper else _Blocks(64, 3, 8)
+            # With so few registers two programs share a multiprocessor, and one's softmax runs
+            # beside the other's products.
+            return _Blocks(64, 3, 8, 128 if self._hopper else None)
         if shape.tile == 1 and shape.tokens >= MANY_DECODES and block_m == MIN_BLOCK:
             return _Blocks(64, 3, 2)
         if shape.tokens <= FEW_TOKENS and block_m == MIN_BLOCK:
@@ -114,7 +117,8 @@ class CudaAttention:
                 self._partial, self._partial_sums, self._arrivals, tables.width, tiles,
                 heads.sliding_window, heads.scale, heads.queries, heads.kv, heads.width,
                 heads.inputs, heads.gated, PAGE, shares, block_m, blocks.keys, block_d, overlap,
-                num_warps=blocks.warps, num_stages=blocks.stages, launch_pdl=overlap,
+                num_warps=blocks.warps, num_stages=blocks.stages, maxnreg=blocks.registers,
+                launch_pdl=overlap,
             )  # fmt: skip
             return out
 
