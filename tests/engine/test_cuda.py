@@ -114,7 +114,8 @@ def test_grammars_preemption_and_a_remote_drafter_change_nothing(policy):
     rig.assert_nothing_leaked()
 
 
-def test_overlapping_fused_kernels_match_the_library_products():
+@pytest.mark.parametrize("fused_tokens", [16, 0], ids=["fused", "tiled"])
+def test_overlapping_kernels_match_the_library_products(fused_tokens):
     """In a graph and in a chain, where a kernel that read too early would show."""
     shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
     model = random_model(
@@ -124,7 +125,8 @@ def test_overlapping_fused_kernels_match_the_library_products():
         CUDA, dtype="bfloat16", max_num_seqs=16, max_num_batched_tokens=16
     )
     runners = [load_runners(settings, checkpoint_of(model))[0] for _ in range(2)]
-    runners[1].model.ops.fused_tokens = 0
+    runners[0].model.ops.fused_tokens = fused_tokens
+    runners[1].model.ops.fused_tokens = runners[1].model.ops.tiled_tokens = 0
     runners[0].capture(cuda_recorder())
     for batch in (1, 3, 8, 16):
         results = []
@@ -135,9 +137,9 @@ def test_overlapping_fused_kernels_match_the_library_products():
                 assert pool.admit(sequence)
                 rows.append(Row(sequence, 0, 1, 1))
             results.append(runner.collect(runner.launch(rows, None, 12))[0])
-        *fused, library = results
-        assert all((each.result[1:] == fused[0].result[1:]).all() for each in fused)
-        assert fused[0].confidences[:batch] == pytest.approx(library.confidences[:batch], rel=0.05)
+        *own, library = results
+        assert all((each.result[1:] == own[0].result[1:]).all() for each in own)
+        assert own[0].confidences[:batch] == pytest.approx(library.confidences[:batch], rel=0.05)
 
 
 SMALL = dataclasses.replace(CUDA, max_num_batched_tokens=32)

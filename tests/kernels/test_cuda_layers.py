@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks.rigs.fp8 import in_blocks
 from spectre.engine.device import batch as batches
@@ -106,7 +107,7 @@ def random_linear(rows, columns, storage, biased=False):
     return Fp8Linear.narrowed(linear) if storage == "rows" else linear
 
 
-@pytest.mark.parametrize("tokens", [1, 7, 64, 128, 130, 512] if GPU else [3])
+@pytest.mark.parametrize("tokens", [1, 7, 16, 32, 64, 128, 130, 512] if GPU else [3])
 @pytest.mark.parametrize("storage", ["rows", "blocks"])
 def test_fp8_products_match_torch(storage, tokens):
     torch.manual_seed(0)
@@ -124,6 +125,20 @@ def test_fp8_products_match_torch(storage, tokens):
     assert torch.equal(ops.add_linear(x.clone(), update, down), got)
     mlp = Mlp(up, down if GPU else random_linear(hidden, 48, storage))
     assert_close(ops.mlp(x, norm, mlp), plain.mlp(x.float(), norm, mlp), 0.04)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(5120, 8192), (151_936, 2048), (136, 2112)] if GPU else [(72, 1096)]
+)
+def test_a_token_in_16_bits_gets_the_same_product_alone_as_in_a_verification(rows, columns):
+    torch.manual_seed(0)
+    ops = TritonOps(size_of(hidden=2048), DEVICE, HALF)
+    ops.tiled_tokens = 16
+    linear = random_linear(rows, columns, "16 bits", biased=True)
+    x, update = random_tensor(13, rows, dtype=HALF), random_tensor(13, columns, dtype=HALF)
+    got = ops.add_linear(x.clone(), update, linear)
+    assert_close(got, x + F.linear(update.float(), linear.weight.float(), linear.bias.float()))
+    assert torch.equal(ops.add_linear(x[:1].clone(), update[:1], linear), got[:1])
 
 
 @pytest.mark.parametrize("tokens", [1, 5])

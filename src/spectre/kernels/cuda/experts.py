@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from spectre.kernels.cuda.fp8 import Fp8Products, Tiles
+from spectre.kernels.cuda.fp8 import Fp8Products
 from spectre.kernels.cuda.programs import fused
 from spectre.kernels.cuda.programs.experts import gather, route
 from spectre.kernels.cuda.programs.tiled import expert_product
+from spectre.kernels.cuda.tiled import Tiles, scales_of
 from spectre.kernels.weights import SCALE_BLOCK, Dimensions, Experts, Fp8Linear, Linear
 
 BLOCK = 1024  # values in a program of `gate` or `gather`
@@ -60,11 +61,10 @@ class CudaExperts:
         """The `first` product takes tokens. The second takes its outputs, and gates them."""
         (count, tokens), overlap = members.shape, self._overlap
         rows, inputs = len(linear.weight) // count, linear.weight.shape[1]
-        choices, x_scales, scales, blocked = tokens * experts.chosen, None, None, False
+        choices, x_scales, (scales, blocked) = tokens * experts.chosen, None, scales_of(linear)
         out = x.new_empty(choices, rows)
         if isinstance(linear, Fp8Linear):
             x, x_scales = self._fp8.narrowed(x, linear, gated=not first)
-            scales, blocked = linear.scales, linear.blocked
         elif not first:
             both, x = x, x.new_empty(choices, inputs)
             fused.gate[choices, cdiv(inputs, BLOCK)](
@@ -75,6 +75,6 @@ class CudaExperts:
         expert_product[cdiv(rows, tiles.rows), blocks](
             out, x, x_scales, linear.weight, scales, self._counts, members, tokens,
             count, experts.chosen, first, rows, inputs, blocked, next_power_of_2(count),
-            *tiles[:4], overlap, num_warps=tiles.warps, launch_pdl=overlap,
+            *tiles[:4], overlap, launch_pdl=overlap,
         )  # fmt: skip
         return out

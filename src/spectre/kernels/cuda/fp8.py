@@ -11,14 +11,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from spectre.kernels.cuda.programs.fused import narrow
-from spectre.kernels.cuda.programs.tiled import fp8_product
+from spectre.kernels.cuda.tiled import TiledProducts
 from spectre.kernels.weights import FP8, SCALE_BLOCK, Dimensions, Fp8Linear
 
-# On an H200 the library's product is the faster for more tokens than these: with a scale for each
-# row of the weight, and for each block.
-OWN_TOKENS, OWN_TOKENS_IN_BLOCKS = 64, 32
-PROGRAMS = 256  # about two for each multiprocessor of a large GPU
-LEAST_PART = 1024  # inputs; a product is not split more finely
+OWN_TOKENS = 64  # on an H200, the library's product is the faster for more
 
 
 class Narrowed(NamedTuple):
@@ -28,29 +24,9 @@ class Narrowed(NamedTuple):
     scales: Tensor  # [group of inputs, token]
 
 
-class Tiles(NamedTuple):
-    """How a product is cut up among programs."""
-
-    tokens: int
-    rows: int
-    inputs: int  # that a program takes at a time
-    stages: int  # of its pipeline
-    warps: int = 4
-    splits: int = 1  # programs that share a tile's inputs
-
-
-def _tiles(tokens: int, rows: int, inputs: int) -> Tiles:
-    block_m = min(max(next_power_of_2(tokens), 16), 128)
-    programs = cdiv(tokens, block_m) * cdiv(rows, 64)
-    splits = max(min(PROGRAMS // programs, inputs // LEAST_PART), 1)
-    return Tiles(block_m, 64, SCALE_BLOCK, 5 if block_m <= 32 else 4, 4, splits)
-
-
 class Fp8Products:
-    def __init__(self, size: Dimensions, device: torch.device, *, overlap: bool) -> None:
-        self._size, self._overlap = size, overlap
-        # How many parts of each split block have finished.
-        self._arrivals = torch.zeros(PROGRAMS, dtype=torch.int32, device=device)
+    def __init__(self, size: Dimensions, tiled: TiledProducts, *, overlap: bool) -> None:
+        self._size, self._tiled, self._overlap = size, tiled, overlap
 
     def narrowed(
         self, x: Tensor, linear: Fp8Linear, norm: Tensor | None = None, *, gated: bool = False
@@ -72,23 +48,14 @@ class Fp8Products:
         return out
 
     def multiply(self, out: Tensor, x: Narrowed, linear: Fp8Linear, *, adds: bool) -> Tensor:
-        tokens, (rows, inputs) = len(out), linear.weight.shape
         if _suits_library(out, linear):
             return _library_product(out, x, linear, adds=adds)
-        tiles = _tiles(tokens, rows, inputs)
-        grid, splits = (cdiv(tokens, tiles.tokens), cdiv(rows, tiles.rows)), tiles.splits
-        partial = out.new_empty(splits, tokens, rows, dtype=torch.float32) if splits > 1 else None
-        fp8_product[(*grid, splits)](
-            out, *x, linear.weight, linear.scales, linear.bias, partial, self._arrivals, tokens,
-            rows, inputs, linear.blocked, adds, splits, *tiles[:4], self._overlap,
-            num_warps=tiles.warps, launch_pdl=self._overlap,
-        )  # fmt: skip
-        return out
+        return self._tiled.multiply(out, *x, linear, adds=adds)
 
 
 def _suits_library(out: Tensor, linear: Fp8Linear) -> bool:
     rows, inputs = linear.weight.shape
-    if len(out) <= (OWN_TOKENS_IN_BLOCKS if linear.blocked else OWN_TOKENS):
+    if len(out) <= OWN_TOKENS:
         return False
     if linear.blocked and (len(out) % 4 or rows % SCALE_BLOCK or inputs % (4 * SCALE_BLOCK)):
         return False

@@ -1,8 +1,8 @@
 """The operations on CUDA: library matrix products, and Triton kernels around them.
 
-A small model's step of a few tokens spends most of its time launching kernels. There the products
-are Triton's too, so that each kernel can start before the last has ended (see `programs.overlap`).
-The block sizes were tuned on an H200.
+In a step of a few tokens the products are Triton's too, so that each kernel can start before the
+last has ended (see `programs.overlap`). A small model's step is mostly launches, so there they
+are also fused with what surrounds them. The block sizes were tuned on an H200.
 """
 
 import torch
@@ -17,6 +17,7 @@ from spectre.kernels.cuda.experts import CudaExperts
 from spectre.kernels.cuda.fp8 import Fp8Products
 from spectre.kernels.cuda.programs import fused, sampling
 from spectre.kernels.cuda.programs.product import product
+from spectre.kernels.cuda.tiled import TiledProducts, scales_of
 from spectre.kernels.layout import Batch, Rows, States, Tables
 from spectre.kernels.weights import DeltaNet, Dimensions, Experts, Fp8Linear, Linear, Mlp
 from spectre.speculation.drafter.outcomes import CANDIDATES
@@ -25,7 +26,8 @@ GATE_BLOCK = 1024  # values in a program of `gate`
 SAMPLE_BLOCK = 4096  # logits that `sample` reads at a time
 # The limits of `product`, whose weights and tokens must fit in shared memory.
 FUSED_TOKENS, FUSED_HIDDEN, FUSED_INPUTS = 16, 1024, 4096
-FUSED_ROWS = 12_288  # a head has more, and the library reads those faster
+FUSED_ROWS = 12_288  # a head has more, and a tiled product reads those faster
+TILED_TOKENS = 16  # in 16 bits, the library's product is as fast for more
 
 
 class TritonOps:
@@ -37,7 +39,9 @@ class TritonOps:
         self.has_fp8 = hopper and dtype is not torch.float32
         fuses = hopper and size.hidden <= FUSED_HIDDEN and dtype is torch.bfloat16
         self.fused_tokens = FUSED_TOKENS if fuses else 0
-        self.fp8 = Fp8Products(size, device, overlap=hopper)
+        self.tiled_tokens = TILED_TOKENS if hopper and dtype is not torch.float32 else 0
+        self._tiled = TiledProducts(device, overlap=hopper)
+        self.fp8 = Fp8Products(size, self._tiled, overlap=hopper)
         self._attention = CudaAttention(size, device, dtype, hopper=hopper)
         self._experts = CudaExperts(size, device, self.fp8, overlap=hopper)
         self.workers = self._attention.workers
@@ -81,7 +85,7 @@ class TritonOps:
             block_m = max(next_power_of_2(tokens), 8)
             warps = 8 if norm is None and inputs >= 128 else 4
             block_n, slices = 128 // warps, warps
-        scales = linear.scales if isinstance(linear, Fp8Linear) else None
+        scales, _ = scales_of(linear)
         chunk = min(max(next_power_of_2(inputs), 128), 1024)
         product[(cdiv(rows, block_n),)](
             out, x, linear.weight, scales, linear.bias, norm, tokens, self._size.epsilon,
@@ -113,6 +117,8 @@ class TritonOps:
         if fuses:
             return self._fused_product(out, x, linear, norm, adds=adds)
         x = x if norm is None else self.norm(x, norm)
+        if len(x) <= self.tiled_tokens:
+            return self._tiled.multiply(out, x, None, linear, adds=adds)
         if not adds:
             return F.linear(x, linear.weight, linear.bias)
         out.addmm_(x, linear.weight.T)

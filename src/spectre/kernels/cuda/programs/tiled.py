@@ -1,4 +1,4 @@
-"""Matrix products that the libraries lack or do slowly: of experts, and of few tokens in FP8.
+"""Matrix products that the libraries lack or do slowly: of experts, and of few tokens.
 
 The weight is the left side of each product, because the tensor cores want 64 rows there and take
 as few as 8 on the right. A token's sums do not depend on the tokens beside it.
@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from spectre.kernels import weights
-from spectre.kernels.cuda.programs.overlap import wait_for_previous
+from spectre.kernels.cuda.programs.overlap import let_next_start, only_wait, wait_for_previous
 
 SCALE_BLOCK = constexpr(weights.SCALE_BLOCK)
 
@@ -27,46 +27,53 @@ def _sums(
     rows_left: tensor,
     begin: tensor,
     end: tensor,
-    K: constexpr,
+    width: tensor,
     BLOCKED: constexpr,
+    RAGGED: constexpr,
     BLOCK_M: constexpr,
     BLOCK_N: constexpr,
     BLOCK_K: constexpr,
     STAGES: constexpr,
+    PIECES: constexpr,
 ) -> tensor:
-    """[row of the weight, one of the `inputs` rows of x], summed from column `begin` to `end`."""
+    """[row of the weight, one of the `inputs` rows of x], summed from column `begin` to `end`.
+
+    It is RAGGED if the last stage reaches past the `width` of a row.
+    """
     n, k = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
     # The weight's places past the end repeat a row that exists, so they need no mask. The tokens'
-    # do have one, or with a lone token every program would read the same addresses 16 times over.
+    # do have one, or with a lone token every program would read the same addresses many times over.
     n, inputs = tl.minimum(n, rows_left - 1), tl.where(real, inputs, 0)
-    left = weight + first_row.to(tl.int64) * K + n[:, None] * K + k
-    right = x + inputs[:, None].to(tl.int64) * K + k
+    left = weight + first_row.to(tl.int64) * width + n[:, None] * width + k
+    right = x + inputs[:, None].to(tl.int64) * width + k
     sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    for at in tl.range(begin, end, BLOCK_K, num_stages=STAGES):
-        if K % BLOCK_K:
-            a, b = (
-                tl.load(left + at, at + k < K, 0.0),
-                tl.load(right + at, real[:, None] & (at + k < K), 0.0),
-            )
-        else:
-            a, b = tl.load(left + at), tl.load(right + at, real[:, None], 0.0)
-        if BLOCKED:
-            group = at // SCALE_BLOCK
-            scale = tl.load(scales + first_row // SCALE_BLOCK * tl.cdiv(K, SCALE_BLOCK) + group)
-            scale *= tl.load(x_scales + group * input_count + inputs)
-            sums += tl.dot(a, tl.trans(b)) * scale[None, :]
-        elif scales is not None:
-            # The tensor cores keep few bits of an FP8 sum, so it is moved to float32 each time.
-            sums = tl.dot(a, tl.trans(b), sums, max_num_imprecise_acc=BLOCK_K)
-        else:
-            sums = tl.dot(a, tl.trans(b), sums, input_precision="ieee")
+    for stage in tl.range(begin, end, PIECES * BLOCK_K, num_stages=STAGES):
+        for piece in tl.static_range(PIECES):
+            at = stage + piece * BLOCK_K
+            if RAGGED:
+                a = tl.load(left + at, at + k < width, 0.0)
+                b = tl.load(right + at, real[:, None] & (at + k < width), 0.0)
+            else:
+                a, b = tl.load(left + at), tl.load(right + at, real[:, None], 0.0)
+            if BLOCKED:
+                groups, group = tl.cdiv(width, SCALE_BLOCK), at // SCALE_BLOCK
+                if RAGGED:
+                    group = tl.minimum(group, groups - 1)
+                scale = tl.load(scales + first_row // SCALE_BLOCK * groups + group)
+                scale *= tl.load(x_scales + group * input_count + inputs)
+                sums += tl.dot(a, tl.trans(b)) * scale[None, :]
+            elif scales is not None:
+                # The tensor cores keep few bits of an FP8 sum, so it is moved to float32 each time.
+                sums = tl.dot(a, tl.trans(b), sums, max_num_imprecise_acc=BLOCK_K)
+            else:
+                sums = tl.dot(a, tl.trans(b), sums, input_precision="ieee")
     if scales is not None and not BLOCKED:
         sums *= tl.load(scales + first_row + n)[:, None] * tl.load(x_scales + inputs)[None, :]
     return sums
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def fp8_product(
+@triton.jit(do_not_specialize=["tokens", "splits", "adds"])
+def tiled_product(
     out: tensor,
     x: tensor,
     x_scales: tensor,
@@ -76,44 +83,52 @@ def fp8_product(
     partial: tensor,
     arrivals: tensor,
     tokens: tensor,
-    N: constexpr,
-    K: constexpr,
+    rows: tensor,
+    width: tensor,
+    splits: tensor,
+    adds: tensor,
     BLOCKED: constexpr,
-    ADDS: constexpr,
-    SPLITS: constexpr,
+    RAGGED: constexpr,
     BLOCK_M: constexpr,
     BLOCK_N: constexpr,
     BLOCK_K: constexpr,
     STAGES: constexpr,
+    PIECES: constexpr,
     OVERLAP: constexpr,
 ) -> None:
-    """With too few outputs to fill the GPU, K is split, and the last part to finish adds them."""
-    m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    first_row, part = tl.program_id(1) * BLOCK_N, tl.program_id(2)
-    n = first_row + tl.arange(0, BLOCK_N)
-    span = tl.cdiv(tl.cdiv(K, BLOCK_K), SPLITS) * BLOCK_K
-    wait_for_previous(OVERLAP)
+    """With too few outputs to fill the GPU, rows are split, and the last part to end adds them."""
+    STAGE: constexpr = PIECES * BLOCK_K
+    across, part = tl.program_id(0) // splits, tl.program_id(0) % splits
+    m, first_row = across * BLOCK_M + tl.arange(0, BLOCK_M), tl.program_id(1) * BLOCK_N
+    n, stages = first_row + tl.arange(0, BLOCK_N), tl.cdiv(width, STAGE)
+    only_wait(OVERLAP)
     sums = _sums(
-        x, x_scales, weight, scales, m, m < tokens, tokens, first_row, N - first_row,
-        part * span, tl.minimum((part + 1) * span, K),
-        K, BLOCKED, BLOCK_M, BLOCK_N, BLOCK_K, STAGES,
+        x, x_scales, weight, scales, m, m < tokens, tokens, first_row, rows - first_row,
+        part * stages // splits * STAGE, (part + 1) * stages // splits * STAGE, width,
+        BLOCKED, RAGGED, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, PIECES,
     )  # fmt: skip
-    place = m[None, :].to(tl.int64) * N + n[:, None]
-    inside = (m < tokens)[None, :] & (n < N)[:, None]
-    if SPLITS > 1:
-        tl.store(partial + part * tokens * N + place, sums, inside)
+    # A product that started any sooner would crowd into the few multiprocessors that have room.
+    let_next_start(OVERLAP)
+    place = m[None, :].to(tl.int64) * rows + n[:, None]
+    inside = (m < tokens)[None, :] & (n < rows)[:, None]
+    if partial is not None:
+        tl.store(partial + part * tokens * rows + place, sums, inside)
         tl.debug_barrier()  # every thread's stores must precede the arrival that announces them
-        counter = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-        if tl.atomic_add(counter, 1, sem="acq_rel") < SPLITS - 1:
+        counter = arrivals + across * tl.num_programs(1) + tl.program_id(1)
+        if tl.atomic_add(counter, 1, sem="acq_rel") < splits - 1:
             return
         tl.store(counter, 0)
         # The parts are added in a fixed order, so the result is the same whichever came last.
         sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-        for other in tl.static_range(SPLITS):
-            sums += tl.load(partial + other * tokens * N + place, inside, cache_modifier=".cg")
+        AT_ONCE: constexpr = min(128 // BLOCK_M, 8)  # loads, as the registers allow
+        for first in range(0, splits, AT_ONCE):
+            for offset in tl.static_range(AT_ONCE):
+                other = tl.full([1, 1], first + offset, tl.int32)
+                own = partial + other * tokens * rows + place
+                sums += tl.load(own, inside & (other < splits), 0.0, cache_modifier=".cg")
     if bias is not None:
-        sums += tl.load(bias + n, n < N)[:, None]
-    if ADDS:
+        sums += tl.load(bias + n, n < rows)[:, None]
+    if adds:
         sums += tl.load(out + place, inside)
     tl.store(out + place, sums, inside)
 
@@ -160,8 +175,8 @@ def expert_product(
     first = tl.program_id(0) * BLOCK_N
     sums = _sums(
         x, x_scales, weight, scales, choices // CHOSEN if BY_TOKEN else choices, real,
-        tokens if BY_TOKEN else tokens * CHOSEN, expert * N + first, N - first, 0, K,
-        K, BLOCKED, BLOCK_M, BLOCK_N, BLOCK_K, STAGES,
+        tokens if BY_TOKEN else tokens * CHOSEN, expert * N + first, N - first, 0, K, K,
+        BLOCKED, K % BLOCK_K != 0, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, 1,
     )  # fmt: skip
     n = first + tl.arange(0, BLOCK_N)[:, None]
     tl.store(out + choices[None, :].to(tl.int64) * N + n, sums, real[None, :] & (n < N))
