@@ -32,9 +32,10 @@ class Bench:
         self.paced, self.trace = PacedDrafter(), load_trace()
         if args.paced:
             self.pair = PacedPair(load_profile(args.paced), self.trace)
-            self.times = self.pair.draft_times
+            self.times, self._ring = self.pair.draft_times, 0
         else:
             self.pair = Planted(self.trace, args.target, args.drafter)
+            self._ring = self.pair.draft_runner.capacity.recent
             curve = self.pair.draft_cost.measured
             self.times, error = measure_drafter(self.pair.draft_runner, curve)
             print(f"The paced drafter's times fit the real one's within {error:.1%}", flush=True)
@@ -54,7 +55,8 @@ class Bench:
     @contextlib.contextmanager
     def drafter(self, case: Case) -> Iterator[None]:
         if case.drafts and case.drafter == "paced":
-            with self.paced.lending(self.times, case.agreement_trace(), case.round_trip_ms / 1000):
+            round_trip = case.round_trip_ms / 1000
+            with self.paced.lending(self.times, case.agreement_trace(), round_trip, self._ring):
                 yield
             return
         if case.drafts:

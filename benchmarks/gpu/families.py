@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.rigs.common import save, spread
+from benchmarks.rigs.controls import own_times
 from benchmarks.rigs.gpu import fill_memory, make_rows
 from benchmarks.rigs.planted import planted
 from benchmarks.rigs.sampling import WAYS, SampledSteps
@@ -88,12 +89,12 @@ def whole_steps(settings: Settings, runner: Runner) -> dict[str, Callable[[], fl
 
 
 def kernels(work: Callable[[], object]) -> str:
-    """The kernels that take most of the time. Those that overlap count their wait too."""
+    """The kernels that take most of the time."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()
-    events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
-    total = sum(event.device_time_total for event in events)
-    return ", ".join(f"{e.key[:24]} {e.device_time_total / total:.0%}" for e in events[:8])
+    times = own_times(profile)
+    total = sum(times.values())
+    return ", ".join(f"{name[:24]} {ms / total:.0%}" for name, ms in list(times.items())[:8])
 
 
 def main() -> None:

@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of each steady stretch")
     parser.add_argument("--cache-gib", type=float, help="needed for recurrent state")
-    parser.add_argument("--skip-rest", action="store_true", help="measure only with the drafter")
+    parser.add_argument("--only", choices=["rest", "paced"], help="in place of both")
     parser.add_argument("--profile", nargs="+", default=[], help="time these servers' kernels")
     parser.add_argument("--vllm-flags", default="", help="added to every vLLM's command")
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")

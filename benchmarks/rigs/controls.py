@@ -83,10 +83,10 @@ def _time_kernels(folder: Path) -> None:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             answer({})
             (folder / "orders").read_bytes()
-        answer(_own_times(profile))
+        answer(own_times(profile))
 
 
-def _own_times(profile: torch.profiler.profile) -> dict[str, float]:
+def own_times(profile: torch.profiler.profile) -> dict[str, float]:
     """A kernel may start early and wait for the one before it, so it counts from that one's end."""
     events = profile.profiler.kineto_results.events()
     on_gpu = (each for each in events if each.device_type() == torch.autograd.DeviceType.CUDA)

@@ -110,9 +110,11 @@ class Entrant:
         if not self._paced:
             yield self.name, self._own_drafter
             return
-        if not self._args.skip_rest:
+        if self._args.only != "paced":
             self.rest()
             yield f"{self.name}, at rest", False
+        if self._args.only == "rest":
+            return
         measured = load_profile("qwen3-32b-h200").drafter
         times = msgspec.structs.replace(measured, host=DRIVER_SECONDS, host_per_row=0.0)
         with self._paced.lending(times, load_trace(), 0):

@@ -7,7 +7,9 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from multiprocessing.connection import Connection
+from typing import Any
 
 import msgspec
 import zmq
@@ -19,7 +21,7 @@ from spectre.link.address import parse
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.resolver import Resolver
 from spectre.link.target import TargetLink
-from spectre.planner.paced import paced_engine
+from spectre.planner.paced import PacedDevice, paced_engine
 from spectre.planner.profile import Profile, StepTimes
 from spectre.planner.trace import Trace
 from spectre.settings import Settings
@@ -88,11 +90,17 @@ class _FarLender:
             yield self.going.popleft()[1]
 
 
+def _device_with_ring(ring: int, *arguments: Any) -> PacedDevice:
+    device = PacedDevice(*arguments)
+    device.capacity = device.capacity._replace(recent=ring)
+    return device
+
+
 def _lend(address: str, orders: Connection) -> None:
     listener = Listener(parse(address), None)
     settings = Settings("paced drafter", lend=address, enable_prefix_caching=False, lookup=False)
     while order := orders.recv():
-        times, trace, round_trip = order
+        times, trace, round_trip, ring = order
         far: list[_FarLender] = []
 
         def links(
@@ -101,7 +109,10 @@ def _lend(address: str, orders: Connection) -> None:
             far.append(_FarLender(lender, round_trip))
             return [DrafterLink(far[0] if round_trip else lender, listener)]
 
-        engine, _ = paced_engine(settings, times, trace, time.monotonic, spin_until, connect=links)
+        device = partial(_device_with_ring, ring)
+        engine, _ = paced_engine(
+            settings, times, trace, time.monotonic, spin_until, device, connect=links
+        )
         quiet_collector()
         orders.send("lending")
         rounds: list[Round] = []
@@ -130,8 +141,11 @@ class PacedDrafter:
         self._process.start()
 
     @contextlib.contextmanager
-    def lending(self, times: StepTimes, trace: Trace, round_trip: float) -> Iterator[None]:
-        self._orders.send((times, trace, round_trip))
+    def lending(
+        self, times: StepTimes, trace: Trace, round_trip: float, ring: int = 0
+    ) -> Iterator[None]:
+        """A `ring` limits its branches as it would those of a model with recurrent state."""
+        self._orders.send((times, trace, round_trip, ring))
         self._orders.recv()
         try:
             yield
