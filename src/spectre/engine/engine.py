@@ -220,8 +220,10 @@ class Engine:
         if mix.has_native:
             hooks = self.scheduler.hooks(mix.decodes, mix.chunks, queued=bool(self._flights))
         # Drafters should start as the step does, and a CPU's launch returns only when it is over.
-        # A drafter that kept this step waiting is the slower side, so it too is told first.
-        told = self._tell_drafters(mix, now) if self._waited or not overlaps else None
+        # A drafter that kept this step waiting is the slower side, so it too is told first, unless
+        # it needs this thread to start.
+        first = not overlaps or (self._waited and self.links != (self.private,))
+        told = self._tell_drafters(mix, now) if first else None
         self._waited = False
         ticket = self.runner.launch(rows, hooks, mix.steps, mix.decodes)
         work, record = told or self._tell_drafters(mix, self._clock())

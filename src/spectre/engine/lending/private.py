@@ -44,7 +44,12 @@ class PrivateLink:
         drafter, drafting = self._drafter, self._drafting
         try:
             if drafter.runner.overlaps:
-                return drafter.step() == 0 or drafting.lender.has_messages
+                busy = drafter.step() == 0
+                # A job's first step is launched alone. The rest are queued before the target's
+                # chores take the thread, which can last longer than that step.
+                if drafting.has_drafts:
+                    busy |= drafter.step() == 0
+                return busy or drafting.lender.has_messages
             # Nothing overlaps on a CPU, so a draft is left until a round waits for it. By then
             # the verdict has replaced most of those that were going to be wrong.
             drafter.receive()
