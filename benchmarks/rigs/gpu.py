@@ -87,6 +87,7 @@ def measure_drafter(runner: Runner, curve: dict[int, float]) -> tuple[StepTimes,
     rounds, delays = [], []
     for batch, width, context in cases:
         fits = batch * pages_for(context + 300) < runner.capacity.pages
+        fits &= batch <= runner.capacity.lanes
         if not fits or batch * width > runner.capacity.step_tokens:
             continue
         rows, steps = make_rows(runner, batch, width, context), 4

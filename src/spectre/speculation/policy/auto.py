@@ -54,7 +54,8 @@ def _plan_for_drafters(estimates: Estimates, situation: Situation, outcomes: Seq
 
     # On a shared device, the target also pays for the drafter's prefill of each new session. The
     # two models' prefills are in about the ratio of their single steps.
-    ratio = min(float(forecast.repair_work(1, 1)) / estimates.cost(1), 1)
+    draft_step = float(forecast.repair_work(2, 1) - forecast.repair_work(1, 1))
+    ratio = min(draft_step / estimates.cost(1), 1)
     prefill_price = estimates.cost.per_token * ratio * estimates.contention.shares_device
     plan = Plan(most_sessions=0)
     if pays := _pays(rate, plain_rate, prefill_price, estimates, situation):
