@@ -43,12 +43,12 @@ def main() -> None:
     parser.add_argument("page", type=Path)
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
-    page, figure = args.page.read_text("utf-8"), Figure(figsize=(13, 3.8), layout="constrained")
-    left, middle, right = figure.subplots(1, 3, width_ratios=(7, 9, 6))
+    page, figure = args.page.read_text("utf-8"), Figure(figsize=(14, 3.8), layout="constrained")
+    left, middle, right = figure.subplots(1, 3, width_ratios=(11, 9, 6))
     colours = {"vLLM": GREY, "vLLM with the plugin": ORANGE, "Spectre's engine": BLUE}
     bars(middle, columns(page, "At 8B"), colours)
     middle.set_title("8B on an H100, with a 0.6B on a second GPU\n(planted target, paced drafter)")
-    bars(left, columns(page, "At 32B"), {"vLLM": GREY, "Spectre's engine": BLUE})
+    bars(left, columns(page, "At 32B"), {"vLLM": GREY, "vLLM in FP8": PALE} | colours)
     left.set_title("32B on an H200, with a 0.6B on a second GPU\n(planted target, paced drafter)")
     left.set_ylabel("speed over stock vLLM's, prefill included\n(labels are tokens a second)")
     colours = {"vLLM": GREY, "llama.cpp": PALE, "Spectre": BLUE}
