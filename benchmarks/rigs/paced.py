@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
 
 import msgspec
 import zmq
@@ -90,12 +89,6 @@ class _FarLender:
             yield self.going.popleft()[1]
 
 
-def _device_with_ring(ring: int, *arguments: Any) -> PacedDevice:
-    device = PacedDevice(*arguments)
-    device.capacity = device.capacity._replace(recent=ring)
-    return device
-
-
 def _lend(address: str, orders: Connection) -> None:
     listener = Listener(parse(address), None)
     settings = Settings("paced drafter", lend=address, enable_prefix_caching=False, lookup=False)
@@ -109,7 +102,7 @@ def _lend(address: str, orders: Connection) -> None:
             far.append(_FarLender(lender, round_trip))
             return [DrafterLink(far[0] if round_trip else lender, listener)]
 
-        device = partial(_device_with_ring, ring)
+        device = partial(PacedDevice, ring=ring)
         engine, _ = paced_engine(
             settings, times, trace, time.monotonic, spin_until, device, connect=links
         )
@@ -144,7 +137,6 @@ class PacedDrafter:
     def lending(
         self, times: StepTimes, trace: Trace, round_trip: float, ring: int = 0
     ) -> Iterator[None]:
-        """A `ring` limits its branches as it would those of a model with recurrent state."""
         self._orders.send((times, trace, round_trip, ring))
         self._orders.recv()
         try:

@@ -3,10 +3,8 @@
 import pytest
 
 from benchmarks.rigs.traces import load_trace
-from spectre.engine.build import assemble
 from spectre.engine.commands import Submit
-from spectre.models.checkpoint import Checkpoint
-from spectre.planner.paced import PacedDevice, _NumberedTokens
+from spectre.planner.paced import PacedDevice, paced_checkpoint, paced_engine
 from spectre.planner.profile import load_profile
 from spectre.settings import Settings
 from spectre.speculation.policy.auto import RESUME_ABOVE, auto
@@ -23,12 +21,10 @@ def test_all_steps_of_a_repair_are_launched_before_the_target_takes_the_thread_a
     settings = Settings(
         "target", draft_model="drafter", policy="ordinary", num_speculative_tokens=depth
     )
-    target, drafter = (
-        PacedDevice(own, times, trace, clock, lambda _: None)
-        for own, times in ((settings, PAIR.target), (Settings("drafter", lend="x"), PAIR.drafter))
-    )
-    checkpoint = Checkpoint("both", None, _NumberedTokens(len(trace)), frozenset(), list)
-    engine = assemble(settings, checkpoint, target, None, (checkpoint, drafter), clock=clock)
+    pacing = trace, clock, lambda _: None
+    drafter = PacedDevice(Settings("drafter", lend="x"), PAIR.drafter, *pacing)
+    private = paced_checkpoint("drafter", trace), drafter
+    engine, target = paced_engine(settings, PAIR.target, *pacing, private=private)
     for key in range(8):
         engine.handle(Submit(key, trace.prompt(key, 20), 200, ignore_eos=True))
     launches_at_once = []

@@ -35,12 +35,16 @@ class PacedDevice:
         trace: Trace,
         clock: Callable[[], float],
         wait_until: Callable[[float], None],
+        ring: int = 0,
     ) -> None:
-        """It is the drafter if the settings lend, and else the target."""
+        """It is the drafter if the settings lend, and else the target.
+
+        A `ring` limits its branches as it would those of a model with recurrent state.
+        """
         lanes = settings.max_num_seqs + settings.lend_max_sessions
         tokens = max(STEP_TOKENS["cuda" if times.queued else "cpu"], settings.max_num_seqs)
         window, samples = settings.max_model_len or 1 << 16, min(tokens, max(STEP_SAMPLES, lanes))
-        self.capacity = Capacity(window, KV_TOKENS // PAGE, lanes, tokens, samples)
+        self.capacity = Capacity(window, KV_TOKENS // PAGE, lanes, tokens, samples, ring)
         self.vocab_size, self.overlaps = trace.vocab_size, times.queued
         self._times, self._cost, self._trace = times, times.cost_curve(), trace
         self._clock, self._wait_until = clock, wait_until
@@ -114,6 +118,10 @@ class _NumberedTokens(NamedTuple):
         return {f"t{index}": index for index in range(self.size)}
 
 
+def paced_checkpoint(name: str, trace: Trace) -> Checkpoint:
+    return Checkpoint(name, cast(Any, None), _NumberedTokens(len(trace)), frozenset(), list)
+
+
 def paced_engine(
     settings: Settings,
     times: StepTimes,
@@ -124,9 +132,7 @@ def paced_engine(
     **options: Any,
 ) -> tuple[Engine, PacedDevice]:
     """`options` go to `assemble`."""
-    checkpoint = Checkpoint(
-        settings.model, cast(Any, None), _NumberedTokens(len(trace)), frozenset(), list
-    )
+    checkpoint = paced_checkpoint(settings.model, trace)
     device = make_device(settings, times, trace, clock, wait_until)
     options |= {"clock": clock, "make_pool": HeadStartPool}
     return assemble(settings, checkpoint, device, times.cost_curve(), **options), device
