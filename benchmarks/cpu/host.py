@@ -1,6 +1,7 @@
-"""The host's own work: between a verdict and the next launch, and as the job grows.
+"""The host's own work: from a verification's end to the drafter's launch, and as the job grows.
 
-Both engines' code is real. Their devices and the clock are simulated, so only the host counts.
+The engines' code is real, and their devices are paced. The first is timed on the wall clock, with
+the drafter in a process of its own behind a real link. The second runs on a simulated clock.
 """
 
 import argparse
@@ -8,25 +9,21 @@ import statistics
 import time
 import tracemalloc
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
-import msgspec
-import torch
-
 from benchmarks.rigs.common import spread
+from benchmarks.rigs.paced import PacedDrafter, PacedPair, connect
+from benchmarks.rigs.steady import Workload, run
 from spectre.engine.commands import Submit
-from spectre.engine.device import batch as batches
+from spectre.engine.engine import Engine
 from spectre.engine.process.loop import quiet_collector
-from spectre.engine.sequence import NO_DECODES, Decodes, Row, Samples
-from spectre.kernels.layout import Shape, Tables
-from spectre.planner.fleet import DRAFTER, Load, Node, simulate
-from spectre.planner.paced import PacedDevice
-from spectre.planner.profile import Profile, StepTimes, load_profile
+from spectre.engine.step import Kind, Result, Step
+from spectre.planner.fleet import DRAFTER, Node
+from spectre.planner.profile import Profile, load_profile
 from spectre.settings import Settings
+from spectre.speculation.drafter.sessions import Job
 
 ANSWER = 48
-TILE, WORKERS = 8, 64  # about what a GPU's attention asks for
 
 
 class Size(NamedTuple):
@@ -42,43 +39,128 @@ GROWN = {
 }
 
 
-class GapTimer(PacedDevice):
-    """Times each gap from a verdict until the next verification is described for the device."""
+class Leg(NamedTuple):
+    """One side's share of the way from a verification's end to the drafter's launch."""
 
-    def __init__(self, gaps: list[float], *args: Any) -> None:
-        super().__init__(*args)
-        self._gaps, self._verdict = gaps, (0.0, 0.0)
-        self._tables = Tables(self.capacity.lanes, self.capacity.window, torch.device("cpu"))
+    began: float
+    ended: float
+    emulating: float  # the seconds of it that went into the paced device's own work
 
-    def collect(self, ticket: Any) -> tuple[Samples, float]:
-        self._verdict = self._clock(), time.perf_counter()
-        return super().collect(ticket)
-
-    def launch(
-        self, rows: list[Row], hooks: Any = None, steps: int = 1, decodes: Decodes = NO_DECODES
-    ) -> Any:
-        tokens = decodes.size + sum(row.size for row in rows)
-        batches.kind_of(rows, tokens, decodes)
-        batches.describe(rows, Shape(tokens, TILE), self._tables.padding_lane, WORKERS, decodes)
-        batches.changes_for(self._tables, rows, decodes)
-        simulated, real = self._verdict
-        # If the simulated clock has moved, the round waited and the drafter's code ran meanwhile.
-        if decodes.size > len(decodes.lanes) and simulated == self._clock():
-            self._gaps.append(time.perf_counter() - real)
-        return super().launch(rows, hooks, steps, decodes)
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began - self.emulating
 
 
-def gap_ms(profile: Profile, batch: int) -> float:
-    """The median gap. Both devices grow with the batch, so each request gets as many drafts."""
-    gaps: list[float] = []
-    growth = max(batch // 64, 1)
-    target, drafter = (
-        StepTimes({size * growth: seconds for size, seconds in times.curve.items()})
-        for times in (profile.target, profile.drafter)
+class Watch:
+    """Has a leg for each ask, by its id."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.legs: dict[int, Leg] = {}
+        self._launches: list[tuple[float, float]] = []
+        self._real_launch, engine.runner.launch = engine.runner.launch, self._launch
+
+    def _launch(self, step: Step) -> Any:
+        began, ticket = time.monotonic(), self._real_launch(step)
+        self._launches = [*self._launches[-3:], (began, time.monotonic())]
+        return ticket
+
+    def _note(self, ask: int, began: float, ended: float) -> None:
+        emulating = sum(max(min(b, ended) - max(a, began), 0) for a, b in self._launches)
+        self.legs[ask] = Leg(began, ended, emulating)
+
+
+class TargetWatch(Watch):
+    """From a step's end until the first ask after it has been handed to the socket.
+
+    An ask that had to wait for an earlier reply is left out, since that wait is not the host's.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        [link], device = engine.links, engine.runner
+        self._sessions, self._last_ask = engine.speculator.drafters.sessions, 0
+        self._end: float | None = None  # of the step that this turn of the loop has collected
+        self._real_collect, device.collect = device.collect, self._collect
+        self._real_receive, link.receive = link.receive, self._receive
+        self._real_send, link.send = link.send, self._send
+
+    def _collect(self, ticket: Any) -> Result:
+        self._end = ticket.end
+        return self._real_collect(ticket)
+
+    def _receive(self, now: float) -> None:
+        self._end = None
+        self._real_receive(now)
+
+    def _send(self, now: float) -> None:
+        self._real_send(now)
+        sent = time.monotonic()
+        if (ask := int(self._sessions.owes.max())) > self._last_ask:
+            if self._end is not None:
+                self._note(ask, self._end, sent)
+            self._last_ask, self._end = ask, None
+
+
+class DrafterWatch(Watch):
+    """From the start of the read that brings an ask, until the launch of its survey."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._job: Job | None = None
+        self._real_take_jobs, engine.lender.take_jobs = engine.lender.take_jobs, self._take_jobs
+
+    def _take_jobs(self) -> list[Job]:
+        jobs = self._real_take_jobs()
+        self._job = next((job for job in jobs if job.length), self._job)
+        return jobs
+
+    def _launch(self, step: Step) -> Any:
+        now = time.monotonic()
+        if self._job and any(spans.kind is Kind.SURVEY for spans in step.spans):
+            self._note(self._job.ask_id, self._job.arrived_at, now)
+            self._job = None
+        return super()._launch(step)
+
+
+def watch_drafter(engine: Engine) -> dict[int, Leg]:
+    return DrafterWatch(engine).legs
+
+
+def handover(profile: Profile, drafter: PacedDrafter, batch: int, args: argparse.Namespace) -> str:
+    trace, work, addresses = profile.trace(), Workload(batch), (drafter.address,)
+    pair = PacedPair(profile, trace)
+    options = {"connect": connect(addresses)}
+    engine = pair.engine(options, private=False, drafter=addresses, policy=args.policy)
+    target, runs, steps = TargetWatch(engine), list[list[tuple[Leg, Leg]]](), 0
+    quiet_collector()
+    for repeat in range(args.repeats):
+        with drafter.lending(pair.draft_times, trace, 0, watch=watch_drafter):
+            rounds = run(engine, trace, work, 1000 * repeat, tokens=args.tokens or work.tokens)
+        steps += len(rounds) - 1
+        legs = [
+            (leg, drafter.watched[ask])
+            for ask, leg in target.legs.items()
+            if ask in drafter.watched and rounds[0].ended < leg.began <= rounds[-1].ended
+        ]
+        if legs:
+            runs.append(legs)
+    engine.close()
+    if not runs:
+        return "no ask followed a verification at once"
+    parts = {
+        "less transport": lambda ours, theirs: ours.seconds + theirs.seconds,
+        "target": lambda ours, theirs: ours.seconds,
+        "drafter": lambda ours, theirs: theirs.seconds,
+        "transport": lambda ours, theirs: theirs.began - ours.ended,
+    }
+    medians = ", ".join(
+        f"{name} {spread(1000 * statistics.median(part(*p) for p in legs) for legs in runs)}"
+        for name, part in parts.items()
     )
-    grown = msgspec.structs.replace(profile, target=target, drafter=drafter)
-    simulate(grown, Load(batch, 64, 512), 1, make_device=partial(GapTimer, gaps))
-    return 1000 * statistics.median(gaps)
+    asks = [ours for legs in runs for ours, _ in legs]
+    # A real runner's launch would add its own time to these.
+    launching = sum(leg.emulating > 0 for leg in asks)
+    return f"{medians}; {len(asks)} of {steps} steps, {launching} with a target's launch on the way"
 
 
 def serve(profile: Profile, size: Size) -> tuple[float, int]:
@@ -104,15 +186,22 @@ def serve(profile: Profile, size: Size) -> tuple[float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--profile", default="qwen3-32b-h200")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 64, 128, 256, 512])
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32, 64])
+    parser.add_argument("--policy", default="auto")
+    parser.add_argument("--tokens", type=int, help="that the target commits in a run")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", choices=["handover", "growth"])
     args = parser.parse_args()
     profile = load_profile(args.profile)
+    if args.only != "growth":
+        print("Median ms from a verification's end to the drafter's launch", flush=True)
+        drafter = PacedDrafter()
+        for batch in args.batches:
+            print(f"batch {batch}: {handover(profile, drafter, batch, args)}", flush=True)
+        drafter.close()
     quiet_collector()
-    for batch in args.batches:
-        gaps = [gap_ms(profile, batch) for _ in range(3)]
-        print(f"batch {batch}: {spread(gaps)} ms from a verdict to the next launch", flush=True)
-    for name, size in GROWN.items():
-        times = [serve(profile, size)[0] / serve(profile, Size())[0] for _ in range(3)]
+    for name, size in GROWN.items() if args.only != "handover" else ():
+        times = [serve(profile, size)[0] / serve(profile, Size())[0] for _ in range(args.repeats)]
         tracemalloc.start()
         memory = serve(profile, size)[1] / serve(profile, Size())[1]
         tracemalloc.stop()

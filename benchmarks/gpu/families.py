@@ -19,13 +19,14 @@ import torch
 
 from benchmarks.rigs.common import save, spread
 from benchmarks.rigs.controls import own_times
-from benchmarks.rigs.gpu import fill_memory, make_rows
+from benchmarks.rigs.gpu import drafter_alone, fill_memory, make_rows, queue
 from benchmarks.rigs.planted import planted
 from benchmarks.rigs.sampling import WAYS, SampledSteps
 from benchmarks.rigs.traces import load_trace
 from spectre.engine.device.graphs import cuda_recorder
 from spectre.engine.device.loading import load_runners
 from spectre.engine.device.runner import Runner
+from spectre.engine.step import Step
 from spectre.settings import Settings
 
 CONTEXT, CHUNK = 512, 2048
@@ -51,26 +52,28 @@ def load(case: str, layers: int | None, kv_bytes: int, window: int) -> tuple[Set
     trace, changes = load_trace(), {"num_hidden_layers": layers} if layers else {}
     if any(name.startswith("draft_") for name in options):
         drafter = planted(shape, trace, drafter=True, **changes)
-        runner = load_runners(settings, planted("tiny", trace), drafter)[1]
+        runner = drafter_alone(settings, *load_runners(settings, planted("tiny", trace), drafter))
     else:
         runner = load_runners(settings, planted(shape, trace, **changes))[0]
     fill_memory(runner)
     if runner.overlaps:
-        runner.capture(cuda_recorder())
+        with runner.on_stream():
+            runner.passes.capture(cuda_recorder())
     return settings, runner
 
 
 def step_ms(runner: Runner, context: int, batch: int, width: int) -> float:
     rows, tickets = make_rows(runner, batch, width, context, ahead=STEPS), []
     for step in range(STEPS + 1):
-        tickets.append(runner.launch([row._replace(start=context + step * width) for row in rows]))
+        moved = [row._replace(start=context + step * width) for row in rows]
+        tickets.append(queue(runner, Step(rows=moved)))
     # The first step uploads the tokens.
-    return 1000 * statistics.mean([runner.collect(ticket)[1] for ticket in tickets][1:])
+    return 1000 * statistics.mean([runner.collect(ticket).seconds for ticket in tickets][1:])
 
 
 def prefill_ms(runner: Runner, context: int) -> float:
     [row] = make_rows(runner, 1, CHUNK, context)
-    return 1000 * runner.collect(runner.launch([row._replace(sampled=1)]))[1]
+    return 1000 * runner.collect(queue(runner, Step(rows=[row._replace(sampled=1)]))).seconds
 
 
 def measurements(runner: Runner, long_contexts: list[int]) -> dict[str, Callable[[], float]]:

@@ -43,8 +43,10 @@ async def measure(server: ServerUnderTest, trace: Trace, work: Workload, seconds
             each.cancel()
     ends = [rounds[-1].ended - back * seconds for back in (3, 2, 1)]
     parts = [[each for each in rounds if 0 < each.ended - end <= seconds] for end in ends]
+    # With no remote drafter, `repair` is the time that the device took to draft.
     busy = [
-        sum(each.seconds for each in part[1:]) / (part[-1].ended - part[0].ended) for part in parts
+        sum(each.seconds + each.repair for each in part[1:]) / (part[-1].ended - part[0].ended)
+        for part in parts
     ]
     print(
         f"{sum(each.batch for each in parts[1]) / len(parts[1]):.0f} requests a round, "

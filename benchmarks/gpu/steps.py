@@ -15,6 +15,7 @@ from benchmarks.rigs.traces import load_trace
 from spectre.engine.commands import Submit
 from spectre.engine.device import batch as batches
 from spectre.engine.device.runner import Runner
+from spectre.engine.step import Spans
 from spectre.protocol.messages import Sampling
 
 LONG = 8000
@@ -62,8 +63,11 @@ def _attention_rate(runner: Runner, queries: int) -> list[float]:
     model, tables, rows = runner.model, runner.memory.tables, make_rows(runner, 16, queries, LONG)
     time_rows(runner, rows, repeats=0)  # uploads the page tables
     shape = batches.Shape(16 * queries, model.ops.tile(16 * queries, batches.Rows.SHORT))
-    described, _ = batches.describe(rows, shape, tables.padding_lane, model.ops.workers)
-    batch = batches.view(torch.from_numpy(described).cuda(), shape, rows)
+    described, _ = batches.describe(
+        [Spans.of(rows)], shape, tables.padding_lane, model.ops.workers, batches.Room()
+    )
+    spans = [(row.sequence.lane, row.start, row.size) for row in rows]
+    batch = batches.view(torch.from_numpy(described).cuda(), shape, spans)
     attend = model.ops.attention(batch, runner.memory)
     layers = [layer.attention.attention for layer in model.network.layers]
     qkv = torch.randn(shape.tokens, layers[0].heads.inputs, device="cuda", dtype=model.dtype)

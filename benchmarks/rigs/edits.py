@@ -16,10 +16,11 @@ from benchmarks.rigs.common import read_jsonl
 from benchmarks.rigs.traces import FOLDER, MAIN, load_trace
 from spectre.planner.steady import SteadyLoad
 from spectre.speculation.arrays import Ints, TokenRows
-from spectre.speculation.policy.mixing import Candidates
-from spectre.speculation.sources.lookups import Hints, Lookups
-from spectre.speculation.sources.texts import Tokens
-from spectre.speculation.target import speculator
+from spectre.speculation.proposers.lookups import proposer
+from spectre.speculation.proposers.lookups.search import Search
+from spectre.speculation.proposers.lookups.texts import Tokens
+from spectre.speculation.requests import Hints
+from spectre.speculation.selection import Candidates
 
 RECORDED = FOLDER / "1.7b-edits.jsonl"
 
@@ -36,7 +37,7 @@ class Edits:
 
     def shown_to_lookups(self) -> AbstractContextManager[Any]:
         """Holds for the engines that are made inside it."""
-        return mock.patch.object(speculator, "Lookups", partial(_RecordedLookups, self.recorded))
+        return mock.patch.object(proposer, "Search", partial(_RecordedSearch, self.recorded))
 
 
 class EditLoad(SteadyLoad):
@@ -50,26 +51,28 @@ class EditLoad(SteadyLoad):
         return list(range(edits.starts[number], edits.ends[number] - tokens)), tokens
 
 
-class _RecordedLookups(Lookups):
-    def __init__(self, recorded: Ints, history_tokens: int) -> None:
-        super().__init__(history_tokens)
+class _RecordedSearch(Search):
+    def __init__(self, recorded: Ints, requests: int, history_tokens: int) -> None:
+        super().__init__(requests, history_tokens)
         self._recorded = recorded
-        self._last = np.zeros(0, np.int64)  # each slot's place in the ring
+        self._last = np.zeros(requests, np.int64)  # each request's place in the ring
 
-    def add(self, slot: int, tokens: Tokens, prompt: int, hints: Hints) -> None:
-        self._last = np.pad(self._last, (0, max(slot + 1 - len(self._last), 0)))
-        self._last[slot] = tokens[-1]
-        super().add(slot, self._recorded[tokens], prompt, hints)
+    def add(self, request: int, tokens: Tokens, prompt: int, hints: Hints) -> None:
+        self._last[request] = tokens[-1]
+        super().add(request, self._recorded[tokens], prompt, hints)
 
-    def append(self, slots: Ints, committed: TokenRows) -> None:
-        self._last[slots] += committed.counts
+    def append(self, requests: Ints, committed: TokenRows) -> None:
+        self._last[requests] += committed.counts
         recorded = self._recorded.take(committed.tokens, mode="wrap")
-        super().append(slots, TokenRows(committed.counts, recorded))
+        super().append(requests, TokenRows(committed.counts, recorded))
 
-    def candidates(self, slots: Ints, most: Ints) -> Candidates | None:
-        if not (found := super().candidates(slots, most)):
+    def remember(self, tenant: bytes, tokens: Tokens, prompt: int) -> None:
+        super().remember(tenant, self._recorded[tokens], prompt)
+
+    def candidates(self, requests: Ints, most: Ints) -> Candidates | None:
+        if not (found := super().candidates(requests, most)):
             return None
         ring = len(self._recorded)
-        places = (self._last[slots, None] + 1 + np.arange(found.tokens.shape[1])) % ring
+        places = (self._last[requests, None] + 1 + np.arange(found.tokens.shape[1])) % ring
         # The ids past the ring are never the target's choice.
         return found._replace(tokens=np.where(self._recorded[places] == found.tokens, places, ring))

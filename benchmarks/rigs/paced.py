@@ -6,9 +6,10 @@ import multiprocessing
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
+from typing import Any
 
 import msgspec
 import zmq
@@ -26,7 +27,7 @@ from spectre.planner.trace import Trace
 from spectre.settings import Settings
 from spectre.speculation.drafter.lender import Lender
 from spectre.speculation.journal import Round
-from spectre.speculation.target.speculator import Speculator
+from spectre.speculation.speculator import Speculator
 
 
 def spin_until(deadline: float) -> None:
@@ -38,7 +39,7 @@ def connect(addresses: Sequence[str]) -> Connect:
     def links(speculator: Speculator | None, lender: Lender | None) -> list[TargetLink]:
         if not (speculator and addresses):
             return []
-        return [TargetLink(speculator, Resolver(list(map(parse, addresses))), None)]
+        return [TargetLink(speculator.drafters, Resolver(list(map(parse, addresses))), None)]
 
     return links
 
@@ -93,7 +94,7 @@ def _lend(address: str, orders: Connection) -> None:
     listener = Listener(parse(address), None)
     settings = Settings("paced drafter", lend=address, enable_prefix_caching=False, lookup=False)
     while order := orders.recv():
-        times, trace, round_trip, ring = order
+        times, trace, round_trip, ring, watch = order
         far: list[_FarLender] = []
 
         def links(
@@ -106,6 +107,7 @@ def _lend(address: str, orders: Connection) -> None:
         engine, _ = paced_engine(
             settings, times, trace, time.monotonic, spin_until, device, connect=links
         )
+        watched = watch(engine) if watch else None
         quiet_collector()
         orders.send("lending")
         rounds: list[Round] = []
@@ -113,12 +115,12 @@ def _lend(address: str, orders: Connection) -> None:
             sleep = engine.step()
             if engine.rounds:
                 rounds += engine.report().rounds
-            if sleep and not (far[0].coming or far[0].going or engine.lender.asked):
+            if sleep and not (far[0].coming or far[0].going):
                 zmq.zmq_poll([(listener.socket, zmq.POLLIN)], 1)
             if turn % 64 == 0 and orders.poll():
                 break
         orders.recv()
-        orders.send(rounds)
+        orders.send((rounds, watched))
     listener.close()
 
 
@@ -128,6 +130,7 @@ class PacedDrafter:
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory()
         self.address, self.rounds = f"ipc://{self._folder.name}/link", list[Round]()
+        self.watched: Any = None
         context = multiprocessing.get_context("spawn")
         self._orders, theirs = context.Pipe()
         self._process = context.Process(target=_lend, args=(self.address, theirs), daemon=True)
@@ -135,15 +138,21 @@ class PacedDrafter:
 
     @contextlib.contextmanager
     def lending(
-        self, times: StepTimes, trace: Trace, round_trip: float, ring: int = 0
+        self,
+        times: StepTimes,
+        trace: Trace,
+        round_trip: float,
+        ring: int = 0,
+        watch: Callable[[Engine], object] | None = None,
     ) -> Iterator[None]:
-        self._orders.send((times, trace, round_trip, ring))
+        """`watch` is given the drafter's engine. What it returns comes back as `watched`."""
+        self._orders.send((times, trace, round_trip, ring, watch))
         self._orders.recv()
         try:
             yield
         finally:
             self._orders.send("stop")
-            self.rounds = self._orders.recv()
+            self.rounds, self.watched = self._orders.recv()
 
     def close(self) -> None:
         self._orders.send(None)

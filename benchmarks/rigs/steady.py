@@ -9,8 +9,8 @@ import msgspec
 from spectre.engine.engine import Engine
 from spectre.planner.steady import SteadyLoad
 from spectre.planner.trace import Trace
-from spectre.speculation.journal import Round
-from spectre.speculation.target.states import State
+from spectre.speculation.journal import PRIVATE, Round
+from spectre.speculation.speculator import CHORES_INTERVAL
 
 WARM_ROUNDS = 16
 SETTLE_SECONDS = 3
@@ -41,21 +41,29 @@ class Workload(NamedTuple):
         return max(768, min(192 * self.batch, 3072 + 56 * self.batch))
 
 
-def _settle(engine: Engine, batch: int) -> None:
+def _settle(engine: Engine) -> None:
     """Holds the target until its drafter has caught up, so that every run starts alike."""
-    speculator, deadline = engine.speculator, time.monotonic() + SETTLE_SECONDS
-    while speculator and time.monotonic() < deadline:
+    if not (engine.links and (speculator := engine.speculator)):
+        return
+    sessions, began = speculator.drafters.sessions, time.monotonic()
+    now = unsettled_at = began
+    # Sessions are opened by the chores, so those must have had their turn since the last change.
+    while now < min(began + SETTLE_SECONDS, unsettled_at + 3 * CHORES_INTERVAL):
         engine.receive()
-        speculator.tick(time.monotonic())
+        speculator.tick(now := time.monotonic())
         for link in engine.links:
-            link.send(time.monotonic())
+            link.send(now)
         if engine.private:
-            engine.private.work(waiting=True)
-        states = speculator.table.state[speculator.sessions.slots()]
-        wanted = min(batch, speculator.planning.plan.most_sessions)
-        usable = any(source.usable for source in speculator.sources.values())
-        if usable and (states != State.SYNCING).sum() >= wanted:
-            return
+            engine.private.work()
+        if sessions.owes.any() or not any(speculator.drafters_up().values()):
+            unsettled_at = now = time.monotonic()
+
+
+def _rounds_to_catch_up(engine: Engine, work: Workload) -> int:
+    """A draft model reads the prompts that the target skipped, a step's worth in each round."""
+    if not (engine.speculator and PRIVATE in engine.speculator.drafters_up()):
+        return 0
+    return work.batch * work.context // engine.runner.capacity.step_tokens
 
 
 def run(
@@ -80,9 +88,10 @@ def run(
     load = make_load(engine, trace, work.batch, work.prompt, work.answer, first)
     until(lambda: load.started)
     if drafting:
-        _settle(engine, len(engine.scheduler.running))
+        _settle(engine)
     load.restart_count()
-    until(lambda: len(load.rounds) > WARM_ROUNDS)
+    warm = WARM_ROUNDS + _rounds_to_catch_up(engine, work)
+    until(lambda: len(load.rounds) > warm)
     if work.batch == 1:  # every policy is to meet the same requests
         until(lambda: load.issued > first + 1)
     load.restart_count()
