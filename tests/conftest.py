@@ -38,7 +38,7 @@ LONG = {
     "test_the_demo_streams_measures_and_compares",
 }
 if not torch.cuda.is_available():  # Triton's interpreter is slow
-    LONG |= {"test_cuda_kernels", "test_cuda_layers"}
+    LONG |= {"test_cuda_kernels", "test_cuda_layers", "test_graphs"}
 
 
 @pytest.hookimpl(tryfirst=True)  # before tests are selected by their marks

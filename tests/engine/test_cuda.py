@@ -4,6 +4,7 @@ import dataclasses
 import json
 import random
 
+import numpy as np
 import pytest
 import torch
 from llguidance import LLMatcher
@@ -17,9 +18,11 @@ from spectre.engine.logits.hooks import Placed, StepHooks
 from spectre.engine.logits.penalties import Penalizer
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
+from spectre.engine.step import Decodes, Kind, Spans, Step
 from spectre.kernels.weights import Fp8Linear
 from spectre.models.checkpoint import open_checkpoint
 from spectre.protocol.messages import Sampling
+from spectre.speculation.arrays import Proposal
 from tests.support.fp8 import NarrowingOps, fp8_model, save_in_fp8
 from tests.support.kinds import KINDS, PROMPT, errors_of, expected_logits, logits_of, model_of
 from tests.support.models import (
@@ -34,6 +37,11 @@ from tests.support.rig import BASE, Rig
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = dataclasses.replace(BASE, device="cuda", kv_cache_memory_bytes=1 << 26)
+
+
+def capture(runner):
+    with runner.on_stream():
+        runner.passes.capture(cuda_recorder())
 
 
 def finish_slowly(rig, prompts, **options):
@@ -68,7 +76,7 @@ def test_a_busy_stream_reads_each_steps_own_inputs():
 
     def steps(stalled):
         pool, tickets = PagePool(runner.capacity.pages, 3, caching=False), []
-        with runner._on_stream():
+        with runner.on_stream():
             torch.cuda._sleep(int(stalled * 2e9))  # about a second
         for index, prompt in enumerate(prompts):
             sequence = Sequence(list(prompt), Sampling(), len(prompt), b"")
@@ -76,17 +84,18 @@ def test_a_busy_stream_reads_each_steps_own_inputs():
             assert pool.reserve(sequence, len(prompt) + 16)
             matcher = LLMatcher(words, LLMatcher.grammar_from_regex("abc"[index]))
             mask = Constraint(Submit(0, prompt, 9, grammar="given"), [], Penalizer(), matcher)
-            row = Row(sequence, 0, len(prompt), 1)
-            tickets.append(runner.launch([row], StepHooks([Placed(mask, row, 0, 0)])))
-            for at in range(len(prompt), len(prompt) + 12, 3):
-                tickets.append(runner.launch([Row(sequence, at, 1, 1)], steps=3))
+            row, one = Row(sequence, 0, len(prompt), 1), np.ones(1, np.int64)
+            tickets.append(runner.launch(Step(rows=[row], hooked=True)))
+            runner.resume(tickets[-1], StepHooks([Placed(mask, row, 0, 0)]))
+            decodes = Decodes(sequence.lane * one, len(prompt) * one, Proposal.nothing(1))
+            tickets += (runner.launch(Step(decodes)) for _ in range(4))
         queued = not tickets[0].done()
-        return [runner.collect(ticket)[0].tokens for ticket in tickets], queued
+        return [runner.collect(ticket).committed.lists()[0] for ticket in tickets], queued
 
     words = from_tokenizer(target.tokenizer, VOCAB)
     for graphs in (False, True):
         if graphs:
-            runner.capture(cuda_recorder())
+            capture(runner)
         expected, _ = steps(stalled=False)
         assert [target.tokenizer.decode(tokens) for tokens in expected[::5]] == ["a", "b", "c"]
         got, queued = steps(stalled=True)
@@ -127,7 +136,7 @@ def test_overlapping_kernels_match_the_library_products(fused_tokens):
     runners = [load_runners(settings, checkpoint_of(model))[0] for _ in range(2)]
     runners[0].model.ops.fused_tokens = fused_tokens
     runners[1].model.ops.fused_tokens = runners[1].model.ops.tiled_tokens = 0
-    runners[0].capture(cuda_recorder())
+    capture(runners[0])
     for batch in (1, 3, 8, 16):
         results = []
         for runner in [runners[0]] * 10 + [runners[1]]:
@@ -135,11 +144,17 @@ def test_overlapping_kernels_match_the_library_products(fused_tokens):
             for index in range(batch):
                 sequence = Sequence([index], Sampling(), 0, b"")
                 assert pool.admit(sequence)
-                rows.append(Row(sequence, 0, 1, 1))
-            results.append(runner.collect(runner.launch(rows, None, 12))[0])
+                rows.append(Row(sequence, 0, 1, 0))
+            runner.launch(Step(rows=rows))
+            survey = Spans.of(rows)._replace(sampled=np.ones(batch, np.int64), kind=Kind.SURVEY)
+            tickets = [runner.launch(Step(spans=[survey]))]
+            tickets.append(runner.launch(Step(spans=[survey.following()], repeats=11)))
+            results.append([runner.collect(ticket).sampled[0] for ticket in tickets])
         *own, library = results
-        assert all((each.result[1:] == own[0].result[1:]).all() for each in own)
-        assert own[0].confidences[:batch] == pytest.approx(library.confidences[:batch], rel=0.05)
+        for _, chain in own:
+            assert (chain.tokens == own[0][1].tokens).all()
+            assert (chain.confidences == own[0][1].confidences).all()
+        assert own[0][0].confidences == pytest.approx(library[0].confidences, rel=0.05)
 
 
 SMALL = dataclasses.replace(CUDA, max_num_batched_tokens=32)

@@ -1,4 +1,7 @@
-"""Steps that go through graphs, against eager ones. Replays are emulated where there is no GPU."""
+"""Whole engines on the GPU's path, against the CPU's.
+
+With no GPU, Triton interprets the kernels and a graph's replay is emulated.
+"""
 
 import dataclasses
 import random
@@ -6,18 +9,22 @@ import random
 import pytest
 
 from spectre.engine.device.graphs import cuda_recorder
-from spectre.engine.device.loading import load_runners
-from spectre.engine.schedule.pages import PagePool
-from spectre.engine.sequence import Row, Sequence, Tree
+from spectre.engine.device.loading import beside, load_runners
+from spectre.engine.device.runner import Runner
 from spectre.protocol.messages import Sampling
-from tests.support.models import checkpoint_of, random_model, random_prompt
-from tests.support.rig import BASE
+from tests.support.models import blurred, checkpoint_of, random_model, random_prompt
+from tests.support.rig import BASE, Rig
 from tests.support.steps import DEVICE
 
 pytest.importorskip("triton")
 from spectre.kernels.cuda.ops import TritonOps
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+MODEL = random_model(num_hidden_layers=1)
+TARGET, DRAFTER = checkpoint_of(MODEL), checkpoint_of(blurred(MODEL))
+SMALL = dataclasses.replace(
+    BASE, max_num_seqs=2, lend_max_sessions=2, max_num_batched_tokens=8, max_model_len=96
+)
 
 
 def emulated(work):
@@ -25,39 +32,40 @@ def emulated(work):
     return lambda: output.copy_(work()), output
 
 
-def results_of(runner):
-    """Every step is launched before any is read."""
-    pool, rng = PagePool(runner.capacity.pages, 3, caching=False), random.Random(0)
-    long, short, sampled = sequences = [
-        Sequence(random_prompt(rng, length), sampling, 2, b"")
-        for length, sampling in [(90, Sampling()), (1, Sampling()), (2, Sampling(0.8, key=7))]
-    ]
-    for sequence in sequences:
-        assert pool.admit(sequence)
-        assert pool.reserve(sequence, len(sequence.tokens) + 16)
-    tickets = [
-        runner.launch([Row(long, 0, 3, 0)]),  # more changes than its graph has room for
-        runner.launch([Row(short, 0, 1, 1), Row(sampled, 0, 2, 1)]),
-        runner.launch([Row(short, 1, 1, 1), Row(sampled, 2, 1, 1)], steps=3),
-        runner.launch([Row(short, 4, 3, 3, [5, 6]), Row(long, 3, 2, 0)]),
-        runner.launch([Row(long, 5, 2, 2, tree=Tree([4, 5], 0))], steps=2),
-    ]
-    return [runner.collect(ticket)[0] for ticket in tickets]
+def in_graphs(settings, checkpoint, draft=None):
+    settings = dataclasses.replace(settings, device=DEVICE.type, kv_cache_memory_bytes=1 << 22)
+    loaded, drafter = load_runners(settings, checkpoint, draft)
+    runner = Runner(loaded.model, loaded.capacity, kernels=True)
+    drafter = drafter and beside(runner, drafter.model, 0)
+    for passes in filter(None, (runner.passes, drafter)):
+        model = passes.model
+        if DEVICE.type == "cpu":
+            model.ops = TritonOps(model.size, DEVICE, model.dtype)
+            model.ops.workers = 1
+        with runner.on_stream():
+            passes.capture(cuda_recorder() if DEVICE.type == "cuda" else emulated)
+    return runner, drafter
 
 
-def test_padding_chains_and_queued_steps_give_what_eager_steps_do():
-    settings = dataclasses.replace(
-        BASE, device=DEVICE.type, max_num_batched_tokens=8, kv_cache_memory_bytes=1 << 22
-    )
-    checkpoint = checkpoint_of(random_model(num_hidden_layers=1))
-    eager, recorded = (load_runners(settings, checkpoint)[0] for _ in range(2))
-    if DEVICE.type == "cpu":
-        model = recorded.model
-        model.ops = TritonOps(model.size, DEVICE, model.dtype)
-        model.ops.workers = 1
-    recorded.capture(cuda_recorder() if DEVICE.type == "cuda" else emulated)
-    got, expected = results_of(recorded), results_of(eager)
-    assert [len(each.tokens) for each in got] == [0, 2, 6, 3, 4]
-    for ours, theirs in zip(got, expected, strict=True):
-        assert ours.result[:2].tolist() == theirs.result[:2].tolist()
-        assert ours.confidences == pytest.approx(theirs.confidences, abs=1e-4)
+@pytest.mark.parametrize("drafts", ["in the round", "ahead"])
+def test_queued_rounds_in_padded_graphs_give_the_answers_of_plain_steps(drafts, monkeypatch):
+    rng, plain, rig = random.Random(0), Rig(), Rig(base=SMALL)
+    monkeypatch.setattr("tests.support.rig.load_runners", in_graphs)
+    options = {"policy": "parallel", "num_speculative_tokens": 2}
+    if drafts == "ahead":
+        engine = rig.pair(TARGET, DRAFTER, **options)
+    else:
+        engine = rig.add("target", TARGET, draft=DRAFTER, **options)
+    monkeypatch.undo()
+    plain.add("target", TARGET)
+    asked = [
+        (random_prompt(rng, 11), {}),
+        (random_prompt(rng, 2), {"sampling": Sampling(0.8, key=7), "logit_bias": {5: 2.0}}),
+    ]
+    found = []
+    for each in (plain, rig):
+        requests = [each.submit(prompt, 14, **own) for prompt, own in asked]
+        each.finish(limit=400_000)
+        found.append([each.tokens(request) for request in requests])
+    assert found[1] == found[0]
+    assert engine.stats.accepted_tokens > 4

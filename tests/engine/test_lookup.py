@@ -10,8 +10,7 @@ from spectre.planner.fleet import Node
 from spectre.planner.profile import load_profile
 from spectre.protocol.messages import Sampling
 from spectre.settings import Settings
-from spectre.speculation.policy.mixing import Origin
-from spectre.speculation.sources.lookups import LOOKUP_DEPTH
+from spectre.speculation.arrays import MAX_DRAFTS, Origin
 from tests.support.models import greedy_answer, random_prompt
 from tests.support.rig import BASE, Rig
 
@@ -67,7 +66,7 @@ def test_a_right_prediction_is_verified_up_to_32_drafts_at_a_time(model, target)
     assert rig.tokens(request) == expected
     rounds = rig.outputs[request][1:]
     assert len(rounds) <= 4
-    assert max(each.accepted for each in rounds) == LOOKUP_DEPTH
+    assert max(each.accepted for each in rounds) == MAX_DRAFTS
 
 
 def test_an_answer_that_a_stop_string_ended_is_remembered_and_one_given_up_is_not(target):
@@ -89,7 +88,7 @@ def simulated_seconds(batch, copied, *, lookup):
     )
     node = Node(settings, profile.target, trace, {}, 0)
     if speculator := node.engine.speculator:
-        speculator.remove_source("drafter")
+        speculator.drafters.disconnect("drafter")
         node.send = lambda now: None
     for index in range(batch):
         text = trace.prompt(index, 2 * count)

@@ -7,11 +7,8 @@ from collections import Counter
 import pytest
 import torch
 
-from spectre.engine.commands import Abort, Penalties, Submit
+from spectre.engine.commands import Abort, Penalties
 from spectre.engine.logits import logprobs, penalties
-from spectre.engine.logits.constraints import Constraint
-from spectre.engine.logits.hooks import Placed, StepHooks
-from spectre.engine.sequence import Row, Sequence
 from spectre.protocol.messages import Sampling
 from tests.support.models import EOS, greedy_answer, random_prompt
 from tests.support.rig import BASE, Rig
@@ -135,14 +132,15 @@ def test_steps_with_grammars_queue_and_change_no_answer_as_others_are_preempted(
     assert engine.runner.late_samples > 40 and engine.stats.preemptions > 0
 
 
-def test_hooks_that_waited_leave_out_a_request_that_has_lost_its_lane():
-    penalizer, rows = penalties.Penalizer(), []
-    for lane in (15, 0):
-        submit = Submit(lane, [3 + lane], 9, penalties=Penalties(repetition=2))
-        sequence = Sequence(list(submit.prompt), Sampling(), 1, b"", lane)
-        constraint = Constraint(submit, [], penalizer, None)
-        rows.append(Placed(constraint, Row(sequence, 0, 1, 1), len(rows), len(rows)))
-    hooks = StepHooks(rows, queued=True)
-    sequence.lane = -1  # which, as an index, is the other request's
-    sequence.rewind(0)
-    assert (hooks.adjust(torch.ones(2, 20)) < 1).nonzero().tolist() == [[0, 18]]
+def test_hooks_leave_out_a_request_that_has_gone_while_its_step_was_queued(target):
+    options, rig = {"penalties": Penalties(2.0, 1.0), "logprobs": 1}, Rig(lagging=True)
+    engine = rig.add("target", target)
+    kept, gone = rig.submit([3, 4], 30, **options), rig.submit([5, 6], 30, **options)
+    while not (len(rig.tokens(gone)) > 3 and len(engine._flights) == 2):
+        rig.step()
+    engine.handle(Abort(gone[1]))
+    newcomer = rig.submit([3, 4], 30, **options)  # which takes the other's lane
+    rig.finish()
+    alone = Rig()
+    alone.add("target", target)
+    assert [rig.tokens(kept), rig.tokens(newcomer)] == 2 * alone.answers([[3, 4]], 30, **options)

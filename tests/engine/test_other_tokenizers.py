@@ -6,10 +6,11 @@ import random
 import pytest
 import torch
 
+from benchmarks.rigs.peer import Update, ask_of, opening
 from spectre.engine.build import build_engine
 from spectre.errors import SetupError
-from spectre.protocol import messages as wire
 from spectre.settings import Settings
+from spectre.speculation.drafter.branches import to_lists
 from tests.support.families import TEXT, family, shuffled, with_added
 from tests.support.models import checkpoint_of, random_model, random_prompt
 from tests.support.network import Weather
@@ -88,24 +89,26 @@ def test_the_kv_follows_a_tail_that_changes(lagging, tmp_path, seed=0):
     engine = rig.add("drafter", drafter, lend="memory", lend_tokenizer=saved(target, tmp_path))
     answer, checked = engine.lender.answer, []
 
-    def checking(session, branches):
-        for index, assumed in enumerate(branches.assumed):
-            guess, *drafts = branches.tokens[index :: len(branches.assumed)]
-            verdict = [*session.job.pending[: assumed - 1], guess] if assumed else []
-            tokens = torch.tensor([session.tokens + session.tail + verdict + drafts[:-1]])
-            checked.append(drafts == model(tokens).logits[0, -len(drafts) :].argmax(1).tolist())
-        answer(session, branches)
+    def checking(job, drafted):
+        table = engine.lender.table
+        for row, branches in zip(drafted.sessions, to_lists(drafted), strict=True):
+            for passed, (guess, *drafts), _ in branches if table.job[row] == job.serial else ():
+                before = table.text(row)[: table.committed[row] + passed]
+                logits = model(torch.tensor([[*before, guess, *drafts]])).logits[0]
+                checked.append(drafts == logits[len(before) : -1].argmax(1).tolist())
+        answer(job, drafted)
 
     engine.lender.answer = checking
     rig.network.post("target", "drafter", target.hello)
-    tokens, rounds = target.tokenizer.encode(TEXT * 2), itertools.count()
+    tokens, rounds = target.tokenizer.encode(TEXT * 2), itertools.count(1)
     for session in range(2):  # the second finds the first one's pages in the prefix cache
-        start, end = 0, 150 * session + 1
+        start = end = 150 * session + 1
+        first = ask_of(next(rounds), opens=[opening(session, tokens[:end])])
+        rig.network.post("target", "drafter", first)
         while end < len(tokens):
-            pending, outcomes = tokens[end : end + rng.randrange(4)], rng.choice([0, 1, 4])
-            opening = wire.Open(0, wire.Sampling())
-            ask = wire.Ask(session, start, tokens[start:end], 2, pending, outcomes, opening)
-            rig.network.post("target", "drafter", wire.Asks(next(rounds), [ask]))
+            update = Update(session, start, tokens[start:end], tokens[end : end + rng.randrange(4)])
+            ask = ask_of(next(rounds), update, length=3, outcomes=rng.choice([1, 4]))
+            rig.network.post("target", "drafter", ask)
             rig.step(rng.randrange(3))  # some jobs are replaced before they are done
             start, end = end, end + rng.randrange(1, 12)
     assert len(checked) > 30

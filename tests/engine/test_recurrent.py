@@ -3,18 +3,23 @@
 import dataclasses
 import random
 
+import numpy as np
 import pytest
 
-from spectre.engine.commands import Abort
+from spectre.engine.commands import Abort, SetPolicy
 from spectre.engine.device.loading import load_runners
 from spectre.engine.device.states import TARGET_RING
+from spectre.engine.device.warmup import warm_up
 from spectre.engine.schedule.pages import PagePool
-from spectre.engine.sequence import Row, Sequence, Tree
+from spectre.engine.sequence import Row, Sequence
+from spectre.engine.step import Decodes, Step
 from spectre.errors import SetupError
 from spectre.protocol.messages import Sampling
+from spectre.speculation.arrays import Branches, Offer, Proposal
 from tests.support.kinds import errors_of, expected_logits, model_of, step_logits
 from tests.support.models import blurred, checkpoint_of, greedy_answer, random_prompt
 from tests.support.rig import BASE, Rig
+from tests.support.steps import Tree, spans_of
 
 MODEL = model_of("qwen3.5")
 TARGET, DRAFTER = checkpoint_of(MODEL), checkpoint_of(blurred(MODEL), "drafter")
@@ -30,11 +35,12 @@ def test_each_branch_has_the_logits_of_its_own_text():
     stored = trunk + [token for step in zip(*branches, strict=True) for token in step]
     sequence = Sequence(stored, Sampling(), 0, b"", settled=40)
     assert PagePool(runner.capacity.pages, 1, caching=False).admit(sequence)
-    step_logits(runner, Row(sequence, 0, 60, 1))
-    steps = [
-        step_logits(runner, Row(sequence, 60 + 3 * n, 3, 3, tree=Tree(visible, n)))
-        for n in range(8)
-    ]
+    step_logits(runner, Step(rows=[Row(sequence, 0, 60, 1)]))
+    steps = []
+    for n, start in enumerate(range(60, 84, 3)):
+        spans = spans_of(Row(sequence, start, 3, 3), Tree(visible, n), runner.memory.tables)
+        spans = spans._replace(tokens=np.array([stored[start : start + 3]]))
+        steps.append(step_logits(runner, Step(spans=[spans])))
     for index, (seen, branch) in enumerate(zip(visible, branches, strict=True)):
         expected = expected_logits(MODEL, trunk[:seen] + branch)[seen:]
         for logits, row in zip(steps, expected, strict=True):
@@ -44,16 +50,21 @@ def test_each_branch_has_the_logits_of_its_own_text():
 @pytest.mark.parametrize("accepted", [0, 5, 32])
 def test_the_deepest_drafts_roll_back_wherever_the_ring_stands(accepted):
     runner, _ = load_runners(BASE, TARGET)
-    tokens, start = text(0, 400), 3
-    expected, sequence = expected_logits(MODEL, tokens), Sequence(tokens, Sampling(), 0, b"")
-    assert PagePool(runner.capacity.pages, 1, caching=False).admit(sequence)
-    step_logits(runner, Row(sequence, 0, start, 1))
-    for _ in range(10):
-        drafts = tokens[start + 1 : start + 1 + accepted] + text(start, 32 - accepted)
-        sequence.tokens = tokens[: start + 1]
-        got = step_logits(runner, Row(sequence, start, 33, 33, drafts))[: accepted + 1]
-        assert errors_of(got, expected[start : start + accepted + 1]).max() < 2e-4
-        start += accepted + 1
+    prompt, one = text(0, 3), np.ones(1, np.int64)
+    tokens = prompt + greedy_answer(MODEL, prompt, 10 * (accepted + 1) + 1)
+    expected, sequence = expected_logits(MODEL, tokens), Sequence(prompt, Sampling(), 0, b"")
+    pool = PagePool(runner.capacity.pages, 1, caching=False)
+    assert pool.admit(sequence) and pool.reserve(sequence, 400)
+    step_logits(runner, Step(rows=[Row(sequence, 0, 3, 1)]))
+    for start in range(3, len(tokens) - 1, accepted + 1):
+        right = tokens[start + 1 : start + 1 + accepted]
+        drafts = [*right, tokens[start + 1 + accepted] ^ 1, *text(start, 32)][:32]
+        branches = Branches(None, np.array([[drafts]]), np.ones((1, 1, 32)))
+        offer = Offer(0 * one, one, branches, 32, np.ones((1, 32)))
+        decodes = Decodes(0 * one, one, Proposal([offer], 32 * one, 999 * one, np.zeros(33)))
+        got = step_logits(runner, Step(decodes))
+        assert len(got) == 33
+        assert errors_of(got[: accepted + 1], expected[start : start + accepted + 1]).max() < 2e-4
 
 
 def cached_tokens(rig, prompt):
@@ -137,3 +148,28 @@ def test_memory_does_not_grow_with_the_depth_of_drafts():
 def test_a_cache_too_small_for_one_state_is_refused_with_the_cause():
     with pytest.raises(SetupError, match=r"recurrent state takes \d+ bytes"):
         load_runners(dataclasses.replace(BASE, kv_cache_memory_bytes=memory_for(1) - 2), TARGET)
+
+
+@pytest.mark.parametrize("lanes", [1, 9])
+def test_it_warms_up_with_few_states(lanes):
+    settings = dataclasses.replace(BASE, max_num_seqs=lanes, enable_prefix_caching=False)
+    assert 64 in warm_up(load_runners(settings, TARGET)[0], graphs=False).measured
+
+
+@pytest.mark.parametrize("lagging", [False, True])
+def test_a_recurrent_draft_model_keeps_its_state_through_rollbacks_and_pauses(lagging):
+    rig, prompts = Rig(lagging=lagging), [text(seed, 20 + 30 * seed) for seed in range(3)]
+    engine = rig.add("target", TARGET, draft=TARGET, policy="ordinary")
+    # A bias that the draft model does not know of makes some of its drafts wrong.
+    options = {"logit_bias": dict.fromkeys(range(0, 256, 6), -100.0)}
+    requests = [rig.submit(prompts[0], 150, **options), *(rig.submit(p, 150) for p in prompts[1:])]
+    for policy in ("off", "ordinary") * 2:
+        rig.step(12)
+        engine.handle(SetPolicy(policy, None))
+    rig.finish()
+    for prompt, request in zip(prompts[1:], requests[1:], strict=True):
+        assert rig.tokens(request) == greedy_answer(MODEL, prompt, 150)
+        outputs = rig.outputs[request]
+        assert sum(each.accepted for each in outputs) == sum(each.drafted for each in outputs) > 70
+    first = rig.outputs[requests[0]]
+    assert 30 < sum(each.accepted for each in first) < sum(each.drafted for each in first)

@@ -110,11 +110,10 @@ def test_an_answer_that_a_stop_string_ended_counts_once_and_one_given_up_does_no
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("mishap", ["paused", "switched off", "breaker"])
 def test_drafting_that_stops_during_a_verification_changes_nothing(model, target, policy, mishap):
-    """A plain step may queue behind another, but not behind drafts whose fate is unknown."""
     rig = Rig(lagging=True)
     engine = rig.pair(target, target, policy=policy)
     request = rig.submit(PROMPT, 60)
-    while not (engine._flights and engine._flights[0].record.drafts):
+    while not (engine._flights and engine._flights[0].work.selection.drafts.counts.any()):
         assert not engine.idle
         rig.step()
     engine.runner.stalled = True
@@ -124,7 +123,7 @@ def test_drafting_that_stops_during_a_verification_changes_nothing(model, target
         engine.handle(SetPolicy("off", None))
     else:
         for _ in range(BASE.breaker_misses):
-            engine.speculator.sources["drafter"].breaker.miss()
+            engine.speculator.drafters.connections["drafter"].breaker.miss()
     rig.step(3)
     engine.runner.stalled = False
     rig.finish()
@@ -264,9 +263,9 @@ def test_the_drafter_sees_the_two_ends_of_a_long_prompt(target):
     rig.pair(target, target, policy="hybrid", draft_context_keep="0.1")
     rig.submit(prompt, 50)
     rig.step(3)
-    [session] = rig.engines["drafter"].drafting.drafts
+    [session] = rig.engines["drafter"].drafting.sequences()
     assert session.tokens[:40] == prompt[:20] + prompt[-20:]
-    assert session.opening.answer_start == 40
+    assert session.answer_start == 40
 
 
 def test_a_private_drafter_that_fails_costs_no_answer(model, target, monkeypatch, caplog):
@@ -279,10 +278,10 @@ def test_a_private_drafter_that_fails_costs_no_answer(model, target, monkeypatch
     def fail(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("spectre.engine.lending.drafting.Drafting.draft_rows", fail)
+    monkeypatch.setattr(engine.speculator._proposers[-1]._passes, "forward", fail)
     rig.finish()
     assert rig.tokens(request) == greedy_answer(model, PROMPT, 40)
-    assert caplog.text.count("The private drafter failed") == 1
+    assert caplog.text.count("The draft model failed") == 1
 
 
 tokens = st.lists(st.integers(0, 300), max_size=20)

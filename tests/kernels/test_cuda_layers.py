@@ -6,16 +6,15 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.rigs.fp8 import in_blocks
-from spectre.engine.device import batch as batches
-from spectre.engine.device.states import TARGET_RING, Folding
-from spectre.engine.sequence import NO_DECODES, Row, Sequence, Tree
-from spectre.kernels.layout import BRANCHING_RING, Shape, States
+from spectre.engine.device.states import TARGET_RING
+from spectre.engine.sequence import Row, Sequence
+from spectre.kernels.layout import BRANCHING_RING, Shape, States, Tables
 from spectre.kernels.reference.ops import TorchOps
 from spectre.kernels.weights import FP8, DeltaHeads, DeltaNet, Experts, Fp8Linear, Linear, Mlp
 from spectre.protocol.messages import Sampling
 from tests.support.fp8 import NarrowingOps
 from tests.support.kinds import errors_of
-from tests.support.steps import DEVICE, assert_close, random_tensor, size_of
+from tests.support.steps import DEVICE, Tree, assert_close, batch_of, random_tensor, size_of
 
 pytest.importorskip("triton")
 from triton.runtime import interpreter
@@ -47,28 +46,29 @@ def delta_steps(branches):
     session.settled = 12
     visible = [13, 15, 17]
     steps = [
-        [Row(own, 0, 2, 0), Row(session, 0, 17, 0)],
-        [Row(session, 17, 3, 3, tree=Tree(visible, 0)), Row(own, 2, long, 1)],
-        [Row(own, 2 + long, 19, 19, [0] * 18), Row(session, 20, 3, 3, tree=Tree(visible, 1))],
-        [Row(own, 20 + long, 1, 1), Row(session, 23, 3, 3, tree=Tree(visible, 2))],
-        [Row(own, 21 + long, 1, 1), Row(session, 14, 2, 1)],
+        [(own, 0, 2, None), (session, 0, 17, None)],
+        [(session, 17, 3, Tree(visible, 0)), (own, 2, long, None)],
+        [(own, 2 + long, 19, None), (session, 20, 3, Tree(visible, 1))],
+        [(own, 20 + long, 1, None), (session, 23, 3, Tree(visible, 2))],
+        [(own, 21 + long, 1, None), (session, 14, 2, None)],
     ]
-    return [[row for row in rows if branches or row.sequence is own] for rows in steps]
+    for rows in steps:
+        rows = [row for row in rows if branches or row[0] is own]
+        # The row of 19 tokens is a verification, of which only the first is settled.
+        own.settled = next((start + 1 for _, start, size, _ in rows if size == 19), None)
+        yield [Row(*row[:3], 0) for row in rows], [tree for *_, tree in rows]
 
 
 def delta_outputs(ring, ops, net, inputs, dtype, padding):
     heads = net.heads
     states = States(heads, 2, 3, ring, DEVICE, dtype)
     states.all.fill_(255)  # NaN, which is what was never written
-    folding, outputs, width = Folding(states), [], heads.convolved + heads.outputs
-    for rows in delta_steps(states.branches):
+    tables, folded = Tables(3, 1, DEVICE), np.zeros(3, np.int64)
+    outputs, width = [], heads.convolved + heads.outputs
+    for rows, trees in delta_steps(states.branches):
         tokens = sum(row.size for row in rows)
         shape = Shape(tokens + padding, 8, recurrent=True)
-        described = (
-            batches.describe(rows, shape, 3, 1)[0],
-            folding.describe(rows, NO_DECODES, shape),
-        )
-        batch = batches.view(torch.from_numpy(np.concatenate(described)).to(DEVICE), shape, rows)
+        batch, _ = batch_of(rows, trees, shape, tables, folded=folded)
         own, inputs = inputs[: shape.tokens].to(dtype), inputs[tokens:]
         outputs.append(ops.delta_net(own[:, :width], own[:, width:], net, batch, states)[:tokens])
     return torch.cat(outputs)

@@ -11,11 +11,11 @@ from spectre.planner.fleet import Load, simulate
 from spectre.planner.profile import load_profile
 from spectre.speculation.policy import POLICIES
 from spectre.speculation.policy.auto import OUTCOMES, auto
-from spectre.speculation.policy.contention import Sharing
-from spectre.speculation.policy.estimates import PROBE_ROUNDS
+from spectre.speculation.policy.estimates import PROBE_JOBS
 from tests.support.network import Weather
 from tests.support.profiles import profile
-from tests.support.simulation import Drafter, Target, World, true_answer
+from tests.support.simulated_drafter import Drafter
+from tests.support.simulation import CPU, GPU, Target, World, true_answer
 
 PAIR = profile()
 
@@ -123,7 +123,7 @@ def on_a_shared_device(agreement=0.8):
     world = World()
     world.add(Drafter, "drafter", agreement)
     verify = lambda tokens: 0.02 + 0.005 * tokens  # noqa: E731
-    return world, world.add(Target, "target", ["drafter"], verify, 32, Sharing.TAKES_TURNS)
+    return world, world.add(Target, "target", ["drafter"], verify, 32, CPU)
 
 
 @pytest.mark.parametrize(("answer", "sessions"), [(200, 1), (8, 0)])
@@ -150,7 +150,7 @@ def test_a_burst_that_drafts_would_not_help_costs_a_shared_device_no_prefill():
 def test_a_lone_user_soon_gets_drafts_after_a_crowd_that_slowed_the_drafter():
     world = World()
     drafter = world.add(Drafter, "drafter", 0.85, 0.03, sessions=1024, budget=1024)
-    target = world.add(Target, "target", ["drafter"], roofline, 64, Sharing.OVERLAPS)
+    target = world.add(Target, "target", ["drafter"], roofline, 64, GPU._replace(shares_cores=True))
     world.load(target, 64, count=10**6)
     world.run(3)
     assert target.choices.plan == "rest"
@@ -168,7 +168,7 @@ def test_it_probes_even_when_no_request_is_worth_a_session():
     before, target.batch = target.speculator.rounds["ordinary"], 1
     world.load(target, 600, count=8, prompt=300)
     world.run(110)
-    assert PROBE_ROUNDS <= target.speculator.rounds["ordinary"] - before < 100
+    assert PROBE_JOBS <= target.speculator.rounds["ordinary"] - before < 100
 
 
 def test_a_request_that_is_aborted_says_nothing_about_the_length_of_answers():
@@ -191,28 +191,26 @@ def probed_rounds(prompt=12, idle=0):
 
 
 def test_idle_time_brings_no_probe_nearer():
-    assert probed_rounds(idle=10) <= probed_rounds() + PROBE_ROUNDS
+    assert probed_rounds(idle=10) <= probed_rounds() + PROBE_JOBS
 
 
 def test_probes_are_rarer_where_their_prefill_is_dear():
-    assert probed_rounds(prompt=1000) < probed_rounds() - 2 * PROBE_ROUNDS
+    assert probed_rounds(prompt=1000) < probed_rounds() - 2 * PROBE_JOBS
 
 
-@pytest.mark.parametrize(("policy", "used"), [("auto", True), ("ordinary", False)])
-def test_a_reply_that_missed_its_round_still_serves_under_auto(policy, used):
+def test_a_reply_that_missed_its_round_still_serves():
     world = World(weather=Weather())
     world.add(Drafter, "drafter", agreement=1, step=0.0005)
     target = world.add(
-        Target, "target", ["drafter"], batch=1, sharing=Sharing.TAKES_TURNS, policy=policy,
-        num_speculative_tokens=8,
-    )  # fmt: skip
+        Target, "target", ["drafter"], batch=1, policy="ordinary", num_speculative_tokens=8
+    )
     world.load(target, 1, count=2000)
     world.run(1)
-    world.network.weather.delay, late = 0.02, []
+    world.network.weather.delay, verified = 0.02, set()
     for _ in range(12):
         world.run(0.01)
-        late.append(target.speculator.table.late[0] and target.busy and target.busy[1][0])
-    assert any(late) == used
+        verified |= {len(step.drafts[0]) for step in target.under_way if step.drafts}
+    assert verified > {0, 8}
     [request] = target.running.values()
     assert request.answer == true_answer(request.prompt, len(request.answer))
 
@@ -224,7 +222,7 @@ def test_each_drafter_has_its_own_counts():
     target = world.add(Target, "target", ["good", "poor"], batch=8)
     world.load(target, 8, count=10**6)
     world.run(6)
-    good, poor = (source.estimates for source in target.speculator.sources.values())
-    assert good.calibration.agreement == pytest.approx(0.95, abs=0.05)
-    assert poor.calibration.agreement == pytest.approx(0.5, abs=0.08)
+    good, poor = (each.estimates for each in target.speculator.drafters.connections.values())
+    assert good.calibration.acceptance_rate == pytest.approx(0.95, abs=0.05)
+    assert poor.calibration.acceptance_rate == pytest.approx(0.5, abs=0.08)
     assert good.branch_hits.foreseen()[1] > 1.5 * poor.branch_hits.foreseen()[1]

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spectre.speculation.target.compression import choose_cut
+from spectre.speculation.proposers.remote.compression import choose_cut
 
 
 def test_a_share_keeps_half_of_it_at_each_end():

@@ -7,13 +7,23 @@ import pytest
 
 from spectre.protocol.messages import MAX_BRANCHES, MAX_DEPTH
 from spectre.protocol.packing import TOP_SCORE
-from spectre.speculation.arrays import StepTime
-from spectre.speculation.policy.agreement import BIN_CHANCES, BranchHits, Calibration
-from spectre.speculation.policy.budget import drafts_to_verify
-from spectre.speculation.policy.contention import Contention, Sharing
+from spectre.speculation.arrays import Branches, Offer, Origin
+from spectre.speculation.policy.acceptance import BIN_CHANCES, BranchHits, Calibration
+from spectre.speculation.policy.budget import budget
 from spectre.speculation.policy.cost import CostCurve, LearnedCost
+from spectre.speculation.policy.estimates import Estimates, Stepping
 from spectre.speculation.policy.job_time import JobTime
 from spectre.speculation.policy.plan import Plan
+from spectre.speculation.selection import likeliest
+
+
+def drafts_to_verify(chances, plan, cost, prefill, valid_share=1.0, selects=True):
+    estimates, (rows, depth) = Estimates(CostCurve(), Stepping(selects)), chances.shape
+    estimates.cost = cost
+    origins, unread = np.full(rows, Origin.DRAFTER), Branches(None, None, None)
+    offer = Offer(np.arange(rows), origins, unread, depth, chances, valid_share)
+    most, prices = budget([offer], np.full(rows, depth), prefill, plan, estimates)
+    return likeliest(chances * (np.arange(depth) < most[:, None]), prices)
 
 
 def steps_at_the_best_size(cost, true, tokens, count):
@@ -62,22 +72,6 @@ def test_a_drafters_prices_are_learned_from_whole_jobs():
     assert time(3, 16, 8) == pytest.approx(0.18408, rel=0.05)
 
 
-@pytest.mark.parametrize("share", [0, 0.6])
-def test_contention_is_told_from_the_cost_of_a_step(share):
-    cost, contention = LearnedCost(CostCurve({8: 0.1})), Contention(Sharing.UNKNOWN)
-    for _ in range(200):
-        drafting = 0 if contention.takes_this_step_alone() else 0.05
-        contention.learn(StepTime(8, 0, 0.12 + share * drafting), drafting, cost)
-    assert (contention.share, cost(8)) == pytest.approx((share, 0.12), rel=0.1)
-
-
-def test_one_stalled_step_is_not_taken_for_contention():
-    cost, contention = LearnedCost(CostCurve({8: 0.1})), Contention(Sharing.UNKNOWN)
-    for seconds, drafting in [(0.1, 0)] * 10 + [(0.2, 0.05)] + [(0.1, 0.05)] * 3:
-        contention.learn(StepTime(8, 0, seconds), drafting, cost)
-    assert contention.share == 0
-
-
 def test_a_boastful_drafter_is_counted_at_its_true_rate():
     calibration, rng = Calibration(), np.random.default_rng(0)
     for _ in range(100):
@@ -91,8 +85,8 @@ def test_a_boastful_drafter_is_counted_at_its_true_rate():
 def test_branches_are_counted_by_rank_and_only_as_far_as_they_were_asked_for():
     hits = BranchHits()
     ranks = np.repeat([0, 1, 2, MAX_BRANCHES], [500, 200, 100, 200])
-    hits.count(np.full(1000, 3), ranks)
-    hits.count(np.full(1000, 1), np.where(ranks, MAX_BRANCHES, 0))
+    hits.count(3, ranks)
+    hits.count(1, np.where(ranks, MAX_BRANCHES, 0))
     assert hits.foreseen()[:4] == pytest.approx([0, 0.5, 0.7, 0.8], abs=0.002)
 
 
@@ -112,3 +106,27 @@ def test_an_engine_that_pads_verifies_to_its_full_depth_or_takes_a_plain_step():
     # The wide step adds 7 tokens in 0.06 s, which is 117 a second.
     assert drafts_to_verify(chances, Plan(rate=110), padded, 0).tolist() == [3] * 8
     assert drafts_to_verify(chances, Plan(rate=120), padded, 0).tolist() == [0] * 8
+
+
+@pytest.mark.parametrize(("rows", "places"), [(1, 4), (100, 202)])
+def test_a_queued_round_has_places_only_for_the_branches_that_will_be_valid(rows, places):
+    """A lone request has all of its branch or none, but a large batch has about its share."""
+    chances, flat = np.full((rows, 4), 0.9), CostCurve({1: 0.02, 1024: 0.02})
+    assert drafts_to_verify(chances, Plan(rate=400), flat, 0, valid_share=0.5).sum() == places
+
+
+def test_drafts_do_not_cost_a_step_its_graph_where_that_is_dear():
+    cost = LearnedCost(CostCurve(largest_graph=512))
+    for tokens, seconds in [(64, 0.008), (448, 0.013), (600, 0.03), (512, 0.014)] * 20:
+        cost.add(tokens, seconds, prefill=tokens > 64)
+    chances = np.tile([0.8, 0.6, 0.4], (64, 1))
+    counts = drafts_to_verify(chances, Plan(rate=8000), cost, 384, selects=False)
+    assert counts.sum() == 512 - 64 - 384
+
+
+def test_the_fixed_part_of_a_job_is_told_from_its_steps():
+    time = JobTime()
+    for steps, branches in [(2, 1), (3, 2), (6, 2), (3, 1)] * 20 + [(3, 2)] * 200:
+        time.add(0.003 + 0.002 * steps, steps, 32, branches)
+    for steps, branches in (2, 1), (8, 2):
+        assert time(steps, 32, branches) == pytest.approx(0.003 + 0.002 * steps, rel=0.1)

@@ -6,7 +6,9 @@ import pytest
 
 from spectre.protocol import messages as wire
 from spectre.speculation.drafter.lender import EXPIRY, Terms
-from tests.support.simulation import Drafter, Target, World
+from spectre.speculation.requests import Hints
+from tests.support.simulated_drafter import Drafter
+from tests.support.simulation import Target, World
 
 PLAIN = 4 / 0.02
 
@@ -36,7 +38,7 @@ def test_a_failed_drafter_costs_one_short_wait_and_two_log_lines(fault, policy, 
     elif fault == "garbage":
         world.network.tamper = lambda source, message: b"\xc1" if source == "a" else message
     elif fault == "pings only":
-        world.network.tamper = lambda _, m: None if isinstance(m, wire.Drafts) else m
+        world.network.tamper = lambda _, m: None if isinstance(m, wire.Reply) else m
     else:
         drafter.lender.set_terms(Terms(enabled=False))
     world.run(1)
@@ -180,14 +182,12 @@ def test_a_drafter_keeps_its_device_free_for_a_repair_that_is_due():
     assert drafter.native_steps > 0.5 * 11 / 0.003
 
 
-@pytest.mark.parametrize("noises", [[], [wire.VLLM_NOISE]])
-def test_a_drafter_that_lacks_a_requests_noise_is_asked_for_greedy_drafts(noises):
+def test_a_session_has_its_requests_sampling_and_salt():
     world, sampling = World(), wire.Sampling(0.7, key=5, noise=wire.VLLM_NOISE, first_index=2)
     drafter = world.add(Drafter, "drafter")
-    drafter.lender._welcome.noises = noises
     target = world.add(Target, "target", ["drafter"], policy="ordinary")
-    target.speculator.add([1, 2, 3], 3, 50, sampling)
+    target.speculator.add(0, [1, 2, 3], 3, 50, Hints(sampling, salt=b"a tenant's"))
     world.run(1)
-    [peer] = drafter.lender.peers.values()
-    [session] = peer.sessions.values()
-    assert session.opening.sampling == (sampling if noises else wire.Sampling())
+    [session] = drafter.lender.table.open.values()
+    assert session.sampling == sampling
+    assert session.cache_salt.endswith(b"a tenant's")

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 from spectre.engine.sequence import first_difference
-from spectre.speculation.arrays import TokenRows
-from spectre.speculation.policy.mixing import Candidates, Origin, better_of
-from spectre.speculation.sources.history import TENANT_TOKENS
-from spectre.speculation.sources.lookups import INDEXED_AT_ONCE, LOOKUP_DEPTH, Hints, Lookups
-from spectre.speculation.sources.texts import Texts
-from tests.support.simulation import Drafter, QueuingTarget, Request, Target, World, true_answer
+from spectre.speculation.arrays import MAX_DRAFTS, Origin, TokenRows
+from spectre.speculation.proposers.lookups.history import TENANT_TOKENS
+from spectre.speculation.proposers.lookups.search import INDEXED_AT_ONCE, Search
+from spectre.speculation.proposers.lookups.texts import Texts
+from spectre.speculation.requests import Hints
+from spectre.speculation.selection import Candidates, better_of
+from tests.support.simulated_drafter import Drafter
+from tests.support.simulation import GPU, PLUGIN, Request, Target, World, true_answer
 
 
 def fresh(rng, count, first=0):
@@ -17,7 +19,7 @@ def fresh(rng, count, first=0):
 
 
 def holding(tokens, lookups=None, slot=0, **hints):
-    lookups = lookups or Lookups(0)
+    lookups = lookups or Search(8, 0)
     lookups.add(slot, np.array(tokens, np.int32), len(tokens), Hints(**hints))
     while lookups.texts.index(INDEXED_AT_ONCE):
         pass
@@ -25,7 +27,7 @@ def holding(tokens, lookups=None, slot=0, **hints):
 
 
 def drafts_of(lookups, slot=0):
-    found = lookups.candidates(np.array([slot]), np.array([LOOKUP_DEPTH]))
+    found = lookups.candidates(np.array([slot]), np.array([MAX_DRAFTS]))
     return found.tokens[0][found.chances[0] > 0].tolist() if found else []
 
 
@@ -45,7 +47,7 @@ def test_a_long_match_beats_a_shorter_one_that_came_later(seed):
     rng = random.Random(seed)
     run, wanted, other = fresh(rng, 20), fresh(rng, 40), fresh(rng, 40)
     text = [*run, *wanted, *run[-3:], *other, *run]
-    assert drafts_of(holding(text)) == wanted[:LOOKUP_DEPTH]
+    assert drafts_of(holding(text)) == wanted[:MAX_DRAFTS]
 
 
 def test_a_text_with_no_repeat_gives_no_drafts():
@@ -54,7 +56,7 @@ def test_a_text_with_no_repeat_gives_no_drafts():
 
 @pytest.mark.parametrize("period", [[7], [7, 8, 9]])
 def test_a_repeat_is_continued_past_the_end_of_the_text(period):
-    assert drafts_of(holding(period * 100_000)) == (period * LOOKUP_DEPTH)[:LOOKUP_DEPTH]
+    assert drafts_of(holding(period * 100_000)) == (period * MAX_DRAFTS)[:MAX_DRAFTS]
 
 
 def test_the_index_of_one_repeated_token_grows_in_proportion():
@@ -68,7 +70,7 @@ def test_the_index_of_one_repeated_token_grows_in_proportion():
 
 
 def test_a_long_prompt_is_indexed_in_parts_after_a_short_one():
-    rng, lookups = random.Random(0), Lookups(0)
+    rng, lookups = random.Random(0), Search(8, 0)
     short = fresh(rng, 100)
     for slot, tokens in enumerate([fresh(rng, 100_000), short + short[:8]]):
         lookups.add(slot, np.array(tokens, np.int32), len(tokens), Hints())
@@ -89,7 +91,7 @@ def test_a_prediction_finds_its_place_again(seed, removed, added):
     lookups = holding([1, 2, 3], prediction=[token for line in lines for token in line])
     rounds = rounds_for(lookups, [token for line in edited for token in line])
     # Beside the copying, a round for each new token, and a few to find the place.
-    assert rounds <= 400 // LOOKUP_DEPTH + 10 * added + 4
+    assert rounds <= 400 // MAX_DRAFTS + 10 * added + 4
 
 
 def test_a_changed_token_costs_one_round():
@@ -99,18 +101,18 @@ def test_a_changed_token_costs_one_round():
 
 
 def test_earlier_answers_serve_only_their_own_tenant():
-    rng, lookups = random.Random(0), Lookups(10_000)
+    rng, lookups = random.Random(0), Search(8, 10_000)
     question, answer = fresh(rng, 30), fresh(rng, 40)
     lookups.remember(b"one", question + answer, len(question))
     lookups.remember(b"two", fresh(rng, 70), 30)
     for slot, tenant in enumerate([b"one", b"two", b"three"]):
         holding(question, lookups, slot, tenant=tenant)
-    assert [drafts_of(lookups, slot) for slot in range(3)] == [answer[:LOOKUP_DEPTH], [], []]
+    assert [drafts_of(lookups, slot) for slot in range(3)] == [answer[:MAX_DRAFTS], [], []]
 
 
 @pytest.mark.parametrize("tenants", [1, 3, 1000])
 def test_earlier_answers_stay_within_their_bound_and_keep_the_newest(tenants):
-    rng, lookups = random.Random(0), Lookups(most := 16 * TENANT_TOKENS)
+    rng, lookups = random.Random(0), Search(8, most := 16 * TENANT_TOKENS)
     for index in range(1000):
         lookups.remember(tenant := b"%d" % (index % tenants), text := fresh(rng, 100), 20)
         assert lookups.texts.length.sum() <= most
@@ -120,7 +122,7 @@ def test_earlier_answers_stay_within_their_bound_and_keep_the_newest(tenants):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_request_is_ever_given_another_tenants_tokens(seed):
-    rng, lookups, tenants, drafted = random.Random(seed), Lookups(1500), {}, 0
+    rng, lookups, tenants, drafted = random.Random(seed), Search(8, 1500), {}, 0
 
     def words(tenant, count):
         """Tokens under 3 are common to all, so that there are matches to be had across tenants."""
@@ -165,7 +167,9 @@ def quoting(first, count):
 def served(kind, requests, drafters=("drafter",), **changes):
     world = World()
     drafter = world.add(Drafter, "drafter")
-    target = world.add(kind, "target", drafters, batch=2, **{"lookup": True} | changes)
+    target = world.add(
+        Target, "target", drafters, batch=2, stepping=kind, **{"lookup": True} | changes
+    )
     world.run(0.5)
     target.queue += requests
     while len(target.done) < len(requests):
@@ -174,7 +178,7 @@ def served(kind, requests, drafters=("drafter",), **changes):
     return target, drafter
 
 
-@pytest.mark.parametrize(("kind", "deepest"), [(Target, LOOKUP_DEPTH), (QueuingTarget, 7)])
+@pytest.mark.parametrize(("kind", "deepest"), [(GPU, MAX_DRAFTS), (PLUGIN, 7)])
 def test_sure_lookups_spare_the_drafter(kind, deepest):
     (mixed, spared), (_, busy) = (
         served(kind, [quoting(first, 600) for first in range(6)], lookup=lookup)
@@ -186,9 +190,9 @@ def test_sure_lookups_spare_the_drafter(kind, deepest):
 
 def test_steps_queue_unless_lookups_pay():
     unquoted = [Request([first], 300) for first in range(4)]
-    target, _ = served(QueuingTarget, unquoted, ())
+    target, _ = served(PLUGIN, unquoted, ())
     assert target.queued_steps >= target.speculator.rounds.total() - 4
-    target, _ = served(QueuingTarget, [quoting(first, 300) for first in range(4)], ())
+    target, _ = served(PLUGIN, [quoting(first, 300) for first in range(4)], ())
     assert target.accepted > 0.85 * target.committed  # 7 drafts and a token make a round
 
 
@@ -196,12 +200,12 @@ def test_steps_queue_unless_lookups_pay():
     "changes", [{"lookup": False}, {"policy": "off"}, {"policy": "ordinary"}], ids=str
 )
 def test_lookups_run_only_under_auto(changes):
-    target, _ = served(Target, [quoting(0, 100)], (), **changes)
+    target, _ = served(GPU, [quoting(0, 100)], (), **changes)
     assert target.accepted == 0
 
 
 def test_a_given_depth_bounds_lookups_too():
-    target, _ = served(Target, [quoting(0, 400)], (), num_speculative_tokens=3)
+    target, _ = served(GPU, [quoting(0, 400)], (), num_speculative_tokens=3)
     assert 100 <= target.speculator.rounds.total() < 105
 
 
@@ -212,5 +216,5 @@ def test_a_busy_target_verifies_no_doubtful_lookup():
         return Request([t for at in range(99) for t in (*answer[at : at + 2], 0)] + [first], 100)
 
     for verify, verifies in ((lambda tokens: 0.02, True), (lambda tokens: 0.01 * tokens, False)):
-        target, _ = served(Target, [decoy(1), decoy(2)], (), verify=verify)
+        target, _ = served(GPU, [decoy(1), decoy(2)], (), verify=verify)
         assert (target.speculator.rounds["lookup"] > 0) == verifies

@@ -6,7 +6,8 @@ import pytest
 
 from spectre.speculation.policy.fixed import threshold
 from tests.support.network import Weather
-from tests.support.simulation import Drafter, Target, World
+from tests.support.simulated_drafter import Drafter
+from tests.support.simulation import Target, World
 
 VERIFY, STEP = 0.02, 0.002
 
@@ -19,7 +20,7 @@ def roofline(tokens):
 def fleet(policy, batch, agreement=0.8, delay=0.0, step=STEP, verify=lambda tokens: VERIFY):
     world = World(weather=Weather(delay=delay))
     world.add(Drafter, "drafter", agreement, step, sessions=1024, budget=1024)
-    target = world.add(Target, "target", ["drafter"], verify, batch, policy=policy)
+    target = world.add(Target, "target", ["drafter"], verify, batch, most=384, policy=policy)
     world.load(target, batch, count=10**6)
     world.run(2)
     return world, target

@@ -7,18 +7,15 @@ import pytest
 
 from spectre.planner import fleet
 from spectre.planner.fleet import Load, simulate
+from spectre.settings import Settings
 from spectre.speculation.journal import PolicyChoices
-from spectre.speculation.policy.budget import drafts_to_verify
-from spectre.speculation.policy.contention import Sharing
-from spectre.speculation.policy.cost import CostCurve, LearnedCost
-from spectre.speculation.policy.estimates import PROBE_ROUNDS, Estimates
-from spectre.speculation.policy.job_time import JobTime
-from spectre.speculation.policy.plan import Plan
-from spectre.speculation.target.planning import Planning
-from spectre.speculation.target.sessions import Sessions
-from spectre.speculation.target.slots import SlotTable
+from spectre.speculation.policy.cost import CostCurve
+from spectre.speculation.policy.estimates import PROBE_JOBS, Estimates, SourceEstimates
+from spectre.speculation.policy.plan import Plan, Source
+from spectre.speculation.policy.planning import Planning
 from tests.support.profiles import profile
-from tests.support.simulation import Drafter, Target, World
+from tests.support.simulated_drafter import Drafter
+from tests.support.simulation import GPU, Target, World
 
 
 def quick_pair(verify):
@@ -55,48 +52,6 @@ def test_a_step_with_a_prefill_gets_a_longer_job(quick_run):
     assert job_beside_prefill_over_usual(quick_run().rounds) > 1.3
 
 
-def test_the_fixed_part_of_a_job_is_told_from_its_steps():
-    time = JobTime()
-
-    def true(steps, branches):
-        return 0.003 + 0.0015 * (branches > 1) + 0.002 * steps
-
-    for steps, branches in [(2, 1), (3, 2), (6, 2), (3, 1)] * 20 + [(3, 2)] * 200:
-        time.add(true(steps, branches), steps, 32, branches)
-    for steps, branches in (2, 1), (8, 2):
-        assert time(steps, 32, branches) == pytest.approx(true(steps, branches), rel=0.1)
-
-
-def test_a_job_that_was_held_up_counts_only_if_it_was_quick():
-    time = JobTime()
-    time.add(0.01, 3, 32)
-    time.add(0.05, 3, 32, held_up=True)
-    assert time(3, 32) == pytest.approx(0.01)
-    time.add(0.005, 3, 32, held_up=True)
-    assert time(3, 32) < 0.008
-
-
-def test_drafts_do_not_cost_a_step_its_graph_where_that_is_dear():
-    cost = LearnedCost(CostCurve(largest_graph=512))
-    for tokens, seconds in [(64, 0.008), (448, 0.013), (600, 0.03), (512, 0.014)] * 20:
-        cost.add(tokens, seconds, prefill=tokens > 64)
-    counts = drafts_to_verify(np.tile([0.8, 0.6, 0.4], (64, 1)), Plan(rate=8000), cost, 384)
-    assert counts.sum() == 512 - 64 - 384
-
-
-def test_the_hosts_times_count_only_while_the_device_waits_for_them():
-    estimates = Estimates(CostCurve())
-    estimates.verification.add(0.008)
-    for _ in range(30):
-        estimates.learn_host_round(0.008, gap=0.004)
-        estimates.learn_turnaround(0.008, idle=0.004, seconds=0.006)
-    assert (estimates.host_round.mean, estimates.turnaround.mean) == pytest.approx((0.012, 0.006))
-    for _ in range(100):
-        estimates.learn_host_round(0.02, gap=0)
-        estimates.learn_turnaround(0.02, idle=0, seconds=0.015)
-    assert estimates.host_round.mean < 0.006 and estimates.turnaround.mean < 0.003
-
-
 def shared_device(batch):
     world = World()
     drafter = world.add(Drafter, "drafter", 0.85, 0.001, sessions=1024, budget=1024)
@@ -104,7 +59,7 @@ def shared_device(batch):
     return (
         world,
         drafter,
-        world.add(Target, "target", ["drafter"], roofline, batch, Sharing.OVERLAPS),
+        world.add(Target, "target", ["drafter"], roofline, batch, GPU._replace(shares_cores=True)),
     )
 
 
@@ -116,15 +71,15 @@ def test_a_batch_of_long_prompts_and_short_answers_pauses_on_a_shared_device():
 
 
 def test_a_lone_user_gets_a_probe_at_once_after_a_crowd_that_had_drafts_until_it_left():
-    estimates, rest = Estimates(CostCurve()), Plan(probe_after=60, choices=PolicyChoices("rest"))
-    estimates.probe_rounds_left = 0
-    planning = Planning(estimates, Sessions(SlotTable(10), None), lambda *_: rest, 4)
-    planning.review(64)
-    planning.round_passed(0.02, had_job=True)
-    assert estimates.probe_rounds_left == 0
-    planning.review(1)
-    planning.round_passed(0.02, had_job=False)
-    assert estimates.probe_rounds_left == PROBE_ROUNDS
+    own, rest = SourceEstimates(), Plan(probe_after=60, choices=PolicyChoices("rest"))
+    own.probe_jobs, sources = 0, [Source(own)]
+    planning = Planning(Estimates(CostCurve(), GPU), lambda *_: rest, Settings("target"))
+    planning.review(64, sources)
+    planning.round_passed(0.02, sources)
+    assert own.probe_jobs == 0
+    planning.review(1, sources)
+    planning.round_passed(0.02, sources)
+    assert own.probe_jobs == PROBE_JOBS
 
 
 def test_a_drafter_with_users_of_its_own_gets_no_longer_jobs(quick_run):

@@ -1,41 +1,42 @@
 """Fleets under seeded schedules of every fault."""
 
 import logging
-from functools import partial
 
 import msgspec
+import numpy as np
 import pytest
 
 from spectre.protocol import messages as wire
+from spectre.protocol.packing import Drafted, pack_reply, unpack_reply
 from spectre.speculation.drafter.lender import EXPIRY, Terms
-from spectre.speculation.sources.patience import longest_wait
-from tests.support.network import Weather, spelled_out
-from tests.support.simulation import VOCAB, Drafter, QueuingTarget, Target, World, true_answer
+from spectre.speculation.proposers.remote.jobs import longest_wait
+from tests.support.network import Weather
+from tests.support.simulated_drafter import Drafter
+from tests.support.simulation import CPU, GPU, LOCKSTEP, PLUGIN, VOCAB, Target, World, true_answer
 
 SCHEDULES, PARTS = 2000, 8
-PACKED_ARRAYS = "sessions", "starts", "assumed", "tokens", "confidences"
+PACKED_ARRAYS = "sessions", "passed", "tokens", "scores"
 
 
 def corrupt(rng, message):
     if rng.random() < 0.3:
         return rng.randbytes(rng.randrange(30))
-    if not isinstance(message, wire.Drafts):
+    if not isinstance(message, wire.Reply):
         return message
-    if message.packed and rng.random() < 0.5:
-        packed, name = message.packed[0], rng.choice(PACKED_ARRAYS)
+    if rng.random() < 0.5:
+        name = rng.choice(PACKED_ARRAYS)
         damaged = bytes(
-            byte if rng.random() < 0.8 else rng.randrange(256) for byte in getattr(packed, name)
+            byte if rng.random() < 0.8 else rng.randrange(256) for byte in getattr(message, name)
         )
-        return wire.Drafts(packed=[msgspec.structs.replace(packed, **{name: damaged})])
-    message = spelled_out(message)
-    for reply in message.replies:
-        reply.session += rng.random() < 0.1
-        for branch in reply.branches:
-            branch.drafts = [
-                rng.choice([token, VOCAB, 2**31 - 1, 0]) for token in branch.drafts * 2
-            ]
-            branch.confidences = branch.confidences[: rng.randrange(4)]
-    return message
+        return msgspec.structs.replace(message, **{name: damaged})
+    sessions, passed, tokens, scores = unpack_reply(message)
+    # It has more branches and tokens than were asked for, or fewer.
+    size = np.s_[:, : rng.randrange(1, 17), : rng.randrange(18)]
+    tokens, scores = (np.tile(each, (1, 2, 2))[size] for each in (tokens, scores))
+    lies = [rng.choice([token, VOCAB, 2**31 - 1, 0, -7]) for token in tokens.ravel().tolist()]
+    sessions = sessions + (rng.random() < 0.1)
+    lie = Drafted(sessions, np.tile(passed, 2)[size[:2]], np.reshape(lies, tokens.shape), scores)
+    return pack_reply(message.id, lie, rng.choice([0, message.seconds, wire.MAX_SECONDS]))
 
 
 def strike(world, targets, drafters, liars):
@@ -81,11 +82,13 @@ def play(seed):
     ]
     targets = [
         world.add(
-            rng.choice([Target, Target, QueuingTarget, partial(QueuingTarget, may_wait=False)]),
+            Target,
             f"target{index}",
             [drafter.name for drafter in drafters],
             policy=rng.choice(["ordinary", "parallel", "hybrid", "auto"]),
             num_speculative_tokens=rng.choice([1, 3, 6, None]),
+            stepping=rng.choice([GPU, GPU, CPU, PLUGIN, LOCKSTEP]),
+            window=512,
             lookup=True,
             breaker_rounds=rng.choice([2, 32]),
             draft_context_keep=rng.choice(["auto", "0.1"]),
@@ -111,7 +114,7 @@ def play(seed):
         assert all(r.answer == true_answer(r.prompt, r.count) for r in target.done)
         # One wait for drafts made ahead, and one for repairs.
         assert target.longest_wait <= 2 * longest_wait(0.02) + 1e-6
-        assert target.speculator.sessions.count == 0
+        assert target.speculator.drafters.sessions.count == 0
         assert not any(target.sessions.values())
     for drafter in drafters:
         assert drafter.longest_run <= 10, "native work starved"

@@ -10,20 +10,19 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from benchmarks.rigs.peer import Update, ask_of, opening, results_of
 from spectre.errors import SetupError
 from spectre.models.checkpoint import hello_of
 from spectre.models.codecs import codec_of, lent_tokenizers
 from spectre.protocol import messages as wire
-from spectre.protocol.packing import Branches
-from spectre.speculation.drafter.lender import (
-    BYTES_PER_TICK,
-    NARROWED_SECONDS,
-    SESSION_MARGIN,
-    Lender,
-    Terms,
-)
+from spectre.protocol.packing import TOP_SCORE
+from spectre.speculation.drafter.branches import Branch, to_arrays
+from spectre.speculation.drafter.lender import Lender, Terms
+from spectre.speculation.drafter.sessions import SESSION_MARGIN
+from spectre.speculation.drafter.translating import BYTES_PER_TICK, NARROWED_SECONDS
 from tests.support.families import FAMILIES, TEXT, family, with_added
 
+VERSION = wire.PROTOCOL_VERSION
 PAIRS = list(itertools.permutations(FAMILIES, 2))
 CHAT = [
     {"role": "system", "content": "Count the steps."},
@@ -40,18 +39,22 @@ def lent(target, drafter):
 
 
 def welcome_of(hello, window=1000):
-    return wire.Welcome(1, "", hello.fingerprint, window, base_fingerprint=hello.base_fingerprint)
+    return wire.Welcome(
+        VERSION, "", hello.fingerprint, window, base_fingerprint=hello.base_fingerprint
+    )
 
 
 class Pair:
-    """One session of a target that, as a released one, knows only its own fingerprint."""
+    """One session of a target that tells only its own fingerprint."""
 
     def __init__(self, target, drafter, window=1 << 20, kv_tokens=1 << 22):
         [other] = others = lent(target, drafter)
         self.target, self.drafter = other.translator.target, other.translator.drafter
-        self.lender = Lender(wire.Welcome(1, "", "own", window), Terms(), 4, kv_tokens, others)
-        self.hello = wire.Hello(1, target, other.hello.fingerprint)
-        self.now, self._sent, self._rounds = 0.0, 0, itertools.count()
+        self.lender = Lender(
+            wire.Welcome(VERSION, "", "own", window), Terms(), 4, kv_tokens, others
+        )
+        self.hello = wire.Hello(VERSION, target, other.hello.fingerprint)
+        self.now, self._sent, self._ids = 0.0, 0, itertools.count(1)
         assert self.greet().fingerprint == self.hello.fingerprint
 
     def send(self, message):
@@ -65,30 +68,39 @@ class Pair:
         self.send(self.hello)
         return self.heard()[-1]
 
-    def ask(self, tokens, depth=0, pending=(), outcomes=0):
-        opening = wire.Open(0, wire.Sampling(1.0, key=5))
-        ask = wire.Ask(1, self._sent, tokens, depth, list(pending), outcomes, opening)
-        self.send(wire.Asks(next(self._rounds), [ask]))
-        self._sent += len(tokens)
+    def ask(self, tokens, length=0, pending=(), outcomes=1):
+        """The first call opens the session. Many tokens take several asks."""
+        if not self._sent:
+            sampling = wire.Sampling(1.0, key=5)
+            self.send(wire.Ask(next(self._ids), opens=[wire.Open(1, tokens, 0, sampling)]))
+            self._sent, tokens = len(tokens), []
+        most = wire.MAX_ASK_TOKENS - len(pending)
+        for at in range(0, max(len(tokens), bool(length)), most):
+            update = Update(1, self._sent, tokens[at : at + most], pending)
+            self.send(ask_of(next(self._ids), update, length=length, outcomes=outcomes))
+            self._sent += len(update.committed)
         self.ticks = 0
-        while self.session and not (self.session.job or self.lender.has_messages):
+        while not (jobs := self.lender.take_jobs()) and not self.lender.has_messages:
             self.now, self.ticks = self.now + 0.05, self.ticks + 1
             self.lender.tick(self.now)
-
-    @property
-    def session(self):
-        return self.lender.peers[b"peer"].sessions.get(1)
+        [self.job] = jobs or [None]
 
     @property
     def context(self):
-        return self.session.tokens + self.session.tail + self.session.job.pending
+        return self.lender.table.text(self.job.rows[0])
+
+    @property
+    def pending(self):
+        """How many of the drafter's tokens the pending drafts come to."""
+        table = self.lender.table
+        return int((table.trunk - table.committed)[self.job.rows[0]])
+
+    def reply(self, *branches):
+        self.lender.answer(self.job, to_arrays(self.job.rows, [branches]))
+        return results_of(self.heard()[-1])[1]
 
     def answer(self, tokens, confidences=()):
-        job = self.session.job
-        assumed = job.pending + tokens[:1] if job.outcomes else []
-        drafts = tokens[bool(job.outcomes) :]
-        self.lender.answer(self.session, Branches.single(assumed, drafts, list(confidences)))
-        return self.heard()[-1].replies[0].branches
+        return self.reply(Branch(self.pending, tokens, list(confidences)))
 
 
 @pytest.mark.parametrize("at_once", [1, 1000])
@@ -99,7 +111,7 @@ def test_the_drafter_reads_the_tokens_that_its_own_tokenizer_gives(target, draft
     for at in range(3, len(tokens), at_once):
         pair.ask(tokens[at : at + at_once])
     assert pair.context == family(drafter).encode(TEXT * 3)
-    assert pair.session.opening.sampling == wire.Sampling()
+    assert pair.lender.table.open[0].sampling == wire.Sampling()
 
 
 @pytest.mark.parametrize("at_once", [1, 1000])
@@ -143,12 +155,12 @@ def test_a_drafter_that_knows_the_text_drafts_the_targets_tokens(target, drafter
     pair.ask(truth[:3])
     for at in range(4, len(truth) // 2):
         pending = truth[at : at + 2] if ahead else []
-        pair.ask(truth[at - 1 : at], 2, pending, outcomes=int(ahead))
+        pair.ask(truth[at - 1 : at], 2 + ahead, pending)
         read = pair.drafter.spell(pair.context)
         assert whole.startswith(read)
         [branch] = pair.answer(pair.drafter.encode(whole[len(read) :][:60]))
-        assert (branch.start, len(branch.assumed)) == (at, 3 * ahead)
-        assert branch.assumed + branch.drafts == truth[at : at + 3 * ahead + 2]
+        assert branch.passed == len(pending)
+        assert pending + branch.tokens == truth[at : at + 3 * ahead + 2]
 
 
 def test_white_space_that_the_drafter_would_join_to_what_follows_is_held_back():
@@ -158,14 +170,14 @@ def test_white_space_that_the_drafter_would_join_to_what_follows_is_held_back():
         pair.ask(family("inst").encode("def count(steps):\n") if drafts else [], 8)
         assert pair.drafter.spell(pair.context).endswith(b"):")
         branches = pair.answer(pair.drafter.encode(text))
-        assert [pair.target.spell(each.drafts) for each in branches] == [drafts] * bool(drafts)
+        assert [pair.target.spell(each.tokens) for each in branches] == [drafts] * bool(drafts)
 
 
 def test_the_end_of_a_turn_is_the_targets_and_nothing_follows_it():
     pair = Pair("chatml", "headers")
     pair.ask(family("chatml").encode("The keeper"), 8)
     [branch] = pair.answer(pair.drafter.encode(b".<|eot|><|head|>user"))
-    assert branch.drafts == family("chatml").encode(".<|im_end|>")
+    assert branch.tokens == family("chatml").encode(".<|im_end|>")
 
 
 @pytest.mark.parametrize(("target", "drafter"), [("chatml", "headers"), ("headers", "chatml")])
@@ -173,16 +185,18 @@ def test_the_confidences_of_a_text_have_the_same_product_in_both_tokenizers(targ
     pair = Pair(target, drafter)
     pair.ask(family(target).encode("The keeper of the"), 16)
     tokens = pair.drafter.encode(b" lighthouse counted")
-    [branch] = pair.answer(tokens, [0.9] * len(tokens))
-    assert len(branch.confidences) == len(branch.drafts) != len(tokens)
-    assert math.prod(branch.confidences) == pytest.approx(0.9 ** len(tokens))
+    confidence = 229 / TOP_SCORE
+    [branch] = pair.answer(tokens, [confidence] * len(tokens))
+    assert len(branch.confidences) == len(branch.tokens) != len(tokens)
+    rounding = len(branch.tokens) / TOP_SCORE  # each confidence is sent as one byte
+    assert math.prod(branch.confidences) == pytest.approx(confidence ** len(tokens), rel=rounding)
 
 
 def test_a_drafter_with_shorter_tokens_learns_to_take_more_steps():
     pair, steps = Pair("headers", "chatml"), []
     for _ in range(4):
         pair.ask(family("headers").encode("The keeper of the"), 3)
-        steps.append(pair.session.job.depth)
+        steps.append(pair.job.length)
         pair.answer(pair.drafter.encode(b" lighthouse counted"))
     assert steps[0] == 3 < steps[-1]
 
@@ -191,16 +205,30 @@ def test_outcomes_are_found_again_in_the_targets_tokens():
     pair, encode = Pair("chatml", "inst"), family("chatml").encode
     pending = encode(" steps,")
     pair.ask(encode("The other"), 16, pending, outcomes=4)
-    own = len(pair.session.job.pending)
-    texts = [(own + 1, b" and then"), (own, b".\n\ndef count"), (own, b". The"), (1, b" of the")]
-    drafted = [(kept, *pair.drafter.encode(text)) for kept, text in texts]
-    sides = [(kept, guess, drafts, [1.0] * len(drafts)) for kept, guess, *drafts in drafted]
-    pair.lender.answer(pair.session, Branches.side_by_side(sides))
-    branches = pair.heard()[-1].replies[0].branches
-    assert [branch.assumed + branch.drafts for branch in branches] == [
+    own = pair.pending
+    texts = [
+        (own, b" and then"),
+        (own - 1, b".\n\ndef count"),
+        (own - 1, b". The"),
+        (0, b" of the"),
+    ]
+    branches = pair.reply(*(Branch(kept, pair.drafter.encode(text), []) for kept, text in texts))
+    assert [pending[: branch.passed] + branch.tokens for branch in branches] == [
         encode(text) for text in (" steps, and then", " steps.\n\ndef count", " of the")
     ]
-    assert [len(branch.assumed) for branch in branches] == [len(pending) + 1, len(pending), 1]
+    assert [branch.passed for branch in branches] == [len(pending), len(pending) - 1, 0]
+
+
+def test_the_sessions_of_an_ask_share_one_job_and_one_reply():
+    pair, encode = Pair("chatml", "inst"), family("chatml").encode
+    prompts = {1: encode("The keeper"), 2: encode("The other")}
+    pair.send(wire.Ask(1, opens=[opening(*each) for each in prompts.items()]))
+    pair.send(ask_of(2, *(Update(key, len(own)) for key, own in prompts.items()), length=8))
+    [job], texts = pair.lender.take_jobs(), [" of the", " steps"]
+    branches = [[Branch(0, pair.drafter.encode(text.encode()), [])] for text in texts]
+    pair.lender.answer(job, to_arrays(job.rows, branches))
+    [reply] = pair.heard()
+    assert [own[0].tokens for own in results_of(reply).values()] == list(map(encode, texts))
 
 
 @pytest.mark.parametrize("text", [TEXT, " ", "😀"], ids=["text", "spaces", "bytes"])
@@ -244,15 +272,16 @@ def test_any_ids_from_either_side_give_a_well_formed_reply(names, data):
     pair = Pair(*names)
     for _ in range(3):
         tokens = data.draw(st.lists(any_id, min_size=1, max_size=80))
-        pending, depth = data.draw(st.lists(any_id, max_size=16)), data.draw(st.integers(1, 16))
-        pair.ask(tokens, depth, pending, data.draw(st.integers(0, 1)))
-        if not (job := pair.session.job):
-            assert pair.heard()[-1].replies[0].branches == []
+        pending, length = data.draw(st.lists(any_id, max_size=16)), data.draw(st.integers(1, 17))
+        pair.ask(tokens, length, pending)
+        if not pair.job:
+            assert results_of(pair.heard()[-1]) == {1: []}
             continue
-        assert job.depth <= wire.MAX_DEPTH
-        for branch in pair.answer(data.draw(st.lists(any_id, min_size=2, max_size=17))):
-            assert 0 < len(branch.drafts) <= depth
-            assert branch.assumed[:-1] == pending[: max(len(branch.assumed) - 1, 0)]
+        pair.heard()
+        assert pair.job.length <= 1 + wire.MAX_DEPTH
+        for branch in pair.answer(data.draw(st.lists(any_id, min_size=1, max_size=17))):
+            assert 0 < len(branch.tokens) <= length
+            assert 0 <= branch.passed <= len(pending)
 
 
 def greeted(drafter, hello, targets=None):
@@ -266,10 +295,10 @@ def greeted(drafter, hello, targets=None):
 def test_tokenizers_that_differ_in_added_tokens_pair_with_no_translation(added):
     drafter, target = with_added("</s>"), with_added(*added)
     hello = hello_of("target", target)
-    released = wire.Hello(1, "target", hello.fingerprint)
-    for welcome, peer in (greeted(drafter, hello), greeted(drafter, released, {"it": target})):
+    terse = wire.Hello(VERSION, "target", hello.fingerprint)
+    for welcome, peer in (greeted(drafter, hello), greeted(drafter, terse, {"it": target})):
         assert (welcome.fingerprint, peer.translator) == (hello.fingerprint, None)
-    refusal, peer = greeted(drafter, released)
+    refusal, peer = greeted(drafter, terse)
     assert ("--lend-tokenizer" in refusal.reason, peer) == (True, None)
 
 
@@ -281,7 +310,9 @@ def test_a_target_that_nearly_matches_a_lent_tokenizer_is_translated():
 
 
 def test_a_refusal_with_the_longest_names_is_well_formed():
-    reason = wire.mismatch(wire.Hello(1, "é" * 512, "a"), wire.Welcome(1, "é" * 512, "b"))
+    reason = wire.mismatch(
+        wire.Hello(VERSION, "é" * 512, "a"), wire.Welcome(VERSION, "é" * 512, "b")
+    )
     assert wire.decode_for_target(wire.encode(wire.Refuse(reason))).reason == reason
 
 

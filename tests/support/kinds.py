@@ -6,8 +6,10 @@ from functools import cache
 
 import torch
 
+from spectre.engine.device.warmup import seconds_for
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
+from spectre.engine.step import Step
 from spectre.protocol.messages import Sampling
 from tests.support.models import random_model, random_prompt
 
@@ -54,8 +56,6 @@ def model_of(kind):
 
 
 class _KeepsLogits:
-    waits = False
-
     def adjust(self, logits):
         self.logits = logits.float().clone()
         return logits
@@ -64,9 +64,8 @@ class _KeepsLogits:
         pass
 
 
-def step_logits(runner, row):
-    row.sequence.uploaded_tokens = row.start  # the last step's samples took the next tokens' places
-    runner.collect(runner.launch([row], kept := _KeepsLogits()))
+def step_logits(runner, step):
+    seconds_for(runner, step, kept := _KeepsLogits())
     return kept.logits.cpu()
 
 
@@ -75,7 +74,7 @@ def logits_of(runner, prompt=PROMPT, chunks=(37, 1, 1, 5, 20, 1, 10)):
     sequence = Sequence(list(prompt), Sampling(), 0, b"")
     assert PagePool(runner.capacity.pages, 1, caching=False).admit(sequence)
     rows = zip(itertools.accumulate(chunks, initial=0), chunks, strict=False)
-    return torch.cat([step_logits(runner, Row(sequence, at, size, size)) for at, size in rows])
+    return torch.cat([step_logits(runner, Step(rows=[Row(sequence, at, n, n)])) for at, n in rows])
 
 
 @torch.no_grad()

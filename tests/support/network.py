@@ -4,26 +4,8 @@ import heapq
 import itertools
 from dataclasses import dataclass
 
-from spectre.protocol import messages as wire
 from spectre.protocol.messages import encode
-from spectre.protocol.packing import TOP_SCORE, read_replies
-
-
-def spelled_out(message):
-    """The same replies as objects that a test can change. Assumed drafts are written as 0."""
-    if not getattr(message, "packed", None):
-        return message
-    replies = []
-    for round_id, *arrays in read_replies(message, {each.round: 1 for each in message.packed}):
-        for session, start, *own in zip(*(array.tolist() for array in arrays), strict=True):
-            replies.append(wire.Reply(session, round_id))
-            for count, (guess, *drafts), scores in zip(*own, strict=True):
-                if count >= 0:
-                    assumed = [*[0] * count, guess][1:]
-                    drafts = [token for token in drafts if token >= 0]
-                    confidences = [score / TOP_SCORE for score in scores if score <= TOP_SCORE]
-                    replies[-1].branches.append(wire.Branch(start, assumed, drafts, confidences))
-    return wire.Drafts(replies, message.ended, message.seconds)
+from spectre.speculation.journal import PRIVATE
 
 
 class Clock:
@@ -74,18 +56,19 @@ class TargetEnd:
     sockets = ()
 
     def __init__(self, network, name, speculator, drafters):
-        self.network, self.name, self.speculator = network, name, speculator
+        self.network, self.name, self.drafters = network, name, speculator.drafters
         for drafter in drafters:
-            speculator.add_drafter(drafter)
+            self.drafters.connect(drafter)
 
     def receive(self, now):
         for source, frame in self.network.collect(self.name):
-            self.speculator.receive(source, frame, now)
+            self.drafters.receive(source, frame, now)
 
     def send(self, now):
-        for drafter in self.speculator.sources:
-            for message in self.speculator.outgoing(drafter):
-                self.network.post(self.name, drafter, message)
+        for drafter, connection in self.drafters.connections.items():
+            if drafter != PRIVATE:
+                for message in connection.outgoing():
+                    self.network.post(self.name, drafter, message)
 
 
 class DrafterEnd:

@@ -4,15 +4,18 @@ import dataclasses
 import itertools
 import random
 
-from spectre.engine.build import assemble
+import numpy as np
+
+from spectre.engine.build import assemble, warm_up_both
 from spectre.engine.commands import Submit
-from spectre.engine.device.interface import Unsampled
-from spectre.engine.device.loading import load_runners
+from spectre.engine.device.loading import beside, load_runners
+from spectre.engine.device.passes import Passes
 from spectre.engine.device.runner import Runner
-from spectre.engine.device.warmup import warm_up
+from spectre.protocol import messages as wire
+from spectre.protocol.packing import ABSENT, TOP_SCORE, pack_reply, unpack_ask, unpack_reply
 from spectre.settings import Settings
 from spectre.speculation.drafter.lender import EXPIRY
-from tests.support.network import Clock, DrafterEnd, Network, TargetEnd, spelled_out
+from tests.support.network import Clock, DrafterEnd, Network, TargetEnd
 
 TICK = 0.001
 DRAFTER_STEPS = 6  # in a tick, where a target takes one
@@ -32,39 +35,56 @@ class SteadyRunner:
         return getattr(self._runner, name)
 
     def collect(self, ticket):
-        return self._runner.collect(ticket)[0], self._seconds * len(ticket.results)
+        seconds = self._seconds * ticket.step.repeats
+        return self._runner.collect(ticket)._replace(seconds=seconds, proposing=seconds / 2)
 
 
 class LaggingRunner:
-    """Behaves as a GPU's runner does: a step is still under way when `launch` returns."""
+    """Behaves as a GPU's runner does: a step is still under way when `launch` returns.
+
+    As on a stream, all its work is done in the order of the calls, and seen only later.
+    """
 
     overlaps = True
     stalled = False  # no step ends while it is
+    queued_drafts = (
+        0  # steps that were launched with candidates before the verdict that they follow
+    )
     late_samples = 0  # steps whose sampling waited for the verdict before them
 
     def __init__(self, runner, rng):
-        self._runner, self._rng = runner, rng
-        self.capacity, self.vocab_size = runner.capacity, runner.vocab_size
+        self._runner, self._rng, self._under_way = runner, rng, 0
 
-    def launch(self, *step):
-        return self._lagging(self._runner.launch(*step))
+    def __getattr__(self, name):
+        return getattr(self._runner, name)
 
-    def _lagging(self, ticket):
-        if isinstance(ticket, Unsampled):
-            self.late_samples += 1
-            return Unsampled(lambda: self._lagging(ticket.sample()))
-        return _LaggingTicket(ticket, lambda: not self.stalled and self._rng.random() < 0.4)
+    def launch(self, step):
+        ticket = self._runner.launch(step)
+        if not step.hooked:
+            self._runner.resume(ticket, None)
+        self.queued_drafts += bool(self._under_way and step.decodes.proposal.offers)
+        self.late_samples += bool(self._under_way and step.hooked)
+        self._under_way += 1
+        return _LaggingTicket(
+            ticket,
+            ticket.decode_tokens,
+            lambda: ticket.selection() if self._rng.random() < 0.8 else None,
+            lambda: not self.stalled and self._rng.random() < 0.5,
+        )
 
-    def rehearse(self, decodes):
-        self._runner.rehearse(decodes)
+    def resume(self, lagging, hooks):
+        self._runner.resume(lagging.ticket, hooks)
 
     def collect(self, lagging):
-        return self._runner.collect(lagging.ticket)[0], TICK
+        self._under_way -= 1
+        return self._runner.collect(lagging.ticket)._replace(seconds=TICK, proposing=TICK / 2)
 
 
 @dataclasses.dataclass
 class _LaggingTicket:
     ticket: object
+    decode_tokens: int
+    selection: object
     done: object
 
 
@@ -84,14 +104,18 @@ class Rig:
         if pages:
             window = min(runner.capacity.window, pages * 16)
             runner = Runner(runner.model, runner.capacity._replace(pages=pages + 1, window=window))
+            if isinstance(private, Passes):
+                states = private.memory.states
+                private = beside(runner, private.model, states.recent if states else 0)
         if settings.device != "cpu":
-            for each in filter(None, (runner, private)):
-                warm_up(each, graphs=not settings.enforce_eager)
+            warm_up_both(runner, private, graphs=not settings.enforce_eager)
         if self._lagging:
             runner = LaggingRunner(runner, self.rng)
         else:
             runner = SteadyRunner(runner, TICK / DRAFTER_STEPS if settings.lend else TICK)
-        pair = (draft, SteadyRunner(private, TICK / DRAFTER_STEPS)) if draft else None
+        if isinstance(private, Runner):
+            private = SteadyRunner(private, TICK / DRAFTER_STEPS)
+        pair = (draft, private) if draft else None
 
         def connect(speculator, lender):
             links = [DrafterEnd(self.network, name, lender, trust)] if lender else []
@@ -152,12 +176,29 @@ class Rig:
             assert (stats.kv_usage, stats.lent_sessions, stats.borrowed_sessions) == (0, 0, 0)
 
 
+@dataclasses.dataclass
+class Branch:
+    start: int  # the position of its first token
+    drafts: list
+
+
 def rewrite_drafts(rig, change):
+    """`change` gives the tokens that each branch is to have instead."""
+    lengths = {}
+
     def tamper(source, message):
-        message = spelled_out(message)
-        for reply in getattr(message, "replies", ()):
-            for branch in reply.branches:
-                branch.drafts = change(branch)
-        return message
+        if isinstance(message, wire.Ask):
+            asked = unpack_ask(message)
+            lengths.update(zip(asked.sessions, asked.starts + asked.committed, strict=True))
+        if not (isinstance(message, wire.Reply) and message.length):
+            return message
+        drafted = unpack_reply(message)
+        tokens = np.full((*drafted.passed.shape, 1 + wire.MAX_DEPTH), ABSENT)
+        for row, index in np.ndindex(drafted.passed.shape):
+            start = lengths[drafted.sessions[row]] + drafted.passed[row, index]
+            new = change(Branch(start, drafted.tokens[row, index].tolist()))
+            tokens[row, index, : len(new)] = new
+        drafted = drafted._replace(tokens=tokens, scores=np.full(tokens.shape, TOP_SCORE // 2))
+        return pack_reply(message.id, drafted, message.seconds)
 
     rig.network.tamper = tamper

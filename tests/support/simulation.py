@@ -1,26 +1,28 @@
 """The real core of both roles on a simulated clock, with arithmetic in place of models."""
 
 import random
+from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from spectre.engine.sequence import first_difference
 from spectre.protocol import messages as wire
-from spectre.protocol.packing import NO_BRANCHES, Branches
 from spectre.settings import Settings
-from spectre.speculation.arrays import BranchOffer, StepTime, TokenRows, key_of
-from spectre.speculation.drafter.lender import Lender, Terms
-from spectre.speculation.drafter.turns import Turn, Turns
-from spectre.speculation.policy.contention import Sharing
+from spectre.speculation.arrays import MAX_DRAFTS, Proposal, TokenRows
 from spectre.speculation.policy.cost import CostCurve
-from spectre.speculation.policy.estimates import ONE_STEP_AT_A_TIME, Stepping
-from spectre.speculation.target.speculator import Speculator
-from tests.support.network import Clock, DrafterEnd, Network, TargetEnd
+from spectre.speculation.policy.estimates import Stepping
+from spectre.speculation.requests import Hints, Size
+from spectre.speculation.selection import select
+from spectre.speculation.speculator import Speculator, Timing
+from tests.support.network import Clock, Network, TargetEnd
 
 VOCAB = 1000
 HELLO = wire.Hello(wire.PROTOCOL_VERSION, "target", "same")
 POLL = 0.05
+# How each kind of engine steps.
+GPU, CPU = Stepping(), Stepping(overlaps=False, shares_cores=True)
+PLUGIN, LOCKSTEP = Stepping(selects=False), Stepping(selects=False, may_wait=False)
 
 
 def true_next(tokens, index):
@@ -42,227 +44,126 @@ class Request:
     answer: list = field(default_factory=list)
 
 
+@dataclass
+class _Round:
+    requests: dict  # by row
+    proposal: Proposal
+    tokens: int
+    drafts: list | None = None  # once it has started
+    seconds: float = 0.0
+    end: float = 0.0
+
+
 class Target:
+    """Queues a round behind the last, if its `stepping` overlaps and the speculator lets it."""
+
     def __init__(
-        self, world, name, drafters, verify=lambda tokens: 0.02, batch=4, sharing=Sharing.UNKNOWN,
-        measured=True, stepping=ONE_STEP_AT_A_TIME, depths=None, **changes,
+        self, world, name, drafters, verify=lambda tokens: 0.02, batch=4, stepping=GPU,
+        measured=True, launch=0.0, most=None, window=1 << 14, on_device=None, **changes,
     ):  # fmt: skip
         """With `measured` false it starts as a plugin does, knowing nothing of its steps."""
         self.world, self.name, self.verify, self.batch = world, name, verify, batch
-        self.slowness = 1
+        self.slowness, self._stepping, self._launch = 1, stepping, launch
         # Answers repeat after 1,000 tokens, so lookups would hide how a drafter is doing.
         settings = Settings("target", drafter=tuple(drafters), **{"lookup": False} | changes)
         cost = CostCurve(
             {1 << power: verify(1 << power) for power in range(13)} if measured else {},
-            depths=depths,
+            depths=None if stepping.selects else dict.fromkeys((1, 2, 3, 5, 7), 64),
         )
-        self.speculator = Speculator(settings, HELLO, VOCAB, cost, sharing, stepping=stepping)
+        size = Size(most or batch, window, VOCAB)
+        self.speculator = Speculator(settings, HELLO, size, cost, stepping, on_device)
         self.link = TargetEnd(world.network, name, self.speculator, drafters)
         self.queue, self.running, self.done = [], {}, []
-        self.due, self.busy = world.clock.now, None
-        self.committed = self.accepted = 0
+        self.due, self.under_way = world.clock.now, deque()
+        self.committed = self.accepted = self.queued_steps = 0
         self.longest_wait, self._free_since = 0.0, None
 
     def act(self, now):
-        speculator = self.speculator
         self.link.receive(now)
-        if self.busy:
-            self._commit(now)
+        if self.under_way and self.under_way[0].end <= now:
+            self._commit(self.under_way.popleft(), now)
+            if self.under_way:
+                self._start(self.under_way[0], now)
+        self.speculator.tick(now)
+        self.due = now + POLL
+        while len(self.under_way) <= self._stepping.overlaps and self._try_to_launch(now):
+            self.speculator.tick(now)
+        if self.under_way:
+            end = self.under_way[0].end
+            self.due = min(self.due, end) if self._stepping.overlaps else end
+        self.link.send(now)
+
+    def _try_to_launch(self, now):
+        speculator = self.speculator
         while self.queue and len(self.running) < self.batch:
             request = self.queue.pop(0)
             tokens, prompt = request.prompt + request.answer, len(request.prompt)
-            slot = speculator.add(tokens, prompt, prompt + request.count, wire.Sampling())
-            self.running[slot] = request
-        self.due, slots = now + POLL, np.array(list(self.running), np.int64)
-        proposal = speculator.propose(slots, now)
+            row = next(row for row in range(self.batch) if row not in self.running)
+            speculator.add(row, tokens, prompt, prompt + request.count, Hints())
+            self.running[row] = request
         if not self.running:
             self._free_since = None
-        elif isinstance(proposal, TokenRows):
-            self.longest_wait = max(self.longest_wait, now - (self._free_since or now))
-            tokens = len(slots) + int(proposal.counts.sum())
-            speculator.launched(slots, proposal, tokens, now)
-            step = StepTime(tokens, 0, self.slowness * self.verify(tokens))
-            self.busy, self.due = (dict(self.running), proposal.lists(), step), now + step.seconds
-        else:
+            return False
+        rows = np.array(list(self.running), np.int64)
+        proposal = speculator.propose(rows, np.full(len(rows), MAX_DRAFTS), now)
+        if isinstance(proposal, float):
             self.due = min(self.due, proposal)
-        speculator.tick(now)
-        self.link.send(now)
+            return False
+        speculator.launched(rows, len(rows) + proposal.drafts, 0)
+        self.under_way.append(_Round(dict(self.running), proposal, len(rows) + proposal.drafts))
+        if len(self.under_way) == 1:
+            self.longest_wait = max(self.longest_wait, now - (self._free_since or now))
+            self._start(self.under_way[0], now + self._launch)
+        else:
+            self.queued_steps += 1
+        return True
 
-    def _commit(self, now):
-        (requests, drafts, step), self.busy, self._free_since = self.busy, None, now
-        verdicts = {}
-        for (slot, request), own in zip(requests.items(), drafts, strict=True):
-            if self.running.get(slot) is request:
+    def _start(self, step, now):
+        requests, rows = self.speculator.requests, np.array(list(step.requests), np.int64)
+        selection = select(step.proposal, requests.tokens, rows, requests.length[rows], VOCAB)
+        self.speculator.started(selection, self.world.clock.now)
+        step.drafts, step.seconds = (
+            selection.drafts.lists(),
+            self.slowness * self.verify(step.tokens),
+        )
+        step.end = now + step.seconds
+
+    def _commit(self, step, now):
+        verdicts, self._free_since = {}, now
+        for (row, request), own in zip(step.requests.items(), step.drafts, strict=True):
+            if request:
                 assert all(0 <= token < VOCAB for token in own)
                 # As an engine does, it samples after each draft, right or wrong.
                 before = (request.answer or request.prompt)[-1:] + own
                 samples = [true_next([t], len(request.answer) + i) for i, t in enumerate(before)]
-                verdicts[slot] = samples[: first_difference(own, samples) + 1]
-                request.answer += verdicts[slot]
-                self.committed += len(verdicts[slot])
-                self.accepted += len(verdicts[slot]) - 1
-        slots = np.array(list(verdicts), np.int64)
-        self.speculator.commit(slots, TokenRows.of(list(verdicts.values())), step, now)
-        for slot in verdicts:
-            if len(self.running[slot].answer) >= self.running[slot].count:
-                self.done.append(self.stop(slot, finished=True))
+                verdicts[row] = samples[: first_difference(own, samples) + 1]
+                request.answer += verdicts[row]
+                self.committed += len(verdicts[row])
+                self.accepted += len(verdicts[row]) - 1
+        rows, timing = np.array(list(verdicts), np.int64), Timing(step.seconds, 0, self._launch)
+        self.speculator.commit(rows, TokenRows.of(list(verdicts.values())), timing, now)
+        for row in verdicts:
+            if len(self.running[row].answer) >= self.running[row].count:
+                self.done.append(self.stop(row, finished=True))
 
-    def stop(self, slot, finished=False):
-        self.speculator.remove(slot, finished=finished)
-        return self.running.pop(slot)
+    def stop(self, row, finished=False):
+        self.speculator.remove(row, len(self.running[row].answer) if finished else None)
+        for step in self.under_way:
+            if row in step.requests:
+                step.requests[row] = None
+        return self.running.pop(row)
 
     @property
     def deaf(self):
-        return self.busy is not None
+        return bool(self.under_way) and not self._stepping.overlaps
 
     @property
     def sessions(self):
-        sessions = self.speculator.sessions
-        return {source.name: sessions.held[number] for number, source in sessions.sources.items()}
+        return {name: each.sessions for name, each in self.speculator.drafters.connections.items()}
 
     @property
     def choices(self):
         return self.speculator.planning.plan.choices
-
-
-class QueuingTarget(Target):
-    """As vLLM does, it prepares a step during the last one, and its device chooses the branch."""
-
-    deaf = False
-
-    def __init__(self, *args, may_wait=True, **options):
-        depths = dict.fromkeys((1, 2, 3, 5, 7), 64)
-        super().__init__(*args, stepping=Stepping(True, may_wait), depths=depths, **options)
-        self.queued_steps = 0
-        self._ends, self._next = None, None  # `_next` is False if that step is held back
-
-    def act(self, now):
-        if self.busy and now < self._ends:
-            self.link.receive(now)
-        elif self._next:
-            self.link.receive(now)
-            self._commit(now)
-            self._launch_queued(now)
-        else:
-            super().act(now)
-            self._ends, self._next = self.due, None
-        if self.busy:
-            self.due = self._ends
-            if self._next is None:
-                self._queue(now)
-        self.speculator.tick(now)
-        self.link.send(now)
-
-    def _queue(self, now):
-        if self.queue and len(self.running) < self.batch:  # a new request comes first
-            self._next = False
-            return
-        offer = self.speculator.propose_branches(np.array(list(self.running), np.int64), now)
-        if isinstance(offer, float):
-            self.due = min(offer, self._ends)
-        else:
-            self._next = isinstance(offer, BranchOffer) and (dict(self.running), offer)
-
-    def _launch_queued(self, now):
-        (requests, offer), self._next, self.due, found = self._next, None, now, {}
-        for row, (slot, request) in enumerate(requests.items()):
-            if self.running.get(slot) is request:
-                text = request.prompt + request.answer
-                found[slot] = offer.choose(row, key_of(len(text), text[-1]), offer.counts[row])
-        if not found:
-            return
-        slots, places = np.array(list(found), np.int64), TokenRows.of(list(found.values())).counts
-        told = self.speculator.chosen(slots, places)
-        tokens = len(slots) + int(places.sum())
-        self.speculator.launched(slots, told, tokens, now)
-        step = StepTime(tokens, 0, self.slowness * self.verify(tokens))
-        self.busy = {slot: requests[slot] for slot in found}, list(found.values()), step
-        self._ends = now + step.seconds
-        self.queued_steps += 1
-
-
-class Drafter:
-    def __init__(self, world, name, agreement=0.8, step=0.002, window=4096, sessions=64, budget=64):
-        self.world, self.name, self.agreement, self.step = world, name, agreement, step
-        self.window, self.max_sessions, self.budget = window, sessions, budget
-        self.frozen, self.native_prefill = False, False
-        self.lent_seconds, self.native_steps, self.longest_run, self._run = 0.0, 0, 0, 0
-        self.restart()
-
-    @property
-    def deaf(self):
-        return self.frozen
-
-    def restart(self, terms=None):
-        welcome = wire.Welcome(wire.PROTOCOL_VERSION, self.name, "same", self.window)
-        self.lender = Lender(welcome, terms or Terms(), self.max_sessions, 1 << 20)
-        self.link = DrafterEnd(self.world.network, self.name, self.lender)
-        self.turns, self.jobs = Turns(10), {}
-        self.due, self.busy = self.world.clock.now, None
-
-    def act(self, now):
-        lender = self.lender
-        if self.frozen:
-            self.due = now + POLL
-            return
-        if self.busy is not None and now < self.due:  # as on a GPU, it listens during a step
-            self.link.receive(now)
-            return
-        self.due = now + POLL
-        for session, job in self.busy or ():
-            if session.job is not job:
-                continue
-            self.jobs[session] -= 1
-            if not self.jobs[session]:
-                lender.answer(session, self._branches(session, job))
-        self.busy = None
-        self.link.receive(now)
-        lender.tick(now)
-        lender.released.clear()
-        for session in lender.asked:
-            job = session.job
-            self.jobs[session] = max(job.depth + bool(job.outcomes), 1) if job else 0
-        lender.asked.clear()
-        self.jobs = {session: left for session, left in self.jobs.items() if session.job}
-        if self.jobs or self.native_prefill:
-            self._take_turn(now)
-        self.link.send(now)
-
-    def _take_turn(self, now):
-        verdicts = (peer.verdict_at for peer in self.lender.peers.values())
-        waiting = self.native_prefill
-        turn = self.turns.choose(
-            now, drafts=bool(self.jobs), prefill=waiting, queued=0, verdicts=verdicts
-        )
-        if turn is Turn.HOLD:
-            self.due = self.turns.hold_until
-            return
-        self.turns.launched(turn, left_waiting=waiting)
-        self.busy, self.due = [], now + self.step
-        self._run = self._run + 1 if turn is Turn.DRAFT and waiting else 0
-        self.longest_run = max(self.longest_run, self._run)
-        if turn is Turn.NATIVE:
-            self.native_steps += 1
-            self.turns.timed(self.step, prefill=True)
-            return
-        chosen = self.lender.in_turn(self.jobs)[: self.budget]
-        self.lender.served(chosen, now)
-        self.lent_seconds += self.step
-        for session in chosen:
-            self.lender.charge({session.peer: 1}, self.step / len(chosen))
-            self.busy.append((session, session.job))
-
-    def _branches(self, session, job):
-        if not job.depth:
-            return NO_BRANCHES
-        start, new, confidences, rng = len(session.tokens), list(job.pending), [], self.world.rng
-        for _ in range(job.depth + bool(job.outcomes)):
-            index = start + len(new) - session.opening.answer_start
-            confidences.append(self.agreement and rng.random() ** (1 / self.agreement - 1))
-            wrong = rng.random() >= confidences[-1]
-            new.append((true_next(new or session.tokens, index) + wrong) % VOCAB)
-        depth = job.depth
-        return Branches.single(new[:-depth], new[-depth:], confidences[-depth:])
 
 
 class World:

@@ -1,13 +1,19 @@
 """Steps made by hand, for comparing kernels with plain torch."""
 
 import random
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from spectre.engine.device import batch as batches
-from spectre.engine.sequence import Row, Sequence, Tree
+from spectre.engine.device import states
+from spectre.engine.device.batch import Room
+from spectre.engine.device.runner import rounds_for
+from spectre.engine.sequence import Row, Sequence
+from spectre.engine.step import Kind, Spans
 from spectre.kernels import Memory
-from spectre.kernels.layout import PAGE, pages_for
+from spectre.kernels.layout import FORKS, PAGE, Shape, Tables, pages_for
 from spectre.kernels.reference.ops import TorchOps
 from spectre.kernels.weights import Attention, Dimensions, Heads
 from spectre.protocol.messages import Sampling
@@ -35,21 +41,47 @@ def random_tensor(*shape, dtype=torch.float32):
     return torch.randn(*shape, device=DEVICE).to(dtype)
 
 
+class Tree(NamedTuple):
+    """A row with one token for each branch."""
+
+    visible: list  # how many of the sequence's first tokens each branch sees
+    step: int  # how many tokens of its own it has before this one
+
+
+def spans_of(row, tree, tables):
+    """With a tree, the tables get the forks that a survey would have left."""
+    if tree is None:
+        return Spans.of([row])
+    tables.all[row.sequence.lane, FORKS : FORKS + row.size] = torch.tensor(tree.visible)
+    return Spans.of([row])._replace(kind=Kind.BRANCHES, width=row.size, step=tree.step)
+
+
+def batch_of(rows, trees, shape, tables, workers=1, folded=None):
+    spans = [spans_of(row, tree, tables) for row, tree in zip(rows, trees, strict=True)]
+    described, picks = batches.describe(spans, shape, tables.padding_lane, workers, Room())
+    if shape.recurrent:
+        described = np.append(described, states.describe(spans, rows, shape, Room(), folded))
+    described = torch.from_numpy(described).to(DEVICE)
+    rounds_for(tables, 0, kernels=DEVICE.type == "cuda").rebase(described, shape.tokens)
+    places = [(row.sequence.lane, row.start, row.size) for row in rows]
+    return batches.view(described, shape, places), picks
+
+
 def make_step(spans, ops, padding=0, samplings=None):
     """Rows of (start, size, tree) on shuffled pages."""
-    tables, rng = batches.Tables(len(spans), WINDOW, DEVICE), random.Random(0)
+    tables, rng = Tables(len(spans), WINDOW, DEVICE), random.Random(0)
     total = sum(pages_for(start + size) for start, size, _ in spans)
     free, rows = rng.sample(range(1, total + 1), total), []
-    for lane, (start, size, tree) in enumerate(spans):
+    for lane, (start, size, _) in enumerate(spans):
         sampling = samplings[lane] if samplings else Sampling()
         pages = [free.pop() for _ in range(pages_for(start + size))]
-        sequence = Sequence([lane % 7] * (start + size + 1), sampling, 3, b"", lane, pages)
-        rows.append(Row(sequence, start, size, size, None, tree))
+        sequence = Sequence([lane % 7] * (start + size), sampling, 3, b"", lane, pages)
+        tables.tokens[lane, start + size] = lane % 7
+        rows.append(Row(sequence, start, size, size))
     tokens = sum(row.size for row in rows) + padding
-    shape = batches.Shape(tokens, ops.tile(tokens, batches.kind_of(rows, tokens - padding)))
-    described, picks = batches.describe(rows, shape, tables.padding_lane, ops.workers)
-    batches.apply_changes(tables, batches.changes_for(tables, rows))
-    batch = batches.view(torch.from_numpy(described).to(DEVICE), shape, rows)
+    shape = Shape(tokens, ops.tile(tokens, batches.kind_of([Spans.of(rows)], Room())))
+    batches.apply_changes(tables, batches.changes_for(tables, rows, np.zeros(len(rows))))
+    batch, picks = batch_of(rows, [tree for *_, tree in spans], shape, tables, ops.workers)
     return batch, tables, total + 1, torch.tensor(picks, device=DEVICE)
 
 

@@ -12,8 +12,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from spectre.errors import SetupError
-from spectre.speculation.journal import Round
-from spectre.speculation.sources.remote import PRIVATE
+from spectre.speculation.journal import PRIVATE, Round
 
 CONNECT_SECONDS = 10
 # Each reading of a server's rounds slows it a little, and it keeps only its latest ones. So the

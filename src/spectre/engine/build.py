@@ -5,13 +5,17 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
+from spectre.engine import sequence as sequences
 from spectre.engine.device.cores import SharedCores
 from spectre.engine.device.interface import Device
 from spectre.engine.device.loading import load_runners
+from spectre.engine.device.passes import Passes
 from spectre.engine.device.runner import Runner
 from spectre.engine.device.warmup import warm_up
+from spectre.engine.draft_model import DraftModel
 from spectre.engine.engine import Engine
 from spectre.engine.lending.private import PrivateLink
 from spectre.engine.schedule.pages import PagePool
@@ -32,10 +36,11 @@ from spectre.speculation.drafter.lender import Lender, Terms
 from spectre.speculation.drafter.pairing import LentTokenizer
 from spectre.speculation.journal import WARM_UP, Round
 from spectre.speculation.policy import POLICIES
-from spectre.speculation.policy.contention import Sharing
 from spectre.speculation.policy.cost import CostCurve
+from spectre.speculation.policy.estimates import Stepping
 from spectre.speculation.policy.plan import Policy
-from spectre.speculation.target.speculator import Speculator
+from spectre.speculation.requests import Size
+from spectre.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +77,7 @@ def make_lender(
     terms = Terms(time_share=settings.lend_time_share, kv_share=settings.lend_kv_share)
     welcome = wire.Welcome(
         hello.version, hello.model, hello.fingerprint, capacity.window,
-        stops=True, noises=[wire.VLLM_NOISE], base_fingerprint=hello.base_fingerprint, idle=True,
+        base_fingerprint=hello.base_fingerprint, idle=True, device=runner.uuid,
     )  # fmt: skip
     sessions = min(settings.lend_max_sessions, capacity.lanes)
     return Lender(welcome, terms, sessions, (capacity.pages - 1) * PAGE, others)
@@ -83,7 +88,7 @@ def assemble(
     checkpoint: Checkpoint,
     runner: Device,
     cost: CostCurve | None = None,
-    private: tuple[Checkpoint, Runner] | None = None,
+    private: tuple[Checkpoint, Passes | Device] | None = None,
     *,
     connect: Connect = lambda speculator, lender: (),
     clock: Callable[[], float] = time.monotonic,
@@ -103,23 +108,30 @@ def assemble(
         return make_pool(capacity.pages, capacity.lanes, **kinds)
 
     others = others or OtherTokenizers.load(settings, checkpoint, private[0] if private else None)
-    speculator = private_link = None
+    speculator = private_link = on_device = None
+    draft, drafter = private or (None, None)
+    if isinstance(drafter, Passes):
+
+        def sequence_in(lane: int) -> sequences.Sequence:
+            return engine.scheduler.lanes.requests[lane].sequence
+
+        on_device = partial(DraftModel, cast(Runner, runner), drafter, sequence_in)
     if settings.speculates:
-        sharing = Sharing.OVERLAPS if shares_cores else Sharing.UNKNOWN
-        if private and not settings.drafter:
-            sharing = Sharing.OVERLAPS if runner.overlaps else Sharing.TAKES_TURNS
-        hello = checkpoint.hello
-        speculator = Speculator(settings, hello, runner.vocab_size, cost, sharing, policies)
-    if speculator and private:
+        size = Size(runner.capacity.lanes, runner.capacity.window, runner.vocab_size)
+        stepping = Stepping(overlaps=runner.overlaps, uuid=runner.uuid, shares_cores=shares_cores)
+        speculator = Speculator(
+            settings, checkpoint.hello, size, cost, stepping, on_device, policies
+        )
+    if speculator and draft and drafter and not isinstance(drafter, Passes):
         own = dataclasses.replace(
             settings, lend_time_share=1, lend_kv_share=1, lend_max_sessions=settings.max_num_seqs
         )
-        own_lender = make_lender(own, *private, others.private)
-        drafter = Engine(own, *private, pool_for(private[1]), lender=own_lender, clock=clock)
-        private_link = PrivateLink(speculator, drafter)
+        own_lender = make_lender(own, draft, drafter, others.private)
+        own_engine = Engine(own, draft, drafter, pool_for(drafter), lender=own_lender, clock=clock)
+        private_link = PrivateLink(speculator.drafters, own_engine)
     lender = make_lender(settings, checkpoint, runner, others.lent) if settings.lend else None
     if lender and shares_cores:
-        runner = SharedCores(runner, lender)
+        runner = cast(Device, SharedCores(runner, lender))
     links = connect(speculator, lender)
     engine = Engine(
         settings,
@@ -137,6 +149,12 @@ def assemble(
     return engine
 
 
+def warm_up_both(runner: Runner, drafter: Passes | Runner | None, *, graphs: bool) -> CostCurve:
+    if isinstance(drafter, Runner):
+        warm_up(drafter, graphs=graphs)
+    return warm_up(runner, drafter if isinstance(drafter, Passes) else None, graphs=graphs)
+
+
 def build_engine(
     settings: Settings, checkpoint: Checkpoint, draft: Checkpoint | None = None
 ) -> Engine:
@@ -150,9 +168,7 @@ def build_engine(
             listener = Listener(address.checked(settings.lend, settings), settings.link_key)
             on_failure.callback(listener.close)
         runner, draft_runner = load_runners(settings, checkpoint, draft)
-        cost = warm_up(runner, graphs=not settings.enforce_eager)
-        if draft_runner:
-            warm_up(draft_runner, graphs=not settings.enforce_eager)
+        cost = warm_up_both(runner, draft_runner, graphs=not settings.enforce_eager)
         on_failure.pop_all()
     private = (draft, draft_runner) if draft and draft_runner else None
 
@@ -161,7 +177,7 @@ def build_engine(
         if lender and listener:
             links.append(DrafterLink(lender, listener))
         if speculator and drafters:
-            links.append(TargetLink(speculator, Resolver(drafters), key))
+            links.append(TargetLink(speculator.drafters, Resolver(drafters), key))
         return links
 
     local = listener.local if listener else all(each.loopback for each in drafters)

@@ -6,10 +6,10 @@ import msgspec
 
 from spectre.protocol.messages import Sampling
 from spectre.settings import PolicyName
+from spectre.speculation.arrays import Origin
 from spectre.speculation.drafter.lender import Terms
 from spectre.speculation.journal import PolicyChoices, Round
-from spectre.speculation.policy.mixing import Origin
-from spectre.speculation.target.speculator import Speculator
+from spectre.speculation.speculator import Speculator
 
 Finish = Literal["stop", "length", "error"]
 MAX_LOGPROBS = 20
@@ -124,9 +124,9 @@ class Stats(msgspec.Struct):
     def follow(self, speculator: Speculator) -> None:
         """Takes over what the speculator counts."""
         self.rounds, self.rollbacks = dict(speculator.rounds), speculator.rollbacks
-        self.borrowed_sessions = speculator.sessions.count
+        self.borrowed_sessions = speculator.drafters.sessions.count
         self.choices = speculator.planning.plan.choices
-        self.drafters = {name: source.usable for name, source in speculator.sources.items()}
+        self.drafters = speculator.drafters_up()
 
 
 class Report(msgspec.Struct, tag=True):

@@ -1,36 +1,35 @@
-"""The engine's loop body: take messages, launch a step, collect one. It never blocks."""
+"""The engine's loop body: take messages, launch a step, collect one. It never blocks.
+
+On a GPU the next step is queued while one runs, and the host reads each verdict one step late.
+"""
 
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
-
-import numpy as np
+from dataclasses import dataclass
+from typing import Protocol
 
 from spectre.engine.commands import Abort, Command, Report, SetPolicy, Stats, Submit
-from spectre.engine.device.interface import Device, Launched, Unsampled
+from spectre.engine.device.interface import Device, Ticket
 from spectre.engine.device.states import RING_OVERHEAD
 from spectre.engine.lending.drafting import Drafting
 from spectre.engine.schedule.intake import Intake
-from spectre.engine.schedule.mixer import Decodable, Mix, Mixer, size_of
+from spectre.engine.schedule.mixer import Mix, Mixer
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.schedule.scheduler import Scheduler, Work
-from spectre.engine.sequence import Samples, describe_step
+from spectre.engine.step import Decodes, Step, describe_step
 from spectre.kernels.layout import TAIL
 from spectre.link.sockets import Link
 from spectre.models.checkpoint import Checkpoint
 from spectre.settings import Settings
 from spectre.speculation import journal
-from spectre.speculation.arrays import StepTime, TokenRows
 from spectre.speculation.drafter.lender import Lender
 from spectre.speculation.drafter.turns import Turn
-from spectre.speculation.target.speculator import Speculator
+from spectre.speculation.speculator import Speculator, Timing
 
 # The longest sleep, in seconds, when idle and when a grammar is being compiled.
 IDLE_SECONDS, COMPILING_SECONDS = 0.05, 0.002
 UNREPORTED_ROUNDS = 256
-# Seconds between rehearsals. Caches stay warm this long, and few verdicts arrive during one.
-REHEARSAL_GAP = 0.0005
 # While sessions are open, a prefill is cut to this, which takes about two decode steps.
 LENDING_CHUNK = {"cuda": 256, "cpu": 64}
 
@@ -38,17 +37,21 @@ LENDING_CHUNK = {"cuda": 256, "cpu": 64}
 class PrivateDrafter(Link, Protocol):
     """A drafter that shares the engine's thread, and so needs turns of its own."""
 
-    def work(self, *, waiting: bool) -> bool:
-        """Told whether the engine is waiting. Returns whether it has more to do."""
+    def work(self) -> bool:
+        """Returns whether it has more to do."""
 
 
-class Flight(NamedTuple):
+@dataclass(slots=True)
+class Flight:
     """A step under way."""
 
-    ticket: Launched
+    step: Step
+    ticket: Ticket
     mix: Mix
-    work: Work | None
+    work: Work | None  # of the server's own requests
     record: journal.Round
+    launch_seconds: float
+    started: bool = False  # whether the host has seen its selection
 
 
 class Engine:
@@ -69,19 +72,14 @@ class Engine:
         self.links = (*links, private) if private else tuple(links)
         self.stats = Stats()
         self._clock = clock
-        self._rehearse_at = 0.0
-        self._waited = False  # for drafts, since the last launch
         capacity = runner.capacity
         chunk = min(LENDING_CHUNK["cuda" if runner.overlaps else "cpu"], capacity.step_tokens)
         unsettled = capacity.recent - RING_OVERHEAD if capacity.recent else capacity.window + TAIL
-        self.drafting = None
-        if lender:
-            self.drafting = Drafting(lender, pool, runner.vocab_size, chunk, unsettled)
+        self.drafting = Drafting(lender, pool, runner, chunk, unsettled) if lender else None
         evict = self.drafting.evict if self.drafting else lambda: False
         self.scheduler = Scheduler(
-            pool, settings.max_num_seqs, capacity, runner.vocab_size, checkpoint.eos, self.stats,
-            speculator, evict,
-        )  # fmt: skip
+            pool, settings.max_num_seqs, runner, checkpoint.eos, self.stats, speculator, evict
+        )
         self._mixer = Mixer(
             self.scheduler,
             self.drafting,
@@ -91,25 +89,19 @@ class Engine:
         )
         self._intake = Intake(checkpoint, self.scheduler, capacity.window)
         self._flights: deque[Flight] = deque()
+        self._has_chores = False  # that a launch or a verdict has left
         self.rounds: deque[journal.Round] = deque(maxlen=UNREPORTED_ROUNDS)
 
     def handle(self, command: Command) -> None:
         if isinstance(command, Submit):
             self._intake.submit(command)
         elif isinstance(command, Abort):
-            self._abort(command)
+            self._intake.abort(command)
         elif isinstance(command, SetPolicy):
             if self.speculator:
                 self.speculator.set_policy(command.policy, command.depth)
         elif self.lender:
             self.lender.set_terms(command.terms)
-
-    def _abort(self, command: Abort) -> None:
-        # An answer that has meanwhile ended in the engine too has been counted already.
-        if self.speculator and command.answer_tokens and command.id in self.scheduler.running:
-            self.speculator.estimates.answer_tokens.add(command.answer_tokens)
-            self.scheduler.remember(self.scheduler.running[command.id])
-        self._intake.abort(command.id)
 
     @property
     def idle(self) -> bool:
@@ -120,46 +112,36 @@ class Engine:
         """Does what can be done now, and returns how long it may sleep if no message comes."""
         self.receive()
         wake_at = self._launch()
-        if collected := bool(self._flights) and self._flights[0].ticket.done():
-            self._collect(self._flights.popleft())
-            if self._flights and isinstance(ticket := self._flights[0].ticket, Unsampled):
-                self._flights[0] = self._flights[0]._replace(ticket=ticket.sample())
-            if self.runner.overlaps:
-                wake_at = self._launch()
-            else:
+        self._start()
+        if collected := self._collect():
+            if not self.runner.overlaps:
                 # A CPU's launch would hold back the report, so only the repairs are set going.
                 self.receive()
-                self._ready(self._clock())
+                self._decodes(self._clock())
+            elif not self._flights:
+                wake_at = self._launch()
+            self._start()
         self._send()
-        busy = self.private is not None and self.private.work(waiting=wake_at is not None)
-        # The device has its next step by now, or is waiting for drafts, so the rest costs nothing.
-        if collected or wake_at is None:
-            self.scheduler.prepare_next_step()
-        if self.speculator and self.speculator.tick(self._clock()):
-            self._send()
-        if self._flights and not busy:
-            self._keep_warm()
+        busy = self.private is not None and self.private.work()
+        borrows = self.speculator and self.speculator.drafters.sessions.count
+        # A drafter is idle until it hears of the next selection, which is moments away.
+        if not (borrows and self._flights and not self._flights[0].started):
+            self._do_chores()
         if busy or collected or self._flights or wake_at is None:
             return 0.0
         longest = COMPILING_SECONDS if self._intake.busy else IDLE_SECONDS
         return min(max(wake_at - self._clock(), 0.0), longest)
 
-    def _keep_warm(self) -> None:
-        """Runs the code that will follow the verdict, for no result, while there is time to spare.
-
-        During one step of a large model, that code drops out of the processor's caches. It then
-        takes up to five times as long, with the device waiting for it.
-        """
-        _, mix, work, record = self._flights[0]
-        if self._clock() < self._rehearse_at or not (work and self.speculator):
-            return
-        if self.speculator.drafting:
-            self.scheduler.lanes.judge(
-                work.sampled, Samples(np.zeros((2, record.tokens), np.int32))
-            )
-            self.speculator.rehearse()
-            self.runner.rehearse(mix.decodes)
-        self._rehearse_at = self._clock() + REHEARSAL_GAP
+    def _do_chores(self) -> None:
+        """The device has its next step by now, or waits for drafts, so all this costs nothing."""
+        if self._has_chores:
+            self._has_chores = False
+            self.scheduler.prepare_next_step()
+            if self.drafting:
+                self.drafting.prepare()
+        if self.speculator:
+            self.speculator.tick(self._clock())
+            self._send()
 
     def receive(self) -> None:
         """Takes in what the links have brought."""
@@ -168,106 +150,85 @@ class Engine:
             link.receive(now)
         if self._intake.busy:
             self.scheduler.outputs += self._intake.take_compiled()
-        if self.drafting:
+        if self.lender and self.drafting:
             if self.scheduler.running:
-                self.drafting.lender.serving_users(now)
-            self.drafting.lender.tick(now)
+                self.lender.serving_users(now)
+            self.lender.tick(now)
             self.drafting.take_asks()
 
     def _send(self) -> None:
         for link in self.links:
             link.send(self._clock())
 
+    def _decodes(self, now: float) -> Decodes | float:
+        """The server's own requests with their candidates, or a time to wait for those until."""
+        decodes, room = self.scheduler.ready()
+        if self.speculator is None or not len(decodes.lanes):
+            return decodes
+        proposal = self.speculator.propose(decodes.lanes, room, now, self.scheduler.prefill_tokens)
+        return proposal if isinstance(proposal, float) else decodes._replace(proposal=proposal)
+
     def _launch(self) -> float | None:
         """Launches a step if one is due. Otherwise returns when to try again."""
-        now = self._clock()
+        now, flights = self._clock(), self._flights
         later = now + IDLE_SECONDS
-        if self._flights and not self._may_queue():
+        if flights and (len(flights) > 1 or not (self.runner.overlaps and flights[0].started)):
             return later
-        ready = self._ready(now)
-        if isinstance(ready, Decodable):
-            mix = self._mixer.mix(now, len(self._flights), ready)
+        decodes = self._decodes(now)
+        if isinstance(decodes, float):
+            mix, later = self._mixer.mix(now, len(flights), None), decodes
         else:
-            mix, later = self._mixer.mix(now, len(self._flights), None), ready
-            self._waited = True
-        if mix.has_native or mix.lent:
-            self._start(mix, now)
-            return None
-        return min(later, self._mixer.turns.hold_until) if mix.turn is Turn.HOLD else later
+            mix = self._mixer.mix(now, len(flights), decodes)
+        if not (mix.has_native or mix.lent):
+            return min(later, self._mixer.turns.hold_until) if mix.turn is Turn.HOLD else later
+        work = self.scheduler.work(mix.decodes, mix.chunks) if mix.has_native else None
+        rows = [chunk.row for chunk in mix.chunks] + mix.lent.rows
+        step = Step(mix.decodes, rows, mix.lent.spans, mix.lent.repeats, bool(work and work.hooked))
+        ticket, record = self.runner.launch(step), journal.Round()
+        if work and self.speculator:
+            others = sum(chunk.row.size for chunk in mix.chunks) + mix.lent.size
+            record = self.speculator.launched(work.lanes, ticket.decode_tokens + others, others)
+        seconds = (self._clock() - now) * self.runner.overlaps
+        flights.append(Flight(step, ticket, mix, work, record, seconds))
+        self._has_chores = True
+        return None
 
-    def _may_queue(self) -> bool:
-        """Whether a step can be launched before the verdict of the one under way.
-
-        Drafts depend on the last verdict. So does the step after them, even if drafting has
-        stopped meanwhile, because that verdict decides where its tokens go.
-        """
-        if len(self._flights) > 1 or not self.runner.overlaps or self._flights[0].record.drafts:
-            return False
-        return not (self.speculator and self.speculator.drafting)
-
-    def _ready(self, now: float) -> Decodable | float:
-        """The native requests that can decode, or the time until which they wait for drafts."""
-        table, speculator = self.scheduler.lanes, self.speculator
-        lanes = table.ready(queued=bool(self._flights))
-        if speculator is None or self._flights:
-            return Decodable(lanes, TokenRows.empty(len(lanes)))
-        proposal = speculator.propose(table.slot[lanes], now, self.scheduler.prefill_tokens)
-        return Decodable(lanes, proposal) if isinstance(proposal, TokenRows) else proposal
-
-    def _start(self, mix: Mix, now: float) -> None:
-        rows, overlaps = mix.rows, self.runner.overlaps
-        hooks = None
-        if mix.has_native:
-            hooks = self.scheduler.hooks(mix.decodes, mix.chunks, queued=bool(self._flights))
-        # Drafters should start as the step does, and a CPU's launch returns only when it is over.
-        # A drafter that kept this step waiting is the slower side, so it too is told first, unless
-        # it needs this thread to start.
-        first = not overlaps or (self._waited and self.links != (self.private,))
-        told = self._tell_drafters(mix, now) if first else None
-        self._waited = False
-        ticket = self.runner.launch(rows, hooks, mix.steps, mix.decodes)
-        work, record = told or self._tell_drafters(mix, self._clock())
-        describe_step(rows, record, mix.decodes).steps = mix.steps
-        self._flights.append(Flight(ticket, mix, work, record))
-
-    def _tell_drafters(self, mix: Mix, now: float) -> tuple[Work | None, journal.Round]:
-        if not mix.has_native:
-            return None, journal.Round()
-        work = self.scheduler.work(mix.decodes, mix.chunks)
-        if self.speculator is None:
-            return work, journal.Round()
-        slots = self.scheduler.lanes.slot[mix.decodes.lanes]
-        tokens = mix.decodes.size + size_of(mix.chunks) + size_of(mix.lent)
-        record = self.speculator.launched(slots, mix.decodes.drafts, tokens, now)
-        if not self.runner.overlaps:
-            self.speculator.tick(now)  # opens sessions for the requests just admitted
-        self._send()
-        return work, record
-
-    def _collect(self, flight: Flight) -> None:
-        ticket, mix, work, record = flight
-        samples, seconds = self.runner.collect(ticket)
-        now = self._clock()
-        if self.drafting:
-            native = mix.decodes.size + sum(chunk.row.sampled for chunk in mix.chunks)
-            # Native requests wait for each draft step, so branches then get few of its tokens.
-            has_users = bool(self.scheduler.running or self.scheduler.waiting)
-            room = self.drafting.chunk // 2 if has_users else self.runner.capacity.step_samples
-            token_seconds = seconds / mix.steps / record.tokens
-            self.drafting.commit(mix.lent, mix.steps, samples, native, token_seconds, room)
-            self.stats.lent_seconds += seconds * size_of(mix.lent) / record.tokens
-            if mix.turn is Turn.NATIVE:
-                self._mixer.turns.timed(seconds, prefill=bool(mix.lent or mix.chunks))
-        if work:
-            verdict = self.scheduler.commit(work, samples)
-            record.batch, record.committed = verdict.requests, verdict.tokens
+    def _start(self) -> None:
+        """Once the oldest step's drafts are known, the drafters and its hooks can follow them."""
+        if not self._flights or (flight := self._flights[0]).started:
+            return
+        if (selection := flight.ticket.selection()) is None:
+            return
+        flight.started, hooks = True, None
+        if work := flight.work:
+            self.scheduler.start(work, selection)
             if self.speculator:
-                step = StepTime(record.tokens, record.tokens - mix.decodes.size, seconds)
-                self.speculator.commit(verdict.slots, verdict.committed, step, now)
-            elif verdict.requests:
-                self.stats.rounds["plain"] = self.stats.rounds.get("plain", 0) + 1
-        record.ended, record.seconds = now, seconds
+                self.speculator.started(work.selection, self._clock())
+                if not self.runner.overlaps:  # the forward pass will take this thread
+                    self.speculator.tick(self._clock())
+                self._send()
+            hooks = self.scheduler.hooks(work, flight.ticket.decode_tokens)
+        self.runner.resume(flight.ticket, hooks)
+        describe_step(flight.step, flight.record, flight.ticket.decode_tokens)
+
+    def _collect(self) -> bool:
+        if not (self._flights and self._flights[0].started and self._flights[0].ticket.done()):
+            return False
+        flight = self._flights.popleft()
+        mix, record, result = flight.mix, flight.record, self.runner.collect(flight.ticket)
+        record.ended, record.seconds = self._clock(), result.seconds
+        if self.drafting:
+            token_seconds = result.seconds / record.tokens
+            self.drafting.commit(mix.lent, result.sampled, token_seconds / record.steps)
+            self.stats.lent_seconds += token_seconds * mix.lent.size
+            if mix.turn is Turn.NATIVE:
+                self._mixer.turns.timed(result.seconds, prefill=bool(mix.lent or mix.chunks))
+        if flight.work:
+            timing = Timing(result.seconds, result.proposing, flight.launch_seconds)
+            self.scheduler.commit(flight.work, result, timing, record)
         self.rounds.append(record)
+        self._has_chores = True
+        return True
 
     @property
     def has_outputs(self) -> bool:
@@ -282,12 +243,13 @@ class Engine:
         if self.lender:
             stats.lent_sessions = self.lender.session_count
         outputs, scheduler.outputs = scheduler.outputs, []
-        rounds = [self.rounds.popleft() for _ in range(len(self.rounds))]
+        # A round's record is whole only once the chores after it have been done.
+        rounds = [self.rounds.popleft() for _ in range(len(self.rounds) * (not self._has_chores))]
         return Report(outputs, stats, rounds)
 
     def audit(self) -> None:
         """Raises if a KV page or a lane has leaked."""
-        lent = [draft.sequence for draft in self.drafting.drafts.values()] if self.drafting else []
+        lent = list(self.drafting.sequences()) if self.drafting else []
         self.pool.audit(lent + [request.sequence for request in self.scheduler.running.values()])
 
     def close(self) -> None:

@@ -14,6 +14,13 @@ from spectre.protocol.messages import MAX_BRANCHES, MAX_DEPTH
 # A lane's first columns: temperature, top_p and min_p as float32 bits, then top_k, the position
 # at which the noise's index is 0, the low and high halves of its key, and 1 if it is vLLM's.
 SETTINGS = 8
+# The next two: a decoding request's committed tokens, and how many its recurrent state holds.
+LENGTH, FOLDED = SETTINGS, SETTINGS + 1
+FORKS = 16  # from this column: how many of a session's tokens each of its branches sees
+PAGES = FORKS + MAX_BRANCHES  # the page table's first column
+FIELDS = 9  # of a `Batch`, that have an entry for each token
+# Writing a matrix costs as much as reading it, so settled tokens wait until there are this many.
+FOLD_EVERY = 8
 TAIL = (MAX_BRANCHES + 1) * (MAX_DEPTH + 1)  # room past the window for drafts and branches
 PAGE = 16  # tokens in a page of the KV cache
 # What sampling reports, in place of whether a token agreed, for logits that hold NaN or overflow.
@@ -27,16 +34,16 @@ def pages_for(tokens: int) -> int:
 
 
 class Tables:
-    """What stays on the device for each lane: sampling settings, page table and tokens.
+    """What stays on the device for each lane: sampling settings, lengths, page table and tokens.
 
-    A lane is the row that one running sequence has here. The three tables are columns of one
+    A lane is the row that one running sequence has here. The tables are columns of one
     tensor, so that one scatter applies a step's changes. The last lane is for the dummy tokens
     that pad a step to the size of a CUDA graph.
     """
 
     def __init__(self, lanes: int, window: int, device: torch.device) -> None:
         self.padding_lane = lanes
-        self.tokens_at = SETTINGS + pages_for(window + TAIL)
+        self.tokens_at = PAGES + pages_for(window + TAIL) + 1
         self.width = self.tokens_at + window + TAIL
         shape = (lanes + 1, self.width)
         # numpy's zeros take no memory until they are written.
@@ -46,7 +53,7 @@ class Tables:
             else torch.zeros(shape, dtype=torch.int32, device=device)
         )
         self.settings = self.all[:, :SETTINGS]
-        self.pages = self.all[:, SETTINGS : self.tokens_at]
+        self.pages = self.all[:, PAGES : self.tokens_at]
         self.tokens = self.all[:, self.tokens_at :]
 
 
@@ -132,7 +139,8 @@ class Batch(NamedTuple):
     visible: Tensor  # it sees this many of its sequence's first tokens
     stride: Tensor  # a branch's own tokens are stored this far apart; 0 outside a branch
     following: Tensor  # where the token that is sampled after it is stored
+    base: Tensor  # a column of its lane that its places count from, until `rebase`; 0 for none
     tile_first: Tensor  # for each tile, the index of its first token
-    tile_size: Tensor  # for each tile, how many tokens it has; 0 past the last tile
+    tile_size: Tensor  # for each tile, how many tokens it has; 0 for one that is not used
     splits: Tensor  # into how many parts attention cuts each tile's KV
     rows: StateRows | None = None

@@ -12,8 +12,8 @@ from spectre.link.keys import Key
 from spectre.link.resolver import Resolver
 from spectre.link.sockets import Socket, drain, make_socket, offer, readable
 from spectre.protocol.messages import encode
-from spectre.speculation.sources.remote import RemoteDrafter
-from spectre.speculation.target.speculator import Speculator
+from spectre.speculation.proposers.remote.connection import Connection
+from spectre.speculation.proposers.remote.proposer import Drafters
 
 log = logging.getLogger(__name__)
 
@@ -25,19 +25,19 @@ _FAILURES = (
 MONITOR_INTERVAL = 0.25
 
 
-class _Connection(NamedTuple):
+class _Sockets(NamedTuple):
     socket: Socket
     monitor: Socket
 
 
 class TargetLink:
-    def __init__(self, speculator: Speculator, resolver: Resolver, key: Key | None) -> None:
-        self._speculator = speculator
+    def __init__(self, drafters: Drafters, resolver: Resolver, key: Key | None) -> None:
+        self._proposer = drafters
         self._resolver = resolver
         self._key = key
         self._context: zmq.Context[Socket] = zmq.Context()
-        self._connections: dict[str, _Connection] = {}
-        self._drafters: dict[str, RemoteDrafter] = {}
+        self._connections: dict[str, _Sockets] = {}
+        self._drafters: dict[str, Connection] = {}
         self._next_check = 0.0
 
     @property
@@ -51,26 +51,26 @@ class TargetLink:
             self._check_handshakes()
         for endpoint, connection in self._connections.items():
             for frames in drain(connection.socket):
-                self._speculator.receive(endpoint, frames[0].bytes, now)
+                self._proposer.receive(endpoint, frames[0].bytes, now)
 
     def send(self, now: float) -> None:
         for endpoint, connection in self._connections.items():
-            for message in self._speculator.outgoing(endpoint):
+            for message in self._drafters[endpoint].outgoing():
                 offer(connection.socket, encode(message))
 
     def _follow_resolver(self) -> None:
         endpoints = self._resolver.endpoints
         for endpoint in sorted(endpoints - self._connections.keys()):
             self._connections[endpoint] = self._connect(endpoint)
-            self._drafters[endpoint] = self._speculator.add_drafter(endpoint)
+            self._drafters[endpoint] = self._proposer.connect(endpoint)
         for endpoint in self._connections.keys() - endpoints:
             log.info("Drafter %s has left DNS", endpoint)
-            self._speculator.remove_source(endpoint)
+            self._proposer.disconnect(endpoint)
             for message in self._drafters.pop(endpoint).outgoing():  # the closes of its sessions
                 offer(self._connections[endpoint].socket, encode(message))
             self._disconnect(endpoint)
 
-    def _connect(self, endpoint: str) -> _Connection:
+    def _connect(self, endpoint: str) -> _Sockets:
         socket = make_socket(self._context, zmq.DEALER)
         socket.routing_id = b"t" + os.urandom(16)
         socket.immediate = True  # nothing queues up for a drafter that is not there
@@ -81,7 +81,7 @@ class TargetLink:
             socket.curve_serverkey = self._key.drafter.encode()
         monitor = socket.get_monitor_socket(_FAILURES, f"inproc://{os.urandom(8).hex()}")
         socket.connect(endpoint)
-        return _Connection(socket, monitor)
+        return _Sockets(socket, monitor)
 
     def _check_handshakes(self) -> None:
         for endpoint, (socket, monitor) in self._connections.items():

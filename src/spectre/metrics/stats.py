@@ -7,7 +7,7 @@ from prometheus_client.registry import Collector
 
 from spectre.engine.commands import Stats
 from spectre.metrics.choices import choice_metrics
-from spectre.speculation.policy.mixing import Origin
+from spectre.speculation.arrays import Origin
 
 PREFIX = "spectre:"
 MODES = ("plain", "ordinary", "parallel", "lookup")

@@ -49,7 +49,7 @@ class Model:
         """
         self.config = config = checkpoint.config
         self.size = dimensions_of(config)
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self._drafts = device, dtype, drafts
         self.ops: Ops = ops_for(self.size, device, dtype, drafts)
         if (fp8 or checkpoint.fp8) and not self.ops.has_fp8:
             log.warning(
@@ -89,7 +89,7 @@ class Model:
         states = self._states(1, recent, torch.device("meta"))
         return states.lane_bytes if states else 0
 
-    def new_memory(self, lanes: int, window: int, pages: int, recent: int) -> Memory:
+    def new_memory(self, tables: Tables, window: int, pages: int, recent: int) -> Memory:
         rotaries = [
             rotary_table(self.config, layer_type, rotated, window + TAIL, self.device)
             for layer_type, rotated in self.needs.rotaries
@@ -99,11 +99,15 @@ class Model:
         sizes = [torch.Size(shape).numel() for shape in shapes]
         parts = torch.empty(sum(sizes), dtype=self.dtype, device=self.device).split(sizes)
         caches = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-        tables = Tables(lanes, window, self.device)
-        return Memory(tables, caches, rotaries, self._states(lanes, recent, self.device))
+        return Memory(
+            tables, caches, rotaries, self._states(tables.padding_lane, recent, self.device)
+        )
 
     def forward(self, batch: Batch, memory: Memory) -> Tensor:
-        return self.network.forward(Step(self.ops, batch, memory))
+        step = Step(self.ops, batch, memory)
+        if self._drafts:  # its target's embedding table may be padded further than its own
+            step.tokens.clamp_(max=self.size.vocab - 1)
+        return self.network.forward(step)
 
     def logits(self, x: Tensor) -> Tensor:
         network = self.network

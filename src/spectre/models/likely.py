@@ -7,6 +7,7 @@ other languages, names and chat markers are there too.
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from spectre.kernels import Ops
@@ -40,13 +41,13 @@ class LikelyHead:
                 return row
             self._met[old] = False
 
-    def notice(self, tokens: list[int]) -> None:
+    def notice(self, tokens: ArrayLike) -> None:
         """Makes room for those that it lacks."""
-        met = np.array(tokens, np.int64)
+        met = np.minimum(tokens, len(self._met) - 1)
         self._met[met] = True
         if self._present[met].all():
             return
-        kept = set(tokens) if len(tokens) < len(self._tokens) // 2 else set()
+        kept = set(met.tolist()) if len(met) < len(self._tokens) // 2 else set()
         missing = np.unique(met[~self._present[met]]).tolist()
         placed = {self._place_for(token, kept): token for token in missing}
         changes = torch.tensor([list(placed), list(placed.values())])

@@ -74,7 +74,7 @@ class Node:
         self._order = itertools.count()
         fleet[self.name] = self
         if self.engine.speculator:
-            self.engine.speculator.add_drafter(DRAFTER)
+            self.engine.speculator.drafters.connect(DRAFTER)
 
     def _pass(self, until: float) -> None:
         self.now = until
@@ -90,13 +90,13 @@ class Node:
         while self._inbox and self._inbox[0][0] <= now:
             _, _, source, frame = heapq.heappop(self._inbox)
             if self.engine.speculator:
-                self.engine.speculator.receive(source, frame, now)
+                self.engine.speculator.drafters.receive(source, frame, now)
             elif self.engine.lender:
                 self.engine.lender.receive(source.encode(), "", frame, now)
 
     def send(self, now: float) -> None:
         if speculator := self.engine.speculator:
-            for message in speculator.outgoing(DRAFTER):
+            for message in speculator.drafters.connections[DRAFTER].outgoing():
                 self._fleet[DRAFTER].deliver(now + self._delay, self.name, encode(message))
         elif lender := self.engine.lender:
             for address, reply in lender.take_messages(now):

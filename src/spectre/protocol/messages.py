@@ -5,16 +5,15 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_MESSAGE_BYTES = 8 << 20
 MAX_MESSAGE_TOKENS = 1 << 20
 MAX_SESSIONS = 4096
 MAX_DEPTH = 16
 MAX_BRANCHES = 16
+MAX_ASK_TOKENS = 256  # for each session of an ask
 MAX_SECONDS = 3600
-# A feature that a target may list in its hello: it reads replies packed as arrays.
-PACKED = "packed"
-# A noise that a drafter may list in its welcome, beside Spectre's own.
+# A drafter that does not have the noise that a request names drafts greedily.
 VLLM_NOISE = "vllm"
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
@@ -44,7 +43,6 @@ class Hello(Wire, tag="hello"):
     version: int
     model: Text = ""
     fingerprint: Text = ""
-    features: Annotated[list[Text], Meta(max_length=64)] = []
     base_fingerprint: Text = ""  # leaves out the added tokens
 
 
@@ -55,10 +53,9 @@ class Welcome(Wire, tag="welcome"):
     window: Count = 0
     lending: bool = True
     load: Share = 0.0
-    stops: bool = False  # whether it stops drafting early, as `Ask.least` allows
-    noises: Annotated[list[Text], Meta(max_length=64)] = []  # that it has, beside Spectre's own
     base_fingerprint: Text = ""
     idle: bool = False  # whether it knows that it has had no users of its own lately
+    device: Text = ""  # its GPU's UUID, by which a target finds that the two share it
 
 
 class Refuse(Wire, tag="refuse"):
@@ -66,61 +63,32 @@ class Refuse(Wire, tag="refuse"):
 
 
 class Open(Wire):
-    # Negative when the start of the answer was cut to fit the drafter's window.
+    session: Serial
+    tokens: Annotated[list[Count], Meta(min_length=1, max_length=MAX_MESSAGE_TOKENS)]
+    # Negative when the start of the answer was cut to fit the drafter's context length.
     answer_start: Annotated[int, Meta(gt=-(1 << 30), lt=1 << 30)]
     sampling: Sampling
+    salt: Annotated[bytes, Meta(max_length=64)] = b""  # cached prefixes are shared only under one
 
 
-class Ask(Wire):
-    """Commits `tokens` at `start`, then asks for `depth` drafts.
+class Ask(Wire, tag="ask"):
+    """Closes sessions, opens sessions, and brings a batch of them up to date to draft.
 
-    With `outcomes`, the target is verifying `pending` now, and the drafts follow a guess at
-    the verdict.
+    The last five fields are arrays, which `protocol/packing.py` writes and reads.
     """
 
-    session: Serial
-    start: Count
-    tokens: Annotated[list[Count], Meta(max_length=MAX_MESSAGE_TOKENS)]
-    depth: Annotated[int, Meta(ge=0, le=MAX_DEPTH)] = 0
-    pending: Annotated[list[Count], Meta(max_length=MAX_DEPTH)] = []
-    outcomes: Annotated[int, Meta(ge=0, le=MAX_BRANCHES)] = 0
-    open: Open | None = None
-    least: Share = 0.0  # drafting may stop once the product of the confidences is below this
-
-
-class Asks(Wire, tag="round"):
-    round: Serial
-    asks: Annotated[list[Ask], Meta(max_length=MAX_SESSIONS)] = []
+    id: Serial
     closed: Annotated[list[Serial], Meta(max_length=MAX_SESSIONS)] = []
+    opens: Annotated[list[Open], Meta(max_length=MAX_SESSIONS)] = []
     verdict_in: Seconds = 0.0
-
-
-class Branch(Wire):
-    """`drafts` come next if the tokens committed from `start` on are `assumed`."""
-
-    start: Count
-    assumed: Annotated[list[Count], Meta(max_length=MAX_DEPTH + 1)]
-    drafts: Annotated[list[Count], Meta(max_length=MAX_DEPTH)]
-    confidences: Annotated[list[Share], Meta(max_length=MAX_DEPTH)] = []
-
-
-class Reply(Wire):
-    session: Serial
-    round: Serial
-    branches: Annotated[list[Branch], Meta(max_length=MAX_BRANCHES)] = []
-
-
-class Packed(Wire):
-    """The replies to one round's asks, as arrays. `protocol/packing.py` writes and reads them."""
-
-    round: Serial
-    branches: Annotated[int, Meta(ge=0, le=MAX_BRANCHES)]
-    depth: Annotated[int, Meta(ge=0, le=MAX_DEPTH)]
-    sessions: Annotated[bytes, Meta(max_length=8 * MAX_SESSIONS)]
-    starts: bytes
-    assumed: bytes
-    tokens: bytes
-    confidences: bytes
+    length: Annotated[int, Meta(ge=0, le=1 + MAX_DEPTH)] = 0  # of a branch; 0 asks for none
+    outcomes: Annotated[int, Meta(ge=1, le=MAX_BRANCHES)] = 1
+    least: Share = 0.0  # drafting may stop once every product of confidences is below this
+    sessions: Annotated[bytes, Meta(max_length=8 * MAX_SESSIONS)] = b""
+    starts: bytes = b""
+    committed: bytes = b""
+    pending: bytes = b""
+    tokens: bytes = b""
 
 
 class Ended(Wire):
@@ -128,17 +96,24 @@ class Ended(Wire):
     cause: Text
 
 
-class Drafts(Wire, tag="drafts"):
-    replies: Annotated[list[Reply], Meta(max_length=MAX_SESSIONS)] = []
+class Reply(Wire, tag="reply"):
+    """Answers one ask, for some or all of its sessions. The last four fields are arrays."""
+
+    id: Serial = 0
     ended: Annotated[list[Ended], Meta(max_length=MAX_SESSIONS)] = []
-    seconds: Seconds = 0.0  # since the last of these asks arrived
-    packed: Annotated[list[Packed], Meta(max_length=MAX_SESSIONS)] = []
+    seconds: Seconds = 0.0  # since the ask arrived
+    length: Annotated[int, Meta(ge=0, le=1 + MAX_DEPTH)] = 0
+    outcomes: Annotated[int, Meta(ge=0, le=MAX_BRANCHES)] = 0
+    sessions: Annotated[bytes, Meta(max_length=8 * MAX_SESSIONS)] = b""
+    passed: bytes = b""
+    tokens: bytes = b""
+    scores: bytes = b""
 
 
 UNKNOWN, FULL, TOO_LONG, PAUSED = "unknown", "full", "too_long", "paused"
 
-ToDrafter = Hello | Asks
-ToTarget = Welcome | Refuse | Drafts
+ToDrafter = Hello | Ask
+ToTarget = Welcome | Refuse | Reply
 
 encode = msgspec.msgpack.Encoder().encode
 _to_drafter = msgspec.msgpack.Decoder(ToDrafter)

@@ -1,6 +1,7 @@
-"""The arrays in which an engine and the speculator describe a round to each other."""
+"""The arrays in which proposers, the speculator and a device describe a round to each other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from enum import IntEnum
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,10 +12,19 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 
-KEY_SHIFT = 32
-NO_KEY = -1
-# Any token will do to fill a place, because a draft counts only if the target samples it too.
-PADDING = 0
+MAX_DRAFTS = 32  # that one request verifies in a round
+NO_ROWS: Ints = np.zeros(0, np.int64)
+NO_BRANCH = -(1 << 20)  # as a branch's start, it lies too far back to be valid
+NO_ORIGIN = -1  # of a request that had no candidate
+
+
+class Origin(IntEnum):
+    """The kinds of proposer. Metrics give them in lower case."""
+
+    DRAFTER = 0
+    LOOKUP = 1
+    PREDICTION = 2
+    HISTORY = 3
 
 
 class TokenRows(NamedTuple):
@@ -23,8 +33,8 @@ class TokenRows(NamedTuple):
     Row `i` holds `tokens[i, : counts[i]]`. What follows in that row means nothing.
     """
 
-    counts: Ints
-    tokens: NDArray[np.int64 | np.int32]
+    counts: NDArray[Any]
+    tokens: NDArray[Any]
 
     @classmethod
     def empty(cls, rows: int) -> "TokenRows":
@@ -39,7 +49,7 @@ class TokenRows(NamedTuple):
 
     @property
     def present(self) -> Bools:
-        return np.arange(self.tokens.shape[1]) < self.counts[:, None]
+        return np.asarray(np.arange(self.tokens.shape[1]) < self.counts[:, None])
 
     def lists(self) -> list[list[int]]:
         pairs = zip(self.tokens.tolist(), self.counts.tolist(), strict=True)
@@ -49,55 +59,75 @@ class TokenRows(NamedTuple):
         return TokenRows(self.counts[rows], self.tokens[rows])
 
 
-def key_of(length: Any, last_token: Any) -> Any:
-    """A request's length and its last token as one number: of ints, arrays or tensors.
+class Branches(NamedTuple):
+    """Candidates for some requests. A branch is a position, and the tokens expected from there on.
 
-    A branch has the key that its request would have after the verdict that it guessed, so choosing
-    a branch is one comparison.
-    """
-    return length << KEY_SHIFT | last_token
+    It is valid once its first token is committed, and for as long as the committed tokens agree
+    with it. The rest of it are then drafts. Of a request's valid branches, the first counts.
 
-
-class BranchOffer(NamedTuple):
-    """Drafts for a device that finds each request's branch itself, from the last verdict.
-
-    A request verifies `counts` tokens of the branch that has its key. A place with no draft holds
-    PADDING, and so does every place if no branch has that key.
+    A proposer that has seen the last verdict gives one branch with no `starts`, which is all
+    drafts. One that runs on the device gives tensors in place of arrays.
     """
 
-    counts: Ints
-    keys: Ints  # [request, branch]
-    tokens: Ints  # [request, branch, draft]
+    starts: Any  # [request, branch], or None
+    tokens: Any  # [request, branch, token]
+    chances: Any  # of each token, given those before it; 0 where the branch has ended
+
+
+class Offer(NamedTuple):
+    """What one proposer has for a round."""
+
+    places: Ints  # the requests that it has candidates for, as indices into the round's rows
+    origins: Ints
+    # A function is called by the device, after the last verdict, with each request's most drafts.
+    branches: Branches | Callable[[Ints], Branches | None]
+    deepest: int  # the most drafts that a request can get from it
+    # [request, draft]: the chance that the drafts up to there are all accepted, as far as the host
+    # can tell now, if the request has a valid branch.
+    expected: Floats
+    valid_share: float = 1.0  # of the requests, that are expected to have one
+
+
+class Proposal(NamedTuple):
+    """The candidates for a round, and how many of them the device may select."""
+
+    offers: list[Offer]
+    most: Ints  # drafts for each request
+    limits: Ints  # the length at which each request ends
+    # Item n is what verifying n drafts costs, in tokens. Where the step's size is fixed before the
+    # drafts are known, all are 0, and the length alone counts.
+    prices: Floats
 
     @classmethod
-    def empty(cls, rows: int) -> "BranchOffer":
-        return cls.settled(np.full(rows, NO_KEY), TokenRows.empty(rows))
+    def nothing(cls, rows: int) -> "Proposal":
+        none = np.zeros(rows, np.int64)
+        return cls([], none, none, np.zeros(1))
+
+    @property
+    def drafts(self) -> int:
+        """The most that the round verifies."""
+        return len(self.prices) - 1
+
+
+class Selection(NamedTuple):
+    """The drafts that a round verifies."""
+
+    drafts: TokenRows
+    origins: NDArray[Any]
 
     @classmethod
-    def settled(cls, keys: Ints, drafts: TokenRows) -> "BranchOffer":
-        """For requests whose last verdict is known, so that each has one branch."""
-        tokens = np.where(drafts.present, drafts.tokens, PADDING)[:, : drafts.counts.max(initial=0)]
-        return cls(drafts.counts, keys[:, None], tokens[:, None])
+    def nothing(cls, rows: int) -> "Selection":
+        return cls(TokenRows.empty(rows), np.full(rows, NO_ORIGIN))
 
-    def choose(self, row: int, key: int, count: int) -> list[int]:
-        """What the device finds for one request."""
-        matches = np.flatnonzero(self.keys[row] == key)
-        tokens = self.tokens[row, matches[0], :count].tolist() if len(matches) else []
-        return tokens + [PADDING] * (count - len(tokens))
+    def padded(self, rows: int) -> "Selection":
+        """With more requests at its end, which have no drafts."""
+        if rows == len(self.origins):
+            return self
+        (counts, _), origins = Selection.nothing(rows)
+        tokens = np.zeros((rows, self.drafts.tokens.shape[1]), np.int64)
+        own = slice(len(self.origins))
+        counts[own], tokens[own], origins[own] = *self.drafts, self.origins
+        return Selection(TokenRows(counts, tokens), origins)
 
-
-class StepTime(NamedTuple):
-    """A step that has ended."""
-
-    tokens: int
-    prefill: int  # how many of those tokens were prompts
-    seconds: float
-    lead: float = 0.0  # the host's seconds from `launched` until the device began, if that is later
-
-
-class PassedOver(NamedTuple):
-    """Plain rounds that the speculator has not been told of."""
-
-    rounds: int = 0
-    seconds: float = 0.0  # of their steps
-    ended: float = 0.0  # the time of the last one's verdict
+    def take(self, rows: Ints | Bools) -> "Selection":
+        return Selection(self.drafts.take(rows), self.origins[rows])

@@ -1,8 +1,18 @@
 """What a server tells its operator about its steps and its policy's choices."""
 
+from typing import Any
+
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from spectre.protocol.packing import TOP_SCORE
 
 WARM_UP = "warm-up"
+PRIVATE = "private"  # the name of a --draft-model, in logs and metrics
+# About this many requests of a round have their drafts written down.
+NOTED_REQUESTS = 8
+Array = NDArray[Any]
 
 
 class Judged(msgspec.Struct, gc=False):
@@ -36,6 +46,14 @@ class Round(msgspec.Struct, omit_defaults=True):
     outcomes: int = 0
     ahead: float = 0.0
     judged: list[Judged] = []
+
+    def note_drafts(self, serials: Array, scores: Array, judged: Array, right: Array) -> None:
+        """The same requests are chosen in each round, so that a profile gets whole answers."""
+        every = 1 << max((len(serials) // NOTED_REQUESTS).bit_length() - 1, 0)
+        for row in np.flatnonzero((serials % every == 0) & (scores[:, 0] <= TOP_SCORE)).tolist():
+            confidences = np.minimum(scores[row, : judged[row]] / TOP_SCORE, 1).round(3).tolist()
+            missed = bool(right[row] < judged[row])
+            self.judged.append(Judged(int(serials[row]), confidences, missed))
 
 
 class PolicyChoices(msgspec.Struct, frozen=True):

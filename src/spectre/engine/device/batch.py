@@ -7,28 +7,49 @@ import numpy as np
 from torch import Tensor
 
 from spectre.engine.device.transfer import upload
-from spectre.engine.sequence import NO_DECODES, Decodes, Row, Sequence
-from spectre.kernels.layout import PAGE, SETTINGS, Batch, Rows, Shape, StateRows, Tables
+from spectre.engine.sequence import Row, Sequence
+from spectre.engine.step import Kind, Spans
+from spectre.kernels.layout import (
+    FIELDS,
+    FORKS,
+    LENGTH,
+    PAGE,
+    PAGES,
+    Batch,
+    Rows,
+    Shape,
+    StateRows,
+    Tables,
+)
 from spectre.protocol.messages import VLLM_NOISE
-from spectre.speculation.arrays import Ints
+from spectre.speculation.arrays import NO_ROWS, Ints
 
 GREEDY_BELOW = 1e-5  # a temperature
-LONG_ROW = 48  # tokens, from which a row's attention is bound by arithmetic
+LONG_ROW = 48  # tokens, from which a row's attention is compute-bound
 LEAST_SPLIT = 4 * PAGE  # attention cuts KV into parts of at least this many tokens
+
+
+class Room(NamedTuple):
+    """The start of a step, which the device fills with the decodes once it has selected drafts."""
+
+    rows: int = 0
+    drafts: int = 0
+    context: int = 0  # the rows' lengths together, and the longest
+    longest: int = 0
 
 
 class Changes(NamedTuple):
     """Flat places in the tables, and their new values."""
 
-    places: Ints
-    values: Ints
+    places: Ints = NO_ROWS
+    values: Ints = NO_ROWS
+
+    def plus(self, places: Ints, values: Ints) -> "Changes":
+        return Changes(np.append(self.places, places), np.append(self.values, values))
 
 
-NO_CHANGES = Changes(np.zeros(0, np.int64), np.zeros(0, np.int64))
-
-
-def changes_for(tables: Tables, rows: list[Row], decodes: Decodes = NO_DECODES) -> Changes:
-    """What the device does not have yet."""
+def changes_for(tables: Tables, rows: list[Row], folded: Ints) -> Changes:
+    """What the device does not have yet. `folded` is as `states.describe` has left it."""
     places: list[int] = []
     values: list[int] = []
 
@@ -36,48 +57,35 @@ def changes_for(tables: Tables, rows: list[Row], decodes: Decodes = NO_DECODES) 
         places.extend(range(at, at + len(new)))
         values.extend(new)
 
-    for lane, index, page in decodes.new_pages:
-        places.append(lane * tables.width + SETTINGS + index)
-        values.append(page)
-    for sequence, start, size, _, drafts, *_ in rows:
-        base = sequence.lane * tables.width
-        if (have := sequence.uploaded_pages) < len(sequence.pages):
-            if not have:
-                put(base, _settings(sequence))
-            put(base + SETTINGS + have, sequence.pages[have:])
+    for sequence, start, size, sampled, *_ in rows:
+        lane, have = sequence.lane * tables.width, sequence.uploaded_pages
+        if not have:
+            put(lane, _settings(sequence))
+        first = start if have else 0
+        put(lane + tables.tokens_at + first, sequence.tokens[first : start + size])
+        if sampled:  # from here on, the device keeps the request's length
+            put(lane + LENGTH, [start + size + 1, int(folded[sequence.lane])])
+        if have < len(sequence.pages):
+            # A draft model may run a little past a request's pages, and writes to page 0 there.
+            put(lane + PAGES + have, [*sequence.pages[have:], 0])
             sequence.uploaded_pages = len(sequence.pages)
-        if (have := sequence.uploaded_tokens) < len(sequence.tokens):
-            put(base + tables.tokens_at + have, sequence.tokens[have:])
-            sequence.uploaded_tokens = len(sequence.tokens)
-        if drafts:
-            put(base + tables.tokens_at + start + size - len(drafts), drafts)
-    changes = Changes(np.array(places, np.int64), np.array(values, np.int64))
-    if decodes.size == len(decodes.lanes):
-        return changes
-    row, column = decodes.drafts.present.nonzero()
-    first_drafts = decodes.lanes * tables.width + decodes.starts + (tables.tokens_at + 1)
-    return Changes(
-        np.concatenate([changes.places, first_drafts[row] + column]),
-        np.concatenate([changes.values, decodes.drafts.tokens[row, column]]),
-    )
+    return Changes(np.array(places, np.int64), np.array(values, np.int64))
+
+
+def with_tokens(changes: Changes, tables: Tables, spans: list[Spans]) -> Changes:
+    """Adds the tokens that the rows bring."""
+    for each in spans:
+        if each.tokens is not None:
+            row, place = (np.arange(each.tokens.shape[1]) < each.sizes[:, None]).nonzero()
+            firsts = each.lanes * tables.width + each.starts + tables.tokens_at
+            changes = changes.plus(firsts[row] + place, each.tokens[row, place])
+    return changes
 
 
 def apply_changes(tables: Tables, changes: Changes) -> None:
     if len(changes.places):
         places, values = upload(np.array(changes, np.int64), tables.all.device)
         tables.all.view(-1).scatter_(0, places, values.int())
-
-
-def kind_of(rows: list[Row], tokens: int, decodes: Decodes = NO_DECODES) -> Rows:
-    if tokens == len(rows) + len(decodes.lanes):
-        return Rows.SINGLE
-    if all(row.size <= LONG_ROW for row in rows):
-        return Rows.SHORT
-    # Each row has a say in proportion to the KV that it reads.
-    sizes = decodes.drafts.counts + 1
-    excess = int((sizes - LONG_ROW) @ (decodes.starts + sizes))
-    excess += sum((row.size - LONG_ROW) * (row.start + row.size) for row in rows)
-    return Rows.LONG if excess > 0 else Rows.SHORT
 
 
 def _settings(sequence: Sequence) -> list[int]:
@@ -90,81 +98,61 @@ def _settings(sequence: Sequence) -> list[int]:
     return list(struct.unpack("<8i", struct.pack("<3f2iQi", *filters, *noise)))
 
 
-FIELDS = 8
+def kind_of(spans: list[Spans], room: Room) -> Rows:
+    largest = max((int(each.sizes.max()) for each in spans), default=1)
+    if largest <= LONG_ROW:
+        return Rows.SINGLE if largest == 1 and not room.drafts else Rows.SHORT
+    # Each row has a say in proportion to the KV that it reads.
+    excess = sum(int((s.sizes - LONG_ROW) @ (s.starts + s.sizes)) for s in spans)
+    return Rows.LONG if excess > LONG_ROW * room.context else Rows.SHORT
 
 
 def described_size(shape: Shape) -> int:
     return (FIELDS + len(StateRows._fields) * shape.recurrent) * shape.tokens + 1
 
 
-def view(
-    described: Tensor, shape: Shape, rows: list[Row], step: int = 0, decodes: Decodes = NO_DECODES
-) -> Batch:
+def view(described: Tensor, shape: Shape, spans: list[tuple[int, int, int]]) -> Batch:
     fields = described[: FIELDS * shape.tokens].view(FIELDS, shape.tokens).unbind()
-    sizes = decodes.drafts.counts + 1
-    spans = list(zip(decodes.lanes.tolist(), decodes.starts.tolist(), sizes.tolist(), strict=True))
-    spans += [(row.sequence.lane, row.start + step * row.size, row.size) for row in rows]
     splits, rest = described[FIELDS * shape.tokens :].tensor_split([1])
     by_row = StateRows(*rest.view(-1, shape.tokens)) if shape.recurrent else None
     return Batch._make([shape, spans, *fields, splits, by_row])
 
 
 def describe(
-    rows: list[Row], shape: Shape, padding_lane: int, workers: int, decodes: Decodes = NO_DECODES
+    spans: list[Spans], shape: Shape, padding_lane: int, workers: int, room: Room
 ) -> tuple[Ints, Ints]:
     """The fields of a `Batch` up to `splits` as one array, and which of its tokens need a sample.
 
     Attention would like at least `workers` parts to work on at once.
     """
-    lanes, starts, sizes = decodes.lanes, decodes.starts, decodes.drafts.counts + 1
-    end, picks = decodes.size, np.arange(decodes.size)
-    branches: list[tuple[int, int, int, int]] = []
-    if rows:
-        columns, more_picks = [], list[int]()
-        for sequence, start, size, sampled, _, tree, _ in rows:
-            columns.append((sequence.lane, start, size))
-            if tree:
-                branches += (
-                    (end + at, seen, size, tree.step) for at, seen in enumerate(tree.visible)
-                )
-            end += size
-            more_picks += range(end - sampled, end)
-        lanes, starts, sizes = np.hstack([[lanes, starts, sizes], np.array(columns).T])
-        picks = np.concatenate([picks, np.array(more_picks, np.int64)])
     described = np.zeros(FIELDS * shape.tokens + 1, np.int64)
     fields = described[:-1].reshape(FIELDS, shape.tokens)
-    lane, slot, position, visible, stride, following, tile_first, tile_size = fields
-    in_row = np.arange(end) - (sizes.cumsum() - sizes).repeat(sizes)
-    lane[:end], lane[end:] = lanes.repeat(sizes), padding_lane
-    slot[:end] = position[:end] = starts.repeat(sizes) + in_row
-    visible[:] = following[:] = slot + 1
-    if branches:
-        at, seen, width, step = np.array(branches).T
-        visible[at], stride[at], position[at], following[at] = (
-            seen,
-            width,
-            seen + step,
-            slot[at] + width,
-        )
-    firsts = (in_row % shape.tile == 0).nonzero()[0]
-    if tiles := len(firsts):
-        tile_first[:tiles] = firsts
-        tile_size[: tiles - 1], tile_size[tiles - 1] = firsts[1:] - firsts[:-1], end - firsts[-1]
-    longest = int(slot[slot.argmax()]) + 1
+    fields[0], fields[3], fields[5] = padding_lane, 1, 1
+    at, tiles, longest = (
+        room.rows + room.drafts,
+        room.rows + room.drafts // shape.tile,
+        room.longest,
+    )
+    picks = [np.full(at, -1)]
+    for each in spans:
+        sizes = each.sizes
+        left = sizes.cumsum().repeat(sizes)
+        left -= np.arange(count := len(left))  # of its row's tokens, counting itself
+        within = sizes.repeat(sizes) - left
+        lane, slot, position, visible, stride, following, base, _, _ = fields[:, at : at + count]
+        lane[:], slot[:] = each.lanes.repeat(sizes), each.starts.repeat(sizes) + within
+        if each.kind is Kind.BRANCHES:
+            position[:], visible[:], stride[:] = each.step, 0, each.width
+            following[:], base[:] = slot + each.width, FORKS + within
+        else:
+            position[:], visible[:] = slot, slot + 1
+            # A survey's samples must not replace the pending drafts, which the fork reads.
+            following[:] = slot + left if each.kind is Kind.SURVEY else visible
+            base[:] = LENGTH * (each.kind is Kind.RELATIVE)
+        picks.append(at + np.flatnonzero(left <= each.sampled.repeat(sizes)))
+        firsts = np.flatnonzero(within % shape.tile == 0)
+        fields[-2:, tiles : tiles + len(firsts)] = at + firsts, np.minimum(left[firsts], shape.tile)
+        at, tiles = at + count, tiles + len(firsts)
+        longest = max(longest, (each.settled if each.kind is Kind.RELATIVE else slot).max() + 1)
     described[-1] = max(1, min(workers // max(tiles, 1), longest // LEAST_SPLIT))
-    return described, picks
-
-
-def advance(described: Ints, shape: Shape, tokens: int) -> Ints:
-    """The step that feeds each of the first `tokens` tokens' samples back in."""
-    later = described.copy()
-    fields = later[: FIELDS * shape.tokens].reshape(FIELDS, -1)
-    _, slot, position, visible, stride, following, _, _ = fields[:, :tokens]
-    slot[:] = following
-    following += np.maximum(stride, 1)
-    position += 1
-    visible += stride == 0
-    if shape.recurrent:  # samples are not settled, so the matrices stay where they are
-        _, _, _, folded, fold_to, _ = later[fields.size + 1 :].reshape(-1, shape.tokens)
-        folded[:] = fold_to
-    return later
+    return described, np.concatenate(picks)

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from spectre.engine.device.interface import Device, Hooks, Launched
-from spectre.engine.sequence import NO_DECODES, Decodes, Row, Samples
+from spectre.engine.device.interface import Device, Hooks
 from spectre.speculation.drafter.lender import Lender
 
 
@@ -18,26 +17,15 @@ class SharedCores:
 
     def __init__(self, device: Device, lender: Lender) -> None:
         self._device, self._lender = device, lender
-        self.capacity, self.vocab_size = device.capacity, device.vocab_size
-        self.overlaps = device.overlaps
         self._all_threads = torch.get_num_threads()
 
-    def launch(
-        self,
-        rows: list[Row],
-        hooks: Hooks | None = None,
-        steps: int = 1,
-        decodes: Decodes = NO_DECODES,
-    ) -> Launched:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._device, name)
+
+    def resume(self, ticket: Any, hooks: Hooks | None) -> None:
         threads = self._all_threads
         if self._lender.targets_busy(time.monotonic()):
             threads = max(threads // 2, 1)
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-        return self._device.launch(rows, hooks, steps, decodes)
-
-    def rehearse(self, decodes: Decodes) -> None:
-        self._device.rehearse(decodes)
-
-    def collect(self, ticket: Any) -> tuple[Samples, float]:
-        return self._device.collect(ticket)
+        self._device.resume(ticket, hooks)

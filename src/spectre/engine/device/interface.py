@@ -5,7 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from spectre.engine.sequence import NO_DECODES, Decodes, Row, Samples
+from spectre.engine.sequence import Sequence
+from spectre.engine.step import Result, Step
+from spectre.speculation.arrays import Selection
 
 
 class Capacity(NamedTuple):
@@ -20,8 +22,6 @@ class Capacity(NamedTuple):
 class Hooks(Protocol):
     """Both calls run on the step's stream, so what they copy out is there when it is done."""
 
-    waits: bool  # whether they depend on the verdict of a step that is still under way
-
     def adjust(self, logits: Tensor) -> Tensor:
         """Changes the logits, one row for each sample, before they are sampled."""
 
@@ -31,35 +31,32 @@ class Hooks(Protocol):
         """`hidden` has a row for each token of the step, and `tokens` are its samples, if any."""
 
 
-class Launched(Protocol):
+class Ticket(Protocol):
+    """A step that has been launched."""
+
+    decode_tokens: int  # that come before its rows, whether or not drafts fill them all
+
+    def selection(self) -> Selection | None:
+        """The drafts of its decodes. None until the device has chosen them."""
+
     def done(self) -> bool: ...
 
 
-class Unsampled(NamedTuple):
-    """A step whose forward pass is queued, and whose hooks wait for the verdict before it."""
-
-    sample: Callable[[], Launched]  # to be called after that verdict, and before another launch
-
-    def done(self) -> bool:
-        return False
-
-
 class Device(Protocol):
+    """Each step is launched, resumed once its selection is known, and collected, in that order."""
+
     capacity: Capacity
     vocab_size: int
-    overlaps: bool  # whether `launch` leaves the host free, so that a second step can be queued
+    overlaps: bool  # whether it leaves the host free, so that a second step can be queued
+    uuid: str  # of its GPU; empty on a CPU
 
-    def launch(
-        self,
-        rows: list[Row],
-        hooks: Hooks | None = None,
-        steps: int = 1,
-        decodes: Decodes = NO_DECODES,
-    ) -> Launched:
-        """Starts a step. With more `steps`, each takes the last one's samples as its tokens."""
+    def add_pages(self, sequences: list[Sequence]) -> None:
+        """Tells it of the pages that these have gained since their first step."""
 
-    def rehearse(self, decodes: Decodes) -> None:
-        """Does the host's part of launching these rows, and launches nothing."""
+    def launch(self, step: Step) -> Ticket:
+        """Queues all of the step that need not wait for the host."""
 
-    def collect(self, ticket: Any) -> tuple[Samples, float]:
-        """The samples, and the seconds that the device took."""
+    def resume(self, ticket: Any, hooks: Hooks | None) -> None:
+        """Does the rest: the sampling of a hooked step, and on a CPU the forward pass too."""
+
+    def collect(self, ticket: Any) -> Result: ...

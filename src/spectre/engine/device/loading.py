@@ -3,11 +3,13 @@
 import torch
 
 from spectre.engine.device import sizing
+from spectre.engine.device.passes import Passes
 from spectre.engine.device.runner import Runner
 from spectre.errors import SetupError
 from spectre.kernels import is_hopper
 from spectre.models.checkpoint import Checkpoint
 from spectre.models.decoder import Model
+from spectre.protocol import messages as wire
 from spectre.settings import Settings
 
 # A narrower model's step is bound by launches. FP8 saves it little, and costs some agreement.
@@ -16,7 +18,8 @@ FP8_DRAFTER_HIDDEN = 2048
 
 def load_runners(
     settings: Settings, checkpoint: Checkpoint, draft: Checkpoint | None = None
-) -> tuple[Runner, Runner | None]:
+) -> tuple[Runner, Passes | Runner | None]:
+    """The target's runner, and the draft model's passes, or its own runner if it needs one."""
     device = sizing.choose_device(settings.device)
     try:
         dtype = sizing.choose_dtype(settings.dtype, checkpoint, device)
@@ -30,11 +33,21 @@ def load_runners(
         if drafter is None:
             return runner, None
         own = sizing.private_capacity(settings, capacity, drafter)
-        return runner, Runner(drafter, own, urgent=True)
+        whole_text = drafter.size.window >= capacity.window and settings.context_keep in (None, 1)
+        if not (draft and whole_text and wire.same_ids(checkpoint.hello, draft.hello)):
+            return runner, Runner(drafter, own)
+        return runner, beside(runner, drafter, own.recent)
     except torch.OutOfMemoryError:
         raise SetupError(
             f"{checkpoint.name} and its KV cache do not fit in the free memory of {device}"
         ) from None
+
+
+def beside(runner: Runner, drafter: Model, recent: int) -> Passes:
+    """Passes that read the runner's tables, and keep their KV under the same page numbers."""
+    capacity = runner.capacity
+    memory = drafter.new_memory(runner.memory.tables, capacity.window, capacity.pages, recent)
+    return Passes(drafter, memory, capacity, runner.rounds.rebase)
 
 
 def _for_drafts(

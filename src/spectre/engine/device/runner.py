@@ -1,50 +1,78 @@
-"""Runs steps on the device. `launch` returns at once, and `collect` reads the result."""
+"""Runs steps on the device: propose, select, verify and commit, with no wait between them."""
 
 import contextlib
 import time
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from spectre.engine.device import batch as batches
-from spectre.engine.device.batch import NO_CHANGES, Changes
-from spectre.engine.device.graphs import Graph, Record, Stage, inputs_size
-from spectre.engine.device.interface import Capacity, Hooks, Unsampled
-from spectre.engine.device.states import Folding
-from spectre.engine.device.transfer import upload
-from spectre.engine.sequence import NO_DECODES, NO_SAMPLES, Decodes, Row, Samples
-from spectre.kernels.layout import Batch, Rows, Shape
+from spectre.engine.device.batch import Room
+from spectre.engine.device.interface import Capacity, Hooks
+from spectre.engine.device.passes import Pass, Passes
+from spectre.engine.device.rounds import Chosen, HostRounds, Rounds
+from spectre.engine.device.transfer import download
+from spectre.engine.sequence import Row, Sequence
+from spectre.engine.step import Kind, Result, Spans, Step, read_result
+from spectre.kernels.layout import Tables
 from spectre.models.decoder import Model
-from spectre.protocol.messages import MAX_DEPTH
-from spectre.speculation.arrays import Ints
-
-# Close enough together that padding costs little once matrix products stop being free.
-BUCKETS = (
-    *(1, 2, 4, 8, 12),
-    *range(16, 64, 8),
-    *range(64, 256, 16),
-    *range(256, 512, 32),
-    *range(512, 1024, 64),
-    *range(1024, 2049, 128),
-)
-CHEAPER_TOKENS = 512  # a larger step is bound by arithmetic, and not worth a second graph
+from spectre.speculation.arrays import Selection
 
 
-class Ticket(NamedTuple):
-    results: list[NDArray[np.int32]]  # of each step, once it is done
-    stages: list[Stage]
-    began: "torch.cuda.Event | None"
-    ended: "torch.cuda.Event | None"
-    seconds: float
+class Mark:
+    """A point in a stream's work. Without a stream, it is the moment at which it was made."""
+
+    def __init__(self, stream: "torch.cuda.Stream | None") -> None:
+        self._at = time.perf_counter()
+        self._event = stream and stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def passed(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def seconds_until(self, later: "Mark") -> float:
+        if self._event is None or later._event is None:
+            return later._at - self._at
+        later._event.synchronize()
+        return float(self._event.elapsed_time(later._event)) / 1000
+
+
+@dataclass(slots=True)
+class Ticket:
+    step: Step
+    chosen: Chosen
+    began: Mark
+    selected: Mark
+    prepared: Pass
+    verifying: Mark | None = None
+    ended: Mark | None = None
+    # The host's copies, which are there once it has ended.
+    verdicts: NDArray[Any] | None = None
+    samples: list[NDArray[np.int32]] = field(default_factory=list)  # of each repeat
+    forks: list[NDArray[np.int32]] = field(default_factory=list)  # of each survey
+
+    @property
+    def decode_tokens(self) -> int:
+        return self.chosen.tokens
+
+    def selection(self) -> Selection | None:
+        if self.chosen.read is None:
+            return Selection.nothing(len(self.step.decodes.lanes))
+        return self.chosen.read() if self.selected.passed() else None
 
     def done(self) -> bool:
-        return self.ended is None or self.ended.query()
+        return self.ended is not None and self.ended.passed()
+
+
+def rounds_for(tables: Tables, vocab_size: int, *, kernels: bool) -> Rounds:
+    if not kernels:
+        return HostRounds(tables, vocab_size)
+    from spectre.engine.device.cuda_rounds import CudaRounds  # a CPU install has no Triton
+
+    return CudaRounds(tables, vocab_size)
 
 
 class Runner:
@@ -53,177 +81,112 @@ class Runner:
         model: Model,
         capacity: Capacity,
         *,
-        urgent: bool = False,
         cheaper: Model | None = None,
+        kernels: bool | None = None,
     ) -> None:
-        """An `urgent` runner's kernels go before those of another on the same GPU.
+        """A `cheaper` form of the model takes the draft steps that hold no native rows.
 
-        A `cheaper` form of the model takes the draft steps that hold none of the server's own rows.
+        With `kernels`, the default on a GPU, Triton selects and commits, and steps can be queued.
         """
-        self.model, self.capacity, self._cheaper = model, capacity, cheaper
-        device, size = model.device, model.size
-        self.memory = model.new_memory(
-            capacity.lanes, capacity.window, capacity.pages, capacity.recent
-        )
-        self._folding = Folding(self.memory.states) if self.memory.states else None
-        # Whether `launch` leaves the host free, so that a second step can be queued.
-        self.overlaps = device.type == "cuda"
-        self.vocab_size = size.vocab
-        self._inputs = torch.zeros(inputs_size(BUCKETS[-1]), dtype=torch.int64, device=device)
-        self._stream = None
+        self.model, self.capacity, self.vocab_size = model, capacity, model.size.vocab
+        device = model.device
+        tables = Tables(capacity.lanes, capacity.window, device)
+        self.memory = model.new_memory(tables, capacity.window, capacity.pages, capacity.recent)
+        self.overlaps = device.type == "cuda" if kernels is None else kernels
+        self.rounds = rounds_for(tables, self.vocab_size, kernels=self.overlaps)
+        self.passes = Passes(model, self.memory, capacity, self.rounds.rebase, cheaper)
+        self._stream, self.uuid = None, ""
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # the new stream would not wait for what is set up above
-            self._stream = torch.cuda.Stream(device, priority=-1 if urgent else 0)
+            self._stream = torch.cuda.Stream(device)
             self._outer_stream = torch.cuda.current_stream(device)
-        self._graphs: dict[Shape, Graph] = {}
-        self._buckets: list[int] = []
-        self._stages: list[Stage] = []  # that no step is using
-
-    @property
-    def padded_to(self) -> int:
-        """The largest step that is padded to a graph's size."""
-        return max(self._buckets, default=0)
+            self.uuid = str(torch.cuda.get_device_properties(device).uuid)
 
     @contextlib.contextmanager
-    def _on_stream(self) -> Iterator[None]:
+    def on_stream(self) -> Iterator[None]:
         """torch's own context takes 0.1 ms to find the device and its stream."""
         if self._stream:
             torch.cuda.set_stream(self._stream)
         try:
-            yield
+            with torch.inference_mode():
+                yield
         finally:
             if self._stream:
                 torch.cuda.set_stream(self._outer_stream)
 
-    def _shape(self, tokens: int, rows: Rows) -> Shape:
-        if (index := bisect_left(self._buckets, tokens)) < len(self._buckets):
-            tokens = self._buckets[index]
-        return Shape(tokens, self.model.ops.tile(tokens, rows), self._folding is not None)
-
-    def _model_for(self, shape: Shape) -> Model:
-        return self._cheaper if shape.lent and self._cheaper else self.model
-
-    def _take_in(self, rows: list[Row]) -> None:
-        """What must be done for new sequences and tokens before they are uploaded."""
-        if self._folding:
-            self._folding.restore(rows)
-        if likely := (self._cheaper or self.model).likely:
-            lent = (row.sequence for row in rows if row.sequence.lent)
-            likely.notice([token for each in lent for token in each.tokens[each.uploaded_tokens :]])
-
-    @torch.inference_mode()
-    def capture(self, record: Record) -> None:
-        """Records graphs for each bucket. Largest first, so the rest reuse its memory."""
-        buckets = BUCKETS[: bisect_left(BUCKETS, self.capacity.step_tokens) + 1]
-        decodes = buckets[: bisect_left(buckets, self.capacity.lanes) + 1]
-        short = {self._shape(size, Rows.SHORT) for size in buckets}
-        short |= {self._shape(size, Rows.SINGLE) for size in decodes}
-        shapes = short | {self._shape(size, Rows.LONG) for size in buckets}
-        if self._cheaper:
-            short |= {each._replace(lent=True) for each in short if each.tokens <= CHEAPER_TOKENS}
-        with self._on_stream():
-            for shape in sorted(shapes | short, reverse=True):
-                model = self._model_for(shape)
-                self._graphs[shape] = Graph(
-                    model, self.memory, shape, self._inputs, record, samples=shape in short
+    def add_pages(self, sequences: list[Sequence]) -> None:
+        if known := [Row(s, 0, 0, 0) for s in sequences if 0 < s.uploaded_pages < len(s.pages)]:
+            tables = self.memory.tables
+            with self.on_stream():
+                batches.apply_changes(
+                    tables, batches.changes_for(tables, known, self.passes.folded)
                 )
-        self._buckets = list(buckets)
-        self._stages = [Stage(self._inputs) for _ in range(2 * MAX_DEPTH)]
 
-    def _describe(self, rows: list[Row], decodes: Decodes) -> tuple[Shape, Ints, Ints, Changes]:
-        tables, workers = self.memory.tables, self.model.ops.workers
-        tokens = decodes.size + sum(row.size for row in rows)
-        shape = self._shape(tokens, kind := batches.kind_of(rows, tokens, decodes))
-        if self._cheaper and shape.tokens <= CHEAPER_TOKENS and kind is not Rows.LONG:
-            lent = not decodes.size and all(row.sequence.lent for row in rows)
-            shape = shape._replace(lent=lent)
-        described, picks = batches.describe(rows, shape, tables.padding_lane, workers, decodes)
-        return shape, described, picks, batches.changes_for(tables, rows, decodes)
-
-    def rehearse(self, decodes: Decodes) -> None:
-        if not decodes.size:
-            return
-        shape, described, picks, changes = self._describe([], decodes)
-        if (graph := self._graphs.get(shape)) and self._stages:
-            graph.stage(self._stages[-1], described, picks, changes)
-
-    @torch.inference_mode()
-    def launch(
-        self,
-        rows: list[Row],
-        hooks: Hooks | None = None,
-        steps: int = 1,
-        decodes: Decodes = NO_DECODES,
-    ) -> Ticket | Unsampled:
-        """Starts a step. With more `steps`, each takes the last one's samples as its tokens."""
-        started, tables = time.perf_counter(), self.memory.tables
-        began, results, stages = None, [], []
-        with self._on_stream():
-            self._take_in(rows)
-            shape, described, picks, changes = self._describe(rows, decodes)
-            if self._folding:
-                described = np.append(described, self._folding.describe(rows, decodes, shape))
-            graph, model = self._graphs.get(shape), self._model_for(shape)
-            for step in range(steps):
-                if step:
-                    described, changes = batches.advance(described, shape, len(picks)), NO_CHANGES
-                if graph:
-                    stages.append(self._stages.pop() if self._stages else Stage(self._inputs))
-                    graph.load(stages[-1], described, picks, changes)
-                    began = began or self._mark()
-                    graph.forward()
-                    result = None if hooks else graph.sample(stages[-1], len(picks))
-                    hidden, picked, batch = graph.hidden, graph.picks, graph.batch
-                else:
-                    batches.apply_changes(tables, changes)
-                    batch = batches.view(
-                        upload(described, model.device), shape, rows, step, decodes
-                    )
-                    picked, began = upload(picks, model.device), began or self._mark()
-                    hidden, result = model.forward(batch, self.memory), None
-                if result is None:
-                    sample = partial(self._sample, hidden, picked[: len(picks)], batch, hooks)
-                    result = NO_SAMPLES.result if hooks and hooks.waits else sample()
-                results.append(result)
-            if self._folding:
-                self._folding.save(rows)
-            ticket = Ticket(results, stages, began, self._mark(), time.perf_counter() - started)
-        if hooks and hooks.waits:
-            return Unsampled(partial(self._finish, ticket, sample))
+    def launch(self, step: Step) -> Ticket:
+        decodes, chosen, room = step.decodes, Chosen([]), Room()
+        spans = [Spans.of(step.rows), *step.spans] if step.rows else step.spans
+        with self.on_stream():
+            began = Mark(self._stream)
+            if len(decodes.lanes):
+                chosen = self.rounds.select(decodes, self._drafts_that_fit(step, spans))
+                if chosen.rows:
+                    context = int(decodes.lengths.sum()), int(decodes.lengths.max())
+                    room = Room(chosen.rows, chosen.drafts, *context)
+            lent = not len(decodes.lanes) and all(row.sequence.lent for row in step.rows)
+            prepared = self.passes.prepare(chosen.spans + spans, step.rows, room, only_drafts=lent)
+            if len(decodes.lanes):
+                self.rounds.lay_out(chosen, prepared)
+            # An idle device waits while the host prepares, which is no part of the step's cost.
+            selected = Mark(self._stream)
+            ticket = Ticket(step, chosen, began, selected, prepared)
+            if self.overlaps:
+                ticket.verifying = selected
+                self.passes.forward(prepared)
+                if not step.hooked:
+                    self._finish(ticket, None)
         return ticket
 
-    @torch.inference_mode()
-    def _finish(self, ticket: Ticket, sample: Callable[[], NDArray[np.int32]]) -> Ticket:
-        """Hooks come only with single steps, so there is one result."""
-        with self._on_stream():
-            return ticket._replace(results=[sample()], ended=self._mark())
+    def _drafts_that_fit(self, step: Step, spans: list[Spans]) -> int:
+        """A step is padded to the size of a graph, so drafts may as well fill that."""
+        if not (drafts := step.decodes.proposal.drafts):
+            return 0
+        tokens = step.decodes.size + sum(int(each.sizes.sum()) for each in spans)
+        return min(
+            drafts + self.passes.padded(tokens) - tokens, int(step.decodes.proposal.most.sum())
+        )
 
-    def _sample(
-        self, hidden: Tensor, picks: Tensor, batch: Batch, hooks: Hooks | None
-    ) -> NDArray[np.int32]:
-        model, result = self._model_for(batch.shape), None
-        if len(picks):
-            logits = model.logits(hidden if len(picks) == len(hidden) else hidden[picks])
-            logits = hooks.adjust(logits) if hooks else logits
-            result = model.sample(logits, picks, batch, self.memory.tables)
-        if hooks:
-            hooks.observe(hidden, None if result is None else result[1], model.logits)
-        return NO_SAMPLES.result if result is None else result.to("cpu", non_blocking=True).numpy()
+    def resume(self, ticket: Ticket, hooks: Hooks | None) -> None:
+        if ticket.ended is None:
+            with self.on_stream():
+                if ticket.verifying is None:
+                    ticket.verifying = Mark(self._stream)
+                    self.passes.forward(ticket.prepared)
+                self._finish(ticket, hooks)
 
-    def _mark(self) -> "torch.cuda.Event | None":
-        if self._stream is None:
-            return None
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(self._stream)
-        return event
+    def _finish(self, ticket: Ticket, hooks: Hooks | None) -> None:
+        """Queues all that follows the forward pass."""
+        step, passes, spans = ticket.step, self.passes, ticket.step.spans
+        if (samples := passes.sample(ticket.prepared, hooks)) is not None:
+            if len(step.decodes.lanes):
+                ticket.verdicts = download(self.rounds.commit(ticket.chosen, samples))
+            first = ticket.decode_tokens + sum(row.sampled for row in step.rows)
+            for each in spans:
+                if each.kind is Kind.SURVEY:
+                    ticket.forks.append(download(self.rounds.fork(each, first, samples)))
+                first += int(each.sampled.sum())
+            if step.rows or spans:
+                ticket.samples.append(download(samples))
+        for _ in range(step.repeats - 1):
+            spans = [each.following() for each in spans]
+            passes.forward(prepared := passes.prepare(spans, [], Room(), only_drafts=True))
+            samples = passes.sample(prepared)
+            assert samples is not None
+            ticket.samples.append(download(samples))
+        ticket.ended = Mark(self._stream)
 
-    def collect(self, ticket: Ticket | Unsampled) -> tuple[Samples, float]:
-        """The samples, and the seconds that the device took."""
-        assert isinstance(ticket, Ticket)
-        seconds = ticket.seconds
-        if ticket.began and ticket.ended:
-            ticket.ended.synchronize()
-            seconds = ticket.began.elapsed_time(ticket.ended) / 1000
-        samples = Samples(np.concatenate(ticket.results, axis=1))
-        self._stages += ticket.stages
-        return samples, seconds
+    def collect(self, ticket: Ticket) -> Result:
+        assert ticket.verifying and ticket.ended
+        seconds = ticket.verifying.seconds_until(ticket.ended)
+        proposing = ticket.began.seconds_until(ticket.selected) if ticket.chosen.read else 0.0
+        parts = ticket.decode_tokens, ticket.verdicts, ticket.samples, ticket.forks
+        return Result(*read_result(ticket.step, *parts), seconds, proposing)

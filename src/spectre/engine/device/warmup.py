@@ -1,12 +1,20 @@
 """Runs each size of step once before any request does, and measures what it costs."""
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from spectre.engine.device.batch import Room
 from spectre.engine.device.graphs import cuda_recorder
-from spectre.engine.device.runner import BUCKETS, Runner
+from spectre.engine.device.interface import Hooks
+from spectre.engine.device.passes import BUCKETS, Passes
+from spectre.engine.device.runner import Runner
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
+from spectre.engine.step import Decodes, Kind, Spans, Step
 from spectre.protocol.messages import Sampling
+from spectre.speculation.arrays import Branches, Offer, Proposal
+from spectre.speculation.drafter.outcomes import CANDIDATES
 from spectre.speculation.policy.cost import CostCurve
 
 # A CPU takes seconds over a large step, and has nothing to compile for one.
@@ -15,9 +23,7 @@ ROW_TOKENS = 4
 
 
 class _Float32Logits:
-    """Hooks that only widen the logits, as a bias does."""
-
-    waits = False
+    """Hooks that only turn the logits to float32, as a bias does."""
 
     def adjust(self, logits: Tensor) -> Tensor:
         return logits.float()
@@ -26,19 +32,44 @@ class _Float32Logits:
         pass
 
 
-def warm_up(runner: Runner, *, graphs: bool) -> CostCurve:
+def seconds_for(runner: Runner, step: Step, hooks: Hooks | None = None) -> float:
+    runner.resume(ticket := runner.launch(step._replace(hooked=hooks is not None)), hooks)
+    return runner.collect(ticket).seconds
+
+
+def warm_up(runner: Runner, draft_model: Passes | None = None, *, graphs: bool) -> CostCurve:
     capacity, on_gpu = runner.capacity, runner.model.device.type == "cuda"
     if graphs and on_gpu:
-        runner.capture(cuda_recorder())
+        with runner.on_stream():
+            for passes in filter(None, (runner.passes, draft_model)):
+                passes.capture(cuda_recorder())
     sizes = (*BUCKETS, capacity.step_tokens) if on_gpu else CPU_SIZES
     measured = {}
     for tokens in sorted({size for size in sizes if size <= capacity.step_tokens}):
-        if rows := _rows(runner, tokens):
-            measured[tokens] = min(runner.collect(runner.launch(rows))[1] for _ in range(2))
+        # Each run has new rows, because recurrent state cannot go back to a row's start.
+        if _rows(runner, tokens):
+            runs = (seconds_for(runner, Step(rows=_rows(runner, tokens))) for _ in range(2))
+            measured[tokens] = min(runs)
     if on_gpu:
-        # A bias turns logits to float32, which has a kernel of its own.
-        runner.collect(runner.launch(_rows(runner, 1), _Float32Logits()))
-    return CostCurve(measured, runner.padded_to)
+        _compile_the_rest(runner, draft_model)
+    return CostCurve(measured, runner.passes.padded_to)
+
+
+def _compile_the_rest(runner: Runner, draft_model: Passes | None) -> None:
+    """The kernels that a plain prefill does not use."""
+    [row], one = _rows(runner, 1), np.ones(1, np.int64)
+    seconds_for(runner, Step(rows=[row]), _Float32Logits())
+    lanes = one * row.sequence.lane
+    branches = Branches(None, one.reshape(1, 1, 1), np.ones((1, 1, 1)))
+    offer = Offer(0 * one, one, branches, 1, np.ones((1, 1)))
+    seconds_for(runner, Step(Decodes(lanes, 2 * one, Proposal([offer], one, 8 * one, np.zeros(2)))))
+    with runner.on_stream():
+        spans = Spans(lanes, 0 * one, one, one, 0 * one)
+        samples = torch.zeros(1 + 2 * CANDIDATES, 1, dtype=torch.int32, device=runner.model.device)
+        runner.rounds.fork(spans._replace(kind=Kind.SURVEY), 0, samples)
+        if draft_model:
+            draft_model.forward(prepared := draft_model.prepare([spans], [], Room()))
+            draft_model.sample(prepared)
 
 
 def _rows(runner: Runner, tokens: int) -> list[Row]:

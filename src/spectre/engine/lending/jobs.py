@@ -1,74 +1,62 @@
-"""The engine's half of a session, and the rows that take its job from ask to reply.
+"""The steps that take a job from its ask to its reply.
 
-A job for several outcomes first **surveys** the pending drafts, to see what the drafter would put
-in their places. It then **forks**: each step stores one token for each branch, side by side after
-the pending drafts, and a mask lets each see only its own past.
+The first step is a **survey**. It catches up with the session, and samples after the last committed
+token and after each pending draft. From those samples the device picks the likeliest outcomes of
+the verification, and begins a branch for each. Every later step adds a token to each branch. The
+host needs none of the results before the last, so all the steps can be queued at once.
 """
 
-import math
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from spectre.engine.sequence import Row, Sequence, Tree
-from spectre.protocol import messages as wire
-from spectre.protocol.packing import NO_BRANCHES, Branches
-from spectre.speculation.drafter.lender import Session
+from spectre.engine.sequence import Row
+from spectre.engine.step import Kind, Spans
+from spectre.speculation.arrays import Bools, Ints
+from spectre.speculation.drafter.sessions import Job
 
 
-@dataclass(slots=True, eq=False)
-class Draft:
-    """A session's tokens and KV, and how far its job has come."""
+class Part(NamedTuple):
+    """A step of some of a job's sessions. A job is split into parts only if a step is full."""
 
-    session: Session
-    sequence: Sequence
-    settled: int = 0  # how many of the sequence's tokens can never change
-    committed: int = 0  # those and a translation's tail: all that the target has committed
-    trunk: int = 0  # those and the pending drafts, which all branches share
-    goal: int = 0  # the sequence's length when its job is done
-    surveying: bool = False
-    forks: list[int] = field(default_factory=list)  # pending drafts that each branch keeps
-    confidences: list[float] = field(default_factory=list)
+    job: Job
+    rows: Ints  # of the session table
+    drafted: int = 0  # tokens that each branch has before this step
+    spans: Spans | None = None  # of this step or an earlier one; None until its survey is planned
 
-    @property
-    def steps_left(self) -> int:
-        sequence = self.sequence
-        return (self.goal - len(sequence.tokens) - sequence.unseen) // (len(self.forks) or 1)
+    def take(self, which: Bools | slice) -> "Part":
+        if (spans := self.spans) is not None:
+            lanes, starts, sizes, sampled, settled, kind, width, step, tokens = spans
+            columns = lanes[which], starts[which], sizes[which], sampled[which], settled[which]
+            spans = Spans(*columns, kind, width, step, None if tokens is None else tokens[which])
+        return Part(self.job, self.rows[which], self.drafted, spans)
 
-    @property
-    def least(self) -> float:
-        job = self.session.job
-        return job.least if job and not job.outcomes else 0.0
+    def next_spans(self) -> Spans | None:
+        """Those of this step. They are worked out only now, so that no survey waits for them."""
+        spans = self.spans
+        while spans and self.drafted > (0 if spans.kind is Kind.SURVEY else spans.step + 1):
+            spans = spans.following()
+        return spans
 
-    def stop_if_unlikely(self) -> bool:
-        """Drops the rest of a repair, and any steps of it that are under way."""
-        if stopped := math.prod(self.confidences) < self.least:
-            self.sequence.rewind(len(self.sequence.tokens) - 1)
-        return stopped
 
-    def next_row(self, budget: int) -> Row | None:
-        """None if the part that cannot be split does not fit."""
-        sequence, forks = self.sequence, self.forks
-        start, behind = sequence.computed, sequence.behind
-        sampled = self.trunk - self.committed + 1 if self.surveying else len(forks) or 1
-        if behind > budget:
-            size = min(budget, behind - sampled)
-            return Row(sequence, start, size, 0) if size > 0 else None
-        if not forks:
-            return Row(sequence, start, behind, sampled)
-        visible = [self.committed + accepted for accepted in forks]
-        tree = Tree(visible, (start - self.trunk) // sampled)
-        return Row(sequence, start, sampled, sampled, tree=tree)
+class Prefill(NamedTuple):
+    """What a chunk of a session's prefill is for."""
 
-    def fork(self, accepted: list[int], guesses: list[int], depth: int) -> None:
-        self.forks, self.surveying = accepted, False
-        self.sequence.tokens += guesses
-        self.goal = self.trunk + len(guesses) * (depth + 1)
+    job: Job
+    row: int  # of the session table
+    last: bool
 
-    def branches(self, job: wire.Ask) -> Branches:
-        if not job.depth:
-            return NO_BRANCHES
-        new = self.sequence.tokens[self.trunk :]
-        if self.forks:
-            return Branches([accepted + 1 for accepted in self.forks], new, self.confidences)
-        if job.outcomes:  # its first token is the guess that follows all the pending drafts
-            return Branches([len(job.pending) + 1], new, self.confidences[1:])
-        return Branches.single([], new, self.confidences)
+
+class Lent(NamedTuple):
+    """The lent sessions' share of a step: either chunks of prefills, or drafts."""
+
+    rows: list[Row] = []
+    prefills: list[Prefill] = []  # one for each of `rows`
+    spans: list[Spans] = []
+    parts: list[Part] = []  # one for each of `spans`
+    repeats: int = 1
+    size: int = 0  # its tokens in one pass
+
+    def __bool__(self) -> bool:
+        return self.size > 0
+
+
+NOTHING_LENT = Lent()

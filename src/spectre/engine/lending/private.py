@@ -1,6 +1,7 @@
-"""`--draft-model`: a drafter on the target's own thread, driven through the usual messages.
+"""A `--draft-model` that cannot run on the target's rows, because it sees another text.
 
-Two processes on a GPU do not overlap, but two streams of one process do.
+That is one with another tokenizer, or a cut context. It lends on the target's own thread instead,
+through the usual messages, since translating and cutting belong to sessions.
 """
 
 import logging
@@ -9,8 +10,8 @@ from collections.abc import Sequence
 from spectre.engine.engine import Engine
 from spectre.link.sockets import Socket
 from spectre.protocol.messages import encode
-from spectre.speculation.sources.remote import PRIVATE
-from spectre.speculation.target.speculator import Speculator
+from spectre.speculation.journal import PRIVATE
+from spectre.speculation.proposers.remote.proposer import Drafters
 
 log = logging.getLogger(__name__)
 
@@ -20,48 +21,34 @@ _ADDRESS = b"owner"
 class PrivateLink:
     sockets: Sequence[Socket] = ()
 
-    def __init__(self, speculator: Speculator, drafter: Engine) -> None:
-        assert drafter.drafting is not None
-        self._speculator = speculator
-        self._drafter = drafter
-        self._drafting = drafter.drafting
+    def __init__(self, drafters: Drafters, engine: Engine) -> None:
+        assert engine.drafting is not None
+        self._drafters, self._engine, self._drafting = drafters, engine, engine.drafting
+        self._connection = drafters.connect(PRIVATE)
         self._failed = False
-        speculator.add_drafter(PRIVATE)
 
     def receive(self, now: float) -> None:
-        for _, message in self._drafting.lender.take_messages(now):
-            if not self._failed:
-                self._speculator.receive(PRIVATE, encode(message), now)
+        for _, message in () if self._failed else self._drafting.lender.take_messages(now):
+            self._drafters.receive(PRIVATE, encode(message), now)
 
     def send(self, now: float) -> None:
-        for message in () if self._failed else self._speculator.outgoing(PRIVATE):
+        for message in () if self._failed else self._connection.outgoing():
             self._drafting.lender.receive(_ADDRESS, "", encode(message), now)
 
-    def work(self, *, waiting: bool) -> bool:
-        """Steps the drafter, and says whether there is more to do."""
+    def work(self) -> bool:
+        """Steps the drafter through its job, and says whether there is more to do."""
         if self._failed:
             return False
-        drafter, drafting = self._drafter, self._drafting
         try:
-            if drafter.runner.overlaps:
-                busy = drafter.step() == 0
-                # A job's first step is launched alone. The rest are queued before the target's
-                # chores take the thread, which can last longer than that step.
-                if drafting.has_drafts:
-                    busy |= drafter.step() == 0
-                return busy or drafting.lender.has_messages
-            # Nothing overlaps on a CPU, so a draft is left until a round waits for it. By then
-            # the verdict has replaced most of those that were going to be wrong.
-            drafter.receive()
-            while (waiting or drafting.has_prefill) and drafting.has_drafts:
-                drafter.step()
-            if drafting.has_prefill:
-                drafter.step()
+            busy = self._engine.step() == 0
+            while self._drafting.has_drafts:
+                self._engine.step()
         except Exception:
-            log.exception("The private drafter failed; serving goes on without it")
+            log.exception("The draft model failed; serving goes on without it")
             self._failed = True
-            self._speculator.remove_source(PRIVATE)
-        return self._drafting.lender.has_messages
+            self._drafters.disconnect(PRIVATE)
+            return False
+        return busy or self._drafting.lender.has_messages
 
     def close(self) -> None:
-        self._drafter.close()
+        self._engine.close()

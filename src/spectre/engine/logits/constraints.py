@@ -30,15 +30,12 @@ class Constraint:
 
     @property
     def follows_tokens(self) -> bool:
-        """Whether a step's sampling must wait until the host has seen the last one's token."""
+        """Whether it must be told each token before the next is sampled."""
         return self._matcher is not None
 
     @property
     def error(self) -> str:
         return error_of(self._matcher) if self._matcher else ""
-
-    def allowed(self, drafts: list[int]) -> list[int]:
-        return drafts[: self._matcher.validate_tokens(drafts)] if self._matcher else drafts
 
     def commit(self, tokens: list[int]) -> None:
         for token in tokens:
@@ -61,6 +58,8 @@ class Constraint:
         """For each of a row's samples, a bit for each token that its grammar allows there."""
         if self._matcher is None:
             return []
+        # Nothing is committed after a draft that the grammar forbids, so no mask is needed there.
+        drafts = drafts[: self._matcher.validate_tokens(drafts)] if drafts else drafts
         # On a copy, so that drafts leave no trace in the request's own state.
         matcher = self._matcher.deep_copy() if drafts else self._matcher
         masks = [matcher.compute_bitmask()]

@@ -1,7 +1,6 @@
 """Applies the constraints of a step's requests to its logits, and scores what it samples."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -27,20 +26,11 @@ class Placed(NamedTuple):
 
 
 class StepHooks:
-    def __init__(self, rows: list[Placed], *, queued: bool = False) -> None:
-        self.waits = queued and any(placed.constraint.follows_tokens for placed in rows)
-        self._placed = [(placed, placed.row.sequence.epoch) for placed in rows]
+    def __init__(self, rows: list[Placed]) -> None:
+        self._rows = rows
+        self._sampled = [placed for placed in rows if placed.row.sampled]
         self._penalizer: Penalizer | None = None
         self._raw: Tensor | None = None
-
-    @cached_property
-    def _rows(self) -> list[Placed]:
-        """A request that has ended or been preempted while the hooks waited has no lane now."""
-        return [placed for placed, epoch in self._placed if placed.row.sequence.epoch == epoch]
-
-    @cached_property
-    def _sampled(self) -> list[Placed]:
-        return [placed for placed in self._rows if placed.row.sampled]
 
     def adjust(self, logits: Tensor) -> Tensor:
         if any(placed.constraint.scorer for placed in self._sampled):

@@ -47,8 +47,8 @@ class Scorer:
     def __init__(self, submit: Submit) -> None:
         self._top = submit.logprobs or 0
         self._prompt = submit.prompt if submit.score_prompt else []
-        self._prompt_tables: dict[int, Table] = {}  # by the start of the row, as are these
-        self._answer_tables: dict[int, tuple[Table, int]] = {}
+        self._prompt_tables: dict[int, Table] = {}  # by the start of the row
+        self._answer_tables: dict[int, tuple[Table, int]] = {}  # by the first token sampled after
         self.prompt_scores: list[Score] = []
 
     @property
@@ -63,12 +63,12 @@ class Scorer:
             self._prompt_tables[row.start] = tabulate(logits_of, hidden[: len(tokens)], tokens)
 
     def expect(self, row: Row, table: Table, first: int) -> None:
-        self._answer_tables[row.start] = table, first
+        self._answer_tables[row.start + row.size - row.sampled] = table, first
 
     def commit_prompt(self, row: Row) -> None:
         if self.needs_prompt and (table := self._prompt_tables.pop(row.start, None)):
             self.prompt_scores[row.start :] = table.read(0, row.size, self._top)
 
-    def commit_answer(self, row: Row, count: int) -> list[Score]:
-        table, first = self._answer_tables.pop(row.start)
+    def commit_answer(self, start: int, count: int) -> list[Score]:
+        table, first = self._answer_tables.pop(start)
         return table.read(first, count, self._top)

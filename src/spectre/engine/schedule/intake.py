@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 from llguidance import LLMatcher
 
-from spectre.engine.commands import Output, Submit
+from spectre.engine.commands import Abort, Output, Submit
 from spectre.engine.logits.constraints import Constraint, adjusts
 from spectre.engine.logits.grammars import GrammarCompiler, error_of
 from spectre.engine.logits.penalties import Penalizer
@@ -38,12 +38,12 @@ class Intake:
             constraint = Constraint(submit, ends, self._penalizer, matcher)
         self._scheduler.add(submit, self._window, constraint)
 
-    def abort(self, key: int) -> None:
-        if key in self._compiling:
+    def abort(self, command: Abort) -> None:
+        if (key := command.id) in self._compiling:
             _, future = self._compiling.pop(key)
             if not any(other is future for _, other in self._compiling.values()):
                 future.cancel()
-        self._scheduler.remove(key)
+        self._scheduler.remove(key, command.answer_tokens)
 
     def take_compiled(self) -> list[Output]:
         """Queues the requests whose grammars are ready, and returns those that failed."""

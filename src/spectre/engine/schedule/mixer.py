@@ -3,19 +3,12 @@
 from typing import NamedTuple
 
 from spectre.engine.device.interface import Capacity
-from spectre.engine.lending.drafting import Drafting, DraftWork
+from spectre.engine.lending.drafting import Drafting
+from spectre.engine.lending.jobs import NOTHING_LENT, Lent
 from spectre.engine.schedule.scheduler import Chunk, Scheduler
-from spectre.engine.sequence import NO_DECODES, Decodes, Row
+from spectre.engine.step import NO_DECODES, Decodes
 from spectre.protocol import messages as wire
-from spectre.speculation.arrays import Ints, TokenRows
 from spectre.speculation.drafter.turns import Turn, Turns
-
-
-class Decodable(NamedTuple):
-    """The native requests that could decode now, and their drafts."""
-
-    lanes: Ints
-    drafts: TokenRows
 
 
 class Mix(NamedTuple):
@@ -24,20 +17,11 @@ class Mix(NamedTuple):
     turn: Turn
     decodes: Decodes = NO_DECODES
     chunks: list[Chunk] = []
-    lent: list[DraftWork] = []
-    steps: int = 1  # how often its rows run, each time on the samples of the last
-
-    @property
-    def rows(self) -> list[Row]:
-        return [item.row for item in self.chunks] + [item.row for item in self.lent]
+    lent: Lent = NOTHING_LENT
 
     @property
     def has_native(self) -> bool:
         return bool(len(self.decodes.lanes) or self.chunks)
-
-
-def size_of(work: list[Chunk] | list[DraftWork]) -> int:
-    return sum(item.row.size for item in work)
 
 
 class Mixer:
@@ -60,22 +44,23 @@ class Mixer:
         self._sessions_first = False
         self.turns = Turns(fairness_interval)
 
-    def mix(self, now: float, queued: int, ready: Decodable | None) -> Mix:
-        """Nothing is `ready` while the server's own round is waiting for its drafts."""
-        if self._drafting and self._drafting.drafts:
-            return self._take_turn(self._drafting, now, queued, ready)
-        if ready is None:
+    def mix(self, now: float, queued: int, decodes: Decodes | None) -> Mix:
+        """There are no `decodes` while the server's own round is waiting for its drafts."""
+        if self._drafting and self._drafting.lender.session_count:
+            return self._take_turn(self._drafting, now, queued, decodes)
+        if decodes is None:
             return Mix(Turn.NATIVE)
-        decodes = self._scheduler.decodes(*ready, self._most_sampled)
+        decodes = self._fit(decodes, self._most_sampled)
         return Mix(Turn.NATIVE, decodes, self._scheduler.prefills(self._most_tokens - decodes.size))
 
-    def _take_turn(
-        self, drafting: Drafting, now: float, queued: int, ready: Decodable | None
-    ) -> Mix:
+    def _fit(self, decodes: Decodes, budget: int) -> Decodes:
+        return decodes if decodes.size <= budget else self._scheduler.fit(decodes, budget)
+
+    def _take_turn(self, drafting: Drafting, now: float, queued: int, ready: Decodes | None) -> Mix:
         scheduler, lender = self._scheduler, drafting.lender
         native_prefill = ready is not None and scheduler.prefill_tokens > 0
         prefill = native_prefill or drafting.has_prefill
-        running = len(scheduler.running) if ready else 0
+        running = len(scheduler.running) if ready is not None else 0
         if not (prefill or running or drafting.has_drafts):
             return Mix(Turn.NATIVE)
         verdicts = (peer.verdict_at for peer in lender.peers.values())
@@ -85,22 +70,12 @@ class Mixer:
         if turn is Turn.HOLD:
             return Mix(turn)
 
-        lent: list[DraftWork] = []
-        steps = 1
+        lent = self._drafts(drafting, now) if turn is Turn.DRAFT else NOTHING_LENT
+        budget = self._most_sampled - lent.size
+        decodes = NO_DECODES if ready is None else self._fit(ready, budget)
+        self.turns.launched(turn, left_waiting=prefill or running > budget, steps=lent.repeats)
         if turn is Turn.DRAFT:
-            # A chain of steps would keep native requests and other targets waiting.
-            targets = sum(bool(peer.sessions) for peer in lender.peers.values())
-            alone = targets == 1 and not (scheduler.running or scheduler.waiting)
-            most_steps = min(self._longest_chain, self.turns.left) if alone else 1
-            lent, steps = drafting.draft_rows(self._most_sampled, most_steps, now)
-        budget = self._most_sampled - size_of(lent)
-        decodes = scheduler.decodes(*ready, budget) if ready and running else NO_DECODES
-        self.turns.launched(turn, left_waiting=prefill or running > budget, steps=steps)
-        if turn is Turn.DRAFT:
-            # Making room for native requests may have evicted a session that had a row.
-            return Mix(
-                turn, decodes, [], [each for each in lent if each.row.sequence.lane >= 0], steps
-            )
+            return Mix(turn, decodes, [], lent)
 
         budget, chunks = self._most_tokens - decodes.size, []
         # Only a session with no one to hold up may take a whole step for its prefill.
@@ -111,4 +86,15 @@ class Mixer:
         self._sessions_first = not self._sessions_first
         if native_prefill and not (self._sessions_first and drafting.has_prefill):
             chunks = scheduler.prefills(budget)
-        return Mix(turn, decodes, chunks, drafting.prefill_rows(budget - size_of(chunks), now))
+        budget -= sum(chunk.row.size for chunk in chunks)
+        return Mix(turn, decodes, chunks, drafting.prefill_rows(budget, now))
+
+    def _drafts(self, drafting: Drafting, now: float) -> Lent:
+        has_users = bool(self._scheduler.running or self._scheduler.waiting)
+        # A chain of steps would keep native requests and other targets waiting.
+        targets = sum(bool(peer.sessions) for peer in drafting.lender.peers.values())
+        alone = targets == 1 and not has_users
+        most_repeats = min(self._longest_chain, self.turns.left) if alone else 1
+        # Native requests wait for each draft step, so branches then get few of its tokens.
+        room = drafting.chunk // 2 if has_users else self._most_sampled
+        return drafting.draft_rows(self._most_sampled, room, most_repeats, now)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spectre.engine.commands import Finish, Output, Start, Stats, Submit
 from spectre.engine.logits.constraints import Constraint
-from spectre.engine.sequence import Row, Sequence
+from spectre.engine.sequence import Sequence
 
 NOT_FINITE_ERROR = (
     "The model's logits are not finite, so no token can be sampled. In float16 that is usually an "
@@ -26,10 +26,8 @@ class Request:
     def group(self) -> Hashable:
         return ("alone", self.submit.id) if self.submit.group is None else self.submit.group
 
-    def extend(
-        self, tokens: list[int], drafted: int, origin: int, start: int, stats: Stats
-    ) -> Output:
-        """Appends what a row that began at `start`, with so many drafts, has committed."""
+    def extend(self, tokens: list[int], drafted: int, origin: int, stats: Stats) -> Output:
+        """Appends what a round with so many drafts has committed."""
         sequence, accepted = self.sequence, len(tokens) - 1
         finish: Finish | None = None
         if not self.ends.isdisjoint(tokens):
@@ -41,7 +39,6 @@ class Request:
         else:
             output.start = self.start
         sequence.tokens += tokens
-        sequence.uploaded_tokens = len(sequence.tokens)
         sequence.computed = len(sequence.tokens) - 1
         stats.generated_tokens += len(tokens)
         if drafted:
@@ -54,8 +51,9 @@ class Request:
             if error := constraint.error:
                 return self.failure(error)
             if constraint.scorer:
-                row = Row(sequence, start, 1 + drafted, 1 + drafted)
-                output.scores = constraint.scorer.commit_answer(row, len(tokens))
+                output.scores = constraint.scorer.commit_answer(
+                    len(sequence.tokens) - len(tokens) - 1, len(tokens)
+                )
                 if output.start:
                     output.start.scores = constraint.scorer.prompt_scores
         if finish is None and len(sequence.tokens) >= self.limit:

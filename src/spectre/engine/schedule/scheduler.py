@@ -3,29 +3,32 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from spectre.engine.commands import Output, Start, Stats, Submit
-from spectre.engine.device.interface import Capacity
+from spectre.engine.device.interface import Device
 from spectre.engine.logits.constraints import Constraint
 from spectre.engine.logits.hooks import Placed, StepHooks
-from spectre.engine.schedule.lanes import Acceptance, Lanes, Sampled
+from spectre.engine.schedule.lanes import Lanes, Verdict
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.schedule.queue import Queue
 from spectre.engine.schedule.request import NOT_FINITE_ERROR, Request
-from spectre.engine.sequence import NO_DECODES, Decodes, Row, Samples, Sequence
-from spectre.kernels.layout import NOT_FINITE, PAGE, pages_for
-from spectre.speculation.arrays import Bools, Ints, TokenRows
-from spectre.speculation.sources.lookups import LOOKUP_DEPTH, Hints
-from spectre.speculation.target.speculator import Speculator
+from spectre.engine.sequence import Row, Sequence
+from spectre.engine.step import NO_DECODES, Decodes, Result
+from spectre.kernels.layout import PAGE, pages_for
+from spectre.speculation import journal
+from spectre.speculation.arrays import MAX_DRAFTS, NO_ROWS, Bools, Ints, Proposal, Selection
+from spectre.speculation.requests import Hints
+from spectre.speculation.speculator import Speculator, Timing
 
 NATIVE_SALT = b"native"
 # No page is ever cached under this.
 UNCACHED_SALT = b"uncached"
-# The most that a request can need past its position: the step under way, and then the next.
-LOOKAHEAD = 2 * LOOKUP_DEPTH + 1
+# The most that a request can need past its length: for the step under way, and then the next.
+LOOKAHEAD = 2 * (1 + MAX_DRAFTS)
 
 
 class Chunk(NamedTuple):
@@ -36,18 +39,16 @@ class Chunk(NamedTuple):
     epoch: int
 
 
-class Work(NamedTuple):
+@dataclass(slots=True)
+class Work:
     """What the server's own requests do in a step."""
 
     chunks: list[Chunk]
-    sampled: Sampled
-
-
-class Verdict(NamedTuple):
-    slots: Ints  # of the requests that go on, in the speculator's table
-    committed: TokenRows
-    requests: int  # that got tokens, with those that have ended
-    tokens: int
+    lanes: Ints  # that it samples for: the decodes, and then the prompts that it ends
+    serials: Ints
+    decodes: int
+    hooked: bool
+    selection: Selection  # for all of those lanes, once the step has started
 
 
 class Scheduler:
@@ -55,29 +56,24 @@ class Scheduler:
         self,
         pool: PagePool,
         max_running: int,
-        capacity: Capacity,
-        vocab_size: int,
+        device: Device,
         eos: frozenset[int],
         stats: Stats,
         speculator: Speculator | None,
         evict_session: Callable[[], bool],
     ) -> None:
-        self._pool = pool
-        self._max_running, self._step_tokens = (
-            min(max_running, capacity.lanes),
-            capacity.step_tokens,
-        )
+        self._pool, self._device, capacity = pool, device, device.capacity
+        self._max_running = min(max_running, capacity.lanes)
         self._eos = eos
         self._stats = stats
         self._speculator = speculator
         self._evict_session = evict_session
-        self.lanes = Lanes(capacity.lanes, vocab_size)
+        self.lanes = Lanes(capacity.lanes, device.vocab_size)
         self.running: dict[int, Request] = {}  # oldest first
         self.waiting = Queue()
         self._prefilling: dict[int, Request] = {}
         self._group_sizes: Counter[Hashable] = Counter()  # of the running requests
-        self._new_pages: list[tuple[int, int, int]] = []  # as in `Decodes.new_pages`
-        self._unsettled: Acceptance | None = None
+        self._unsettled: Verdict | None = None
         self.outputs: list[Output] = []
 
     def add(self, submit: Submit, window: int, constraint: Constraint | None) -> None:
@@ -89,31 +85,22 @@ class Scheduler:
         limit = min(prompt + submit.max_tokens, window)
         self.waiting.add(Request(submit, sequence, limit, constraint, ends))
 
-    def remember(self, request: Request) -> None:
-        """Offers a finished answer to later lookups."""
-        if self._speculator and self._speculator.lookups:
-            tokens, prompt = request.sequence.tokens, request.sequence.answer_start
-            self._speculator.lookups.remember(request.submit.tenant, tokens, prompt)
-
-    def remove(self, key: int) -> None:
+    def remove(self, key: int, answer_tokens: int | None = None) -> None:
+        """One that is given up or preempted has no `answer_tokens`."""
         self.settle()
         self.waiting.remove(key)
         if request := self.running.get(key):
-            self._release(request, finished=False)
+            self._release(request, answer_tokens)
 
-    def _release(self, request: Request, *, finished: bool) -> None:
-        lane = request.sequence.lane
+    def _release(self, request: Request, answer_tokens: int | None) -> None:
         del self.running[request.submit.id]
         self._prefilling.pop(request.submit.id, None)
         self._group_sizes[request.group] -= 1
         if not self._group_sizes[request.group]:
             del self._group_sizes[request.group]
-        self._new_pages = [entry for entry in self._new_pages if entry[0] != lane]
         if self._speculator:
-            self._speculator.remove(int(self.lanes.slot[lane]), finished=finished)
-        if finished:
-            self.remember(request)
-        self.lanes.remove(lane)
+            self._speculator.remove(request.sequence.lane, answer_tokens)
+        self.lanes.remove(request.sequence.lane)
         self._pool.release(request.sequence)
 
     def _preempt(self, request: Request) -> None:
@@ -127,59 +114,47 @@ class Scheduler:
         tokens = sum(request.sequence.behind for request in self._prefilling.values())
         if self.waiting and (places := self._max_running - len(self.running)):
             tokens += self.waiting.tokens * min(places, len(self.waiting)) // len(self.waiting)
-        return min(tokens, self._step_tokens)
+        return min(tokens, self._device.capacity.step_tokens)
 
     # Building a step
 
-    def decodes(self, lanes: Ints, drafts: TokenRows, budget: int) -> Decodes:
-        """A row for each of these lanes, with the drafts that fit in memory and in the budget."""
+    def ready(self) -> tuple[Decodes, Ints]:
+        """The requests that can decode, and for how many drafts each has pages."""
         table = self.lanes
-        if len(lanes) > budget:
-            lanes, drafts = lanes[:budget], TokenRows.empty(budget)
-        starts, counts = table.position[lanes], drafts.counts.copy()
-        special = (starts + counts >= table.reserved[lanes]) | table.has_grammar[lanes]
-        if np.count_nonzero(special):
-            for row in np.flatnonzero(special).tolist():
-                own = drafts.tokens[row, : counts[row]].tolist()
-                counts[row] = self._drafts_that_fit(int(lanes[row]), own)
-            if not (kept := table.decoding[lanes]).all():  # some were preempted
-                lanes, starts, counts, drafts = (
-                    lanes[kept],
-                    starts[kept],
-                    counts[kept],
-                    drafts.take(kept),
-                )
-        if (size := len(lanes) + sum(counts.tolist())) > budget:
-            counts = np.diff(np.minimum(counts.cumsum(), budget - len(lanes)), prepend=0)
-            size = budget
-        if not len(lanes):
-            return NO_DECODES  # new pages wait for a step that is sure to be launched
-        new_pages, self._new_pages = self._new_pages, []
-        return Decodes(lanes, starts, TokenRows(counts, drafts.tokens), size, new_pages)
+        if not len(lanes := table.ready()):
+            return NO_DECODES, NO_ROWS
+        reserved, limit = table.reserved[lanes], table.limit[lanes]
+        room = np.where(reserved >= limit, MAX_DRAFTS, reserved - table.longest[lanes])
+        if room.min() < 0:
+            self.settle()
+            for lane in lanes[room < 0].tolist():
+                self._make_room(lane)
+            return self.ready()
+        decodes = Decodes(lanes, table.length[lanes], Proposal.nothing(len(lanes)))
+        return decodes, np.minimum(room, MAX_DRAFTS)
 
-    def _drafts_that_fit(self, lane: int, drafts: list[int]) -> int:
-        if (request := self.lanes.requests.get(lane)) is None:
-            return 0
-        needed = int(self.lanes.position[lane]) + 1
-        while not self._reserve(request, needed):
+    def _make_room(self, lane: int) -> None:
+        """For a request's own next token. Drafts are not worth an eviction or a preemption."""
+        while request := self.lanes.requests.get(lane):
+            if self._reserve(request, int(min(self.lanes.longest[lane], request.limit))):
+                self._device.add_pages([request.sequence])
+                return
             if not self._evict_session():
-                self._preempt(newest := next(reversed(self.running.values())))
-                if newest is request:
-                    return 0
-        if drafts and request.constraint:
-            drafts = request.constraint.allowed(drafts)
-        # Drafts are not worth an eviction or a preemption.
-        return len(drafts) if self._reserve(request, needed + len(drafts)) else 0
+                self._preempt(next(reversed(self.running.values())))
 
     def _reserve(self, request: Request, tokens: int) -> bool:
         sequence = request.sequence
-        if not self._pool.reserve(sequence, tokens):
-            return False
-        for index in range(sequence.uploaded_pages, len(sequence.pages)):
-            self._new_pages.append((sequence.lane, index, sequence.pages[index]))
-        sequence.uploaded_pages = len(sequence.pages)
+        enough = self._pool.reserve(sequence, tokens)
         self.lanes.reserved[sequence.lane] = len(sequence.pages) * PAGE
-        return True
+        return enough
+
+    def fit(self, decodes: Decodes, budget: int) -> Decodes:
+        """With fewer drafts, or even fewer requests, if they would take more tokens than that."""
+        lanes, lengths, proposal = decodes
+        if len(lanes) > budget:
+            return Decodes(lanes[:budget], lengths[:budget], Proposal.nothing(max(budget, 0)))
+        prices = proposal.prices[: 1 + budget - len(lanes)]
+        return decodes._replace(proposal=proposal._replace(prices=prices))
 
     def prefills(self, budget: int) -> list[Chunk]:
         """Chunks of the prompts under way, then of newly admitted ones."""
@@ -218,53 +193,56 @@ class Scheduler:
             request.start = Start(time.monotonic(), sequence.computed)
             self._stats.prompt_tokens += len(sequence.tokens)
             self._stats.cached_tokens += sequence.computed
-        slot = 0
+        self.lanes.add(request)
         if self._speculator:
             # A request that is to have no drafts is one with no room for any.
             limit = request.limit if submit.speculate else 0
-            hints = Hints(submit.prediction, submit.tenant)
-            slot = self._speculator.add(
-                sequence.tokens, sequence.answer_start, limit, submit.sampling, hints
+            hints = Hints(submit.sampling, submit.prediction, submit.tenant, submit.cache_salt)
+            self._speculator.add(
+                sequence.lane, sequence.tokens, sequence.answer_start, limit, hints
             )
-        self.lanes.add(request, slot)
         return request
 
     def work(self, decodes: Decodes, chunks: list[Chunk]) -> Work:
-        """Counts these rows as under way."""
-        columns = decodes.lanes, decodes.starts, decodes.drafts.counts
-        last_chunks = [(row.sequence.lane, row.start, 0) for _, row, _ in chunks if row.sampled]
-        if last_chunks:
-            columns = tuple(np.hstack([columns, np.array(last_chunks).T]))
-        slots = self.lanes.slot[columns[0]]
-        origins = self._speculator.table.origin[slots] if self._speculator else slots
-        return Work(chunks, self.lanes.launch(*columns, origins))
+        lanes = decodes.lanes
+        if ending := [row.sequence.lane for _, row, _ in chunks if row.sampled]:
+            lanes = np.append(lanes, ending)
+        hooked = self.lanes.constrained[lanes].any() or any(c.request.constraint for c in chunks)
+        serials = self.lanes.serial[lanes]
+        return Work(chunks, lanes, serials, len(decodes.lanes), bool(hooked), Selection.nothing(0))
 
-    def hooks(self, decodes: Decodes, chunks: list[Chunk], *, queued: bool) -> StepHooks | None:
-        """For the requests that ask for more than sampling. Their rows begin the step."""
-        placed = []
-        if np.count_nonzero(constrained := self.lanes.constrained[decodes.lanes]):
-            sizes = decodes.drafts.counts + 1
-            firsts = (sizes.cumsum() - sizes)[constrained].tolist()
-            lanes, starts = (
-                decodes.lanes[constrained].tolist(),
-                decodes.starts[constrained].tolist(),
+    # While a step runs
+
+    def start(self, work: Work, selection: Selection) -> None:
+        work.selection = selection.padded(len(work.lanes))
+        self.lanes.start(work.lanes, work.serials, work.selection)
+
+    def hooks(self, work: Work, decode_tokens: int) -> StepHooks | None:
+        """For the requests that ask for more than sampling, and are still there."""
+        if not work.hooked:
+            return None
+        self.settle()
+        table, drafts, placed = self.lanes, work.selection.drafts, []
+        firsts = (drafts.counts + 1).cumsum() - drafts.counts - 1
+        wanted = table.constrained[work.lanes] & (table.serial[work.lanes] == work.serials)
+        for index in np.flatnonzero(wanted[: work.decodes]).tolist():
+            request = table.requests[lane := int(work.lanes[index])]
+            assert request.constraint
+            own, first = drafts.tokens[index, : drafts.counts[index]].tolist(), int(firsts[index])
+            row = Row(
+                request.sequence, int(table.length[lane]) - 1, 1 + len(own), 1 + len(own), own
             )
-            drafts = decodes.drafts.take(constrained).lists()
-            for lane, start, own, first in zip(lanes, starts, drafts, firsts, strict=True):
-                request = self.lanes.requests[lane]
-                assert request.constraint
-                row = Row(request.sequence, start, 1 + len(own), 1 + len(own), own)
-                placed.append(Placed(request.constraint, row, first, first))
-        first_token = first_sample = decodes.size
-        for request, row, _ in chunks:
-            if request.constraint:
+            placed.append(Placed(request.constraint, row, first, first))
+        first_token = first_sample = decode_tokens
+        for request, row, epoch in work.chunks:
+            if request.constraint and epoch == row.sequence.epoch:
                 placed.append(Placed(request.constraint, row, first_token, first_sample))
             first_token, first_sample = first_token + row.size, first_sample + row.sampled
-        return StepHooks(placed, queued=queued) if placed else None
+        return StepHooks(placed)
 
     # After a step
 
-    def commit(self, work: Work, samples: Samples) -> Verdict:
+    def commit(self, work: Work, result: Result, timing: Timing, record: journal.Round) -> None:
         """Does what the next step depends on, and leaves the rest to `settle`."""
         self.settle()
         for request, row, epoch in work.chunks:
@@ -272,51 +250,49 @@ class Scheduler:
                 if request.constraint and request.constraint.scorer:
                     request.constraint.scorer.commit_prompt(row)
                 self._pool.publish(row.sequence, len(row.sequence.tokens))
-        self._unsettled = judged = self.lanes.judge(work.sampled, samples)
-        self.lanes.advance(judged)
-        lanes, committed = judged.rows.lanes, judged.committed
-        requests, tokens = len(lanes), sum(committed.counts.tolist())
-        if np.count_nonzero(judged.urgent):
-            tokens -= self._extend(judged, judged.urgent)
-            going_on = self.lanes.decoding[lanes]
-            lanes, committed = lanes[going_on], committed.take(going_on)
-        return Verdict(self.lanes.slot[lanes], committed, requests, tokens)
+        verdict = self.lanes.commit(work.lanes, work.serials, work.selection, result)
+        record.batch, record.committed = len(verdict.lanes), int(verdict.committed.counts.sum())
+        if self._speculator:
+            self._speculator.commit(verdict.lanes, verdict.committed, timing, record.ended)
+        elif record.batch:
+            self._stats.rounds["plain"] = self._stats.rounds.get("plain", 0) + 1
+        if verdict.urgent.any():
+            record.committed -= self._extend(verdict, verdict.urgent)
+        self._unsettled = verdict
 
     def settle(self) -> None:
         """Gives the last verdict's tokens to their requests. It can wait until after a launch."""
-        if judged := self._unsettled:
+        if verdict := self._unsettled:
             self._unsettled = None
-            self._extend(judged, ~judged.urgent)
+            self._extend(verdict, ~verdict.urgent)
 
-    def _extend(self, judged: Acceptance, rows: Bools) -> int:
+    def _extend(self, verdict: Verdict, rows: Bools) -> int:
         """Returns how many tokens were dropped, because they came after a request's end."""
         dropped = 0
-        picked = rows.nonzero()[0]
-        committed = judged.committed.take(picked)
-        last_reports = judged.reports[picked, committed.counts - 1]
-        columns = judged.rows.lanes, judged.rows.starts, judged.rows.drafted, judged.rows.origins
-        for tokens, report, lane, start, drafted, origin in zip(
-            committed.lists(),
-            last_reports.tolist(),
-            *(column[picked].tolist() for column in columns),
+        columns = verdict.lanes, verdict.drafted, verdict.origins, verdict.finite
+        for tokens, lane, drafted, origin, finite in zip(
+            verdict.committed.take(rows).lists(),
+            *(column[rows].tolist() for column in columns),
             strict=True,
         ):
             request = self.lanes.requests[lane]
-            if report == NOT_FINITE and drafted:
+            sequence = request.sequence
+            if not finite and drafted:
                 # A draft may be what overflowed, and no draft may change an answer.
                 request.submit.speculate, dropped = False, dropped + len(tokens)
                 self._preempt(request)
                 continue
-            if report == NOT_FINITE:
-                self._pool.withdraw(request.sequence)
-                output = request.failure(NOT_FINITE_ERROR)
+            if finite:
+                output = request.extend(tokens, drafted, origin, self._stats)
+                self._pool.publish(sequence, len(sequence.tokens))
             else:
-                output = request.extend(tokens, drafted, origin, start, self._stats)
-                self._pool.publish(request.sequence, len(request.sequence.tokens))
+                self._pool.withdraw(sequence)
+                output = request.failure(NOT_FINITE_ERROR)
             self.outputs.append(output)
             dropped += len(tokens) - len(output.tokens)
             if output.finish:
-                self._release(request, finished=output.finish != "error")
+                answer_tokens = len(sequence.tokens) - sequence.answer_start
+                self._release(request, None if output.finish == "error" else answer_tokens)
         return dropped
 
     def prepare_next_step(self) -> None:
@@ -324,13 +300,14 @@ class Scheduler:
         self.settle()
         self._make_a_place()
         table = self.lanes
-        lookahead = LOOKAHEAD if self._speculator and self._speculator.drafting else 1
         # When pages are scarce, a request takes one only as it needs it.
-        if self._pool.free > (pages_for(lookahead) + 1) * len(self.running):
-            wanted = np.minimum(table.position + lookahead, table.limit)
-            short = np.flatnonzero(table.decoding & (wanted > table.reserved))
-            for lane, tokens in zip(short.tolist(), wanted[short].tolist(), strict=True):
-                self._reserve(table.requests[lane], tokens)
+        spare = (self._pool.free // max(len(self.running), 1) - 1) * PAGE
+        lookahead = min(LOOKAHEAD if self._speculator else 2, spare)
+        wanted = np.minimum(table.length + lookahead, table.limit)
+        short = np.flatnonzero(table.decoding & (wanted > table.reserved)).tolist()
+        for lane in short:
+            self._reserve(table.requests[lane], int(wanted[lane]))
+        self._device.add_pages([table.requests[lane].sequence for lane in short])
 
     def _make_a_place(self) -> None:
         """A call that holds most of a full server gives up a choice to one that holds nothing."""

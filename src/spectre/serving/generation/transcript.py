@@ -19,7 +19,7 @@ from spectre.serving.generation.events import Delta, Echo, Event, Reasoning, Sco
 from spectre.serving.generation.reasoning import ReasoningSplitter, Thinking, ThoughtTags
 from spectre.serving.generation.text import Detokenizer, Stopper, Stops
 from spectre.serving.generation.vocabulary import Vocabulary
-from spectre.speculation.policy.mixing import Origin
+from spectre.speculation.arrays import Origin
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,9 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate, takewhile
 from operator import eq
-from typing import NamedTuple
 
 from spectre.protocol import messages as wire
-from spectre.protocol.packing import Branches
+from spectre.speculation.drafter.branches import Branch
 from spectre.speculation.drafter.codec import Codec
 from spectre.speculation.drafter.markers import MarkerMap
 
@@ -55,13 +54,6 @@ class Translator:
         return next((n for n in counts if b"".join(spellings[-n:]) in self._open_ends), 0)
 
 
-class _Branch(NamedTuple):
-    assumed: int
-    guess: int
-    drafts: list[int]
-    confidences: list[float]
-
-
 class Translation:
     """One session's text, on its way from the target's tokens to the drafter's and back."""
 
@@ -69,7 +61,8 @@ class Translation:
         self._translator = translator
         self._target, self._drafter = translator.target, translator.drafter
         self.received = 0  # how many tokens the target has committed
-        self.ask = wire.Ask(0, 0, [])  # its last ask
+        self._drafts: list[int] = []  # that were pending in its last ask
+        self._length = 0  # of the branches that its last ask wants
         self._unread: list[int] = []  # the last first, so that a slice is cheap to take
         self._undecided = b""  # may yet become a marker
         self._in_system = False  # whether the text so far ends in a system message
@@ -82,10 +75,10 @@ class Translation:
     def unread(self) -> int:
         return len(self._unread)
 
-    def take(self, ask: wire.Ask) -> None:
-        self.ask = ask
-        self.received += len(ask.tokens)
-        self._unread[:0] = reversed(ask.tokens)
+    def take(self, tokens: list[int], pending: list[int], length: int) -> None:
+        self._drafts, self._length = pending, length
+        self.received += len(tokens)
+        self._unread[:0] = reversed(tokens)
 
     def read(self) -> tuple[list[int], int]:
         """Reads a slice. Returns the tokens that it settles, and how many bytes that took."""
@@ -105,10 +98,9 @@ class Translation:
         self._tail = b"".join(tail)
         return tokens[: len(tokens) - len(tail)], size
 
-    def job(self) -> tuple[list[int], wire.Ask]:
-        """Once all is read: the tail, and the last ask as it would be in the drafter's tokens."""
-        ask = self.ask
-        pending = self._target.spell(ask.pending if ask.outcomes else [])
+    def job(self) -> tuple[list[int], list[int], int]:
+        """Once all is read: the tail and the pending drafts, and how many draft steps to take."""
+        pending = self._target.spell(self._drafts)
         undecided, _ = self._translator.markers.rewrite(self._undecided, self._in_system)
         tokens = self._drafter.encode(self._tail + undecided + pending)
         spellings = self._drafter.spell_each(tokens)
@@ -119,52 +111,39 @@ class Translation:
         size = min(bisect_right(ends, committed_end) - 1, len(tokens) - held)
         self._owed = b"".join(spellings)[ends[size] : committed_end]
         self._pending = tokens[size : len(tokens) - held]
-        if not ask.depth or len(self._pending) > MOST_PENDING:
-            return tokens[:size], wire.Ask(ask.session, 0, [])
-        guess = bool(ask.outcomes)
-        steps = math.ceil((ask.depth + guess) * self._steps / self._yield - SHORTFALL) + bool(held)
-        depth = min(max(steps - guess, 1), wire.MAX_DEPTH)
-        job = wire.Ask(ask.session, 0, [], depth, self._pending, ask.outcomes, least=ask.least)
-        return tokens[:size], job
+        if not self._length or len(self._pending) > MOST_PENDING:
+            return tokens[:size], [], 0
+        steps = math.ceil(self._length * self._steps / self._yield - SHORTFALL) + bool(held)
+        return tokens[:size], self._pending, min(max(steps, 1), 1 + wire.MAX_DEPTH)
 
-    def reply(self, drafted: Branches) -> Branches:
+    def reply(self, drafted: list[Branch]) -> list[Branch]:
         """The job's branches in the target's tokens. Those that guess alike are sent once."""
-        width, found = len(drafted.assumed), dict[tuple[int, int], _Branch]()
-        for index, assumed in enumerate(drafted.assumed):
-            guess, *drafts = drafted.tokens[index::width]
-            verdict = [*self._pending[: assumed - 1], guess] if assumed else []
-            confidences = drafted.confidences[index::width] or [1.0] * len(drafts)
-            branch = self._translate(verdict + drafts, [1.0] * assumed + confidences, assumed)
-            if branch and branch.drafts:
-                found.setdefault((branch.assumed, branch.guess), branch)
-        branches = Branches.side_by_side(list(found.values()))
-        return branches if drafted.confidences else branches._replace(confidences=[])
+        found: dict[tuple[int, int], Branch] = {}
+        for branch in filter(None, map(self._translate, drafted)):
+            found.setdefault((branch.passed, branch.tokens[0]), branch)
+        return list(found.values())
 
-    def _translate(
-        self, tokens: list[int], confidences: list[float], assumed: int
-    ) -> _Branch | None:
-        """`tokens` follow the tail, and the first `assumed` of them are a guess at the verdict."""
-        ask, spellings = self.ask, self._until_the_end(tokens)
+    def _translate(self, branch: Branch) -> Branch | None:
+        spellings = self._until_the_end(self._pending[: branch.passed] + branch.tokens)
         text = b"".join(spellings)
         if not text.startswith(self._owed):
             return None
         text = text[len(self._owed) :]
-        pending = ask.pending if ask.outcomes else []
-        passed = self._target.spell(pending)
-        if assumed > len(self._pending) and text.startswith(passed):
-            own = pending + self._target.encode(text[len(passed) :])
+        pending, pending_text = self._drafts, self._target.spell(self._drafts)
+        if branch.passed == len(self._pending) and text.startswith(pending_text):
+            own = pending + self._target.encode(text[len(pending_text) :])
         else:
             own = self._target.encode(text)
-        same = sum(takewhile(bool, map(eq, own, pending)))
-        if same == len(own):
+        passed = sum(takewhile(bool, map(eq, own, pending)))
+        if passed == len(own):
             return None
-        if same == len(pending):
+        if passed == len(pending):
             self._steps += len(spellings) - len(self._pending) - bool(self._owed)
-            self._yield += len(own) - same
+            self._yield += len(own) - passed
+        confidences = [1.0] * branch.passed + branch.confidences
         shares = _share_out(confidences, spellings, len(self._owed), self._target.spell_each(own))
-        first = same + bool(ask.outcomes)
-        drafts = slice(first, first + ask.depth)
-        return _Branch(first, own[same], own[drafts], shares[drafts])
+        sent = slice(passed, passed + self._length)
+        return Branch(passed, own[sent], shares[sent] if branch.confidences else [])
 
     def _until_the_end(self, tokens: list[int]) -> list[bytes]:
         """Their bytes, up to one that has none or that ends the answer as the target would."""

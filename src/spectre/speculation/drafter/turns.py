@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from enum import Enum
 
-from spectre.speculation.policy.average import Average
+from spectre.speculation.average import Average
 
 # After a hold, this many times its length passes before the next: at most a quarter of the time.
 HOLD_SPACING = 3

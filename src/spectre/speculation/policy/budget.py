@@ -1,65 +1,60 @@
-"""Which of the drafts in hand a round verifies."""
+"""How many drafts a round verifies. Which ones is left to `selection.py`, or to the device."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from spectre.speculation.arrays import Floats, Ints
-from spectre.speculation.policy.cost import CostCurve
+from spectre.speculation.arrays import Floats, Ints, Offer, Origin
+from spectre.speculation.policy.estimates import Estimates
 from spectre.speculation.policy.plan import Plan
+from spectre.speculation.selection import likeliest
 
 
-def drafts_to_verify(chances: Floats, plan: Plan, cost: CostCurve, prefill: int) -> Ints:
-    """How many for each request: the likeliest of the batch, while they beat the plan's rate.
+def budget(
+    offers: Sequence[Offer], room: Ints, prefill: int, plan: Plan, estimates: Estimates
+) -> tuple[Ints, Floats]:
+    """The `most` and the `prices` of a proposal, whose rows have `room` for so many drafts."""
+    batch, stepping = len(room), estimates.stepping
+    deepest = np.zeros(batch, np.int64)
+    expected = np.zeros((batch, max(offer.expected.shape[1] for offer in offers)))
+    for offer in offers:
+        deepest[offer.places] = np.maximum(deepest[offer.places], offer.deepest)
+        own = offer.places, slice(offer.expected.shape[1])
+        expected[own] = np.maximum(expected[own], offer.expected)
+    most = np.minimum(deepest, room)
+    expected *= np.arange(expected.shape[1]) < most[:, None]
+    valid = min(offer.valid_share for offer in offers)
+    only_copies = all(offer.origins[0] != Origin.DRAFTER for offer in offers)
+    if not (plan.rate or only_copies):  # a fixed policy verifies every draft
+        most = np.minimum(most, expected.shape[1]) if stepping.selects else (expected > 0).sum(1)
+        return most, np.zeros(most.sum() + 1)
 
-    `chances[i, j]` is the chance that request i's drafts up to j are all accepted. It never rises
-    along a row, so the likeliest drafts of the batch are the first few of each row.
-    """
-    if not plan.rate:
-        return np.asarray((chances > 0).sum(axis=1))
-    if not prefill and (depths := cost.even_depths(len(chances))):
-        return _to_an_even_depth(chances, np.array(depths), plan, cost)
-    flat = chances.ravel()
-    places = flat.nonzero()[0]
-    offered = flat[places]
-    order = offered.argsort()[::-1]
-    seconds = cost.by_drafts(len(chances), len(order), prefill)
-    profit = np.maximum(seconds, plan.shortest_step) * -plan.rate
-    profit[1:] += offered[order].cumsum()
-    chosen = places[order[: profit.argmax()]]
-    return np.bincount(chosen // chances.shape[1], minlength=len(chances))
+    # Each choice has the drafts that it verifies, and the tokens that those are expected to add.
+    depths = [] if prefill else estimates.cost.even_depths(batch)
+    if depths:  # the engine pads every request to one depth
+        sizes = batch * np.array(depths)
+        gains = np.append(0, expected.sum(axis=0).cumsum())[np.minimum(depths, expected.shape[1])]
+    else:
+        gains = np.append(0, -np.sort(-expected[expected > 0])).cumsum()
+        # A request with no valid branch leaves its places to the others, if there are others.
+        used = 1 - (1 - valid) * (1 - 1 / batch) * stepping.selects
+        sizes = np.ceil(np.arange(len(gains)) * used).astype(np.int64)
+    gains *= valid
+    seconds = np.maximum(estimates.cost.exact(batch + prefill + sizes), plan.shortest_step)
+    rate = plan.rate
+    if only_copies:
+        # A copy that is left out is found again in the next round. So each of its drafts has to
+        # beat the rate that this round can reach, which may be far above the plan's.
+        alone = seconds - seconds[0] + estimates.cost(batch) + estimates.launch.mean
+        rate = max(rate, float(((batch + gains) / alone).max()))
+    best = int((gains - rate * seconds).argmax())
 
-
-def drafts_for_best_rate(
-    chances: Floats, plan: Plan, cost: CostCurve, prefill: int, gap: float
-) -> Ints:
-    """For a round with lookups, which can be far quicker than any that the plan foresaw.
-
-    A sure draft that is left out is found again in the next round. So each has to beat the rate
-    that this round reaches, and not only the plan's. `gap` is the host's time between two steps.
-    """
-    batch = len(chances)
-    rate = max(plan.rate, batch / (cost(batch) + gap))
-    counts = drafts_to_verify(chances, plan._replace(rate=rate), cost, prefill)
-    reached = (batch + expected_tokens(chances, counts).sum()) / (step_seconds(counts, cost) + gap)
-    if reached <= rate:
-        return counts
-    return drafts_to_verify(chances, plan._replace(rate=reached), cost, prefill)
-
-
-def expected_tokens(chances: Floats, counts: Ints) -> Floats:
-    """For each request, how many of its first `counts` drafts would be accepted."""
-    return np.asarray((chances * (np.arange(chances.shape[1]) < counts[:, None])).sum(axis=1))
-
-
-def step_seconds(counts: Ints, cost: CostCurve) -> float:
-    """Of a step that verifies so many drafts for each request, and has no prefill."""
-    batch, deepest = len(counts), counts.max()
-    padded = [depth for depth in cost.even_depths(batch) if depth >= deepest]
-    return cost(batch * (1 + padded[0]) if padded else batch + int(counts.sum()))
-
-
-def _to_an_even_depth(chances: Floats, depths: Ints, plan: Plan, cost: CostCurve) -> Ints:
-    """The engine pads every request to the deepest, so all the drafts up to that depth are free."""
-    tokens = np.append(0, chances.sum(axis=0).cumsum())[np.minimum(depths, chances.shape[1])]
-    seconds = np.maximum(cost.exact(len(chances) * (1 + depths)), plan.shortest_step)
-    best = depths[(tokens - plan.rate * seconds).argmax()]
-    return np.asarray((chances[:, :best] > 0).sum(axis=1))
+    if depths:
+        most = np.minimum((expected > 0).sum(axis=1), depths[best])
+    elif not stepping.selects:
+        most = likeliest(expected, np.zeros(best + 1))
+    elif stepping.overlaps or not any(callable(offer.branches) for offer in offers):
+        return most, np.zeros(sizes[best] + 1)
+    else:  # the step's size can wait until the drafts' own chances are known
+        return most, rate * estimates.cost.exact(batch + prefill + np.arange(most.sum() + 1))
+    return most, np.zeros(most.sum() + 1)

@@ -63,6 +63,9 @@ class CostCurve:
         depths = sorted(depth for depth, most in self.depths.items() if depth and batch <= most)
         return depths and [0, *depths]
 
+    def padded(self, tokens: int) -> int:
+        return int(self._sizes[self._padded[tokens]]) if tokens <= self.padded_to else tokens
+
     def smooth(self, tokens: ArrayLike) -> Floats:
         """For a size that is only an average. Past the last measured one, time is in proportion."""
         beyond = np.maximum(np.divide(tokens, self._sizes[-1]), 1)
@@ -70,6 +73,8 @@ class CostCurve:
 
     def exact(self, tokens: ArrayLike) -> Floats:
         tokens = np.asarray(tokens)
+        if tokens.max() <= self.padded_to:
+            return np.asarray(self._seconds[self._padded[tokens]])
         padded = self._seconds[self._padded[np.minimum(tokens, self.padded_to)]]
         return np.where(tokens <= self.padded_to, padded, self.smooth(tokens))
 
@@ -77,13 +82,6 @@ class CostCurve:
         if tokens <= self.padded_to:
             return float(self._seconds[self._padded[tokens]])
         return float(self.smooth(tokens))
-
-    def by_drafts(self, batch: int, most: int, prefill: int) -> Floats:
-        """With no drafts, with one, and so on up to `most`."""
-        least = batch + prefill
-        if least + most > self.padded_to:
-            return self.exact(least + np.arange(most + 1))
-        return self._seconds[self._padded[least : least + most + 1]]
 
     @property
     def per_token(self) -> float:
@@ -108,14 +106,8 @@ class LearnedCost(CostCurve):
 
     def _weights(self, tokens: int) -> Floats:
         """The say that each size has in the time of such a step."""
-        if tokens <= self.padded_to:
-            tokens = int(self._sizes[self._padded[tokens]])
-        place = np.interp(tokens, self._sizes, np.arange(len(self._sizes)))
+        place = np.interp(self.padded(tokens), self._sizes, np.arange(len(self._sizes)))
         return np.asarray(np.maximum(1 - np.abs(np.arange(len(self._sizes)) - place), 0))
-
-    def knows(self, tokens: int) -> bool:
-        """Whether a recent step had about this size."""
-        return bool(self._unused_steps[self._weights(tokens).argmax()] < FRESH_STEPS)
 
     def add(self, tokens: int, seconds: float, *, prefill: bool = False) -> None:
         # Prompts need no logits, so their steps are a poor guide wherever there is a better one.

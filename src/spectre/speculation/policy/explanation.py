@@ -1,55 +1,55 @@
 """What `auto` tells the operator about its plan. Nothing here steers a decision."""
 
-from spectre.speculation.arrays import Floats
 from spectre.speculation.journal import PolicyChoices
 from spectre.speculation.policy.estimates import Estimates
-from spectre.speculation.policy.forecast import Forecast, Rounds
-from spectre.speculation.policy.plan import Plan
+from spectre.speculation.policy.forecast import Forecast, Ways
 
 
 def explain(
-    name: str,
-    plan: Plan,
-    best: Rounds,
-    rates: Floats,
+    best: Ways,
+    ways: Ways,
     forecast: Forecast,
     estimates: Estimates,
     prefill_price: float,
+    *,
+    pays: bool,
 ) -> PolicyChoices:
-    """`rates` has each way that was weighed, the first of which drafts nothing ahead."""
-    drafts, plain_token = name != "rest", forecast.plain_round / forecast.batch
+    plain_token = forecast.plain_step / forecast.batch
     chosen = {
-        "ahead_depth": plan.ahead_depth,
-        "outcomes": plan.outcomes,
-        "queued": plan.queues,
-        "repair_depth": best.repair_depth[0] * drafts,
+        "ahead_depth": best.depth * pays,
+        "outcomes": best.outcomes * pays,
+        "queued": pays and (forecast.in_round or not best.fresh_depth),
+        "repair_depth": best.fresh_depth * pays,
     }
-    speedups = {"wait": rates[0] * plain_token}
-    if len(rates) > 1:
-        speedups["ahead"] = rates[1:].max() * plain_token
+    kinds = {"wait": ways.depth == 0, "ahead": ways.depth > 0}
+    speedups = {
+        name: ways.rates[own].max() * plain_token for name, own in kinds.items() if own.any()
+    }
     prompt_tokens = estimates.prompt_per_answer
     prompts = prompt_tokens * estimates.cost.per_token  # seconds for each token of an answer
-    drafted_token = best.seconds[0] / best.tokens[0] + prompt_tokens * prefill_price
+    drafted_token = best.seconds / best.tokens + prompt_tokens * prefill_price
     speedups["with_prompts"] = (plain_token + prompts) / (drafted_token + prompts)
     basis = {
-        "agreement": forecast.agreement,
-        "drafts_verified": best.drafts[0] / forecast.batch * drafts,
-        "foreseen": forecast.foreseen[plan.outcomes],
-        "contention": estimates.contention.share,
-        "plain_step_seconds": forecast.plain_round,
-        "draft_step_seconds": forecast.repair_work(1, forecast.batch),
+        "agreement": forecast.acceptance_rate,
+        "drafts_verified": best.drafts / forecast.batch * pays,
+        "foreseen": forecast.foreseen[best.outcomes * pays],
+        "contention": forecast.shares_device,
+        "plain_step_seconds": forecast.plain_step,
+        "draft_step_seconds": forecast.work(1, forecast.batch),
         "round_trip_seconds": forecast.round_trip,
     }
     shown = ({key: float(own[key]) for key in own} for own in (chosen, speedups, basis))
-    return PolicyChoices(name, "fastest" if drafts else _obstacle(forecast, estimates), *shown)
+    if not pays:
+        return PolicyChoices("rest", _obstacle(forecast, estimates), *shown)
+    return PolicyChoices("ahead" if best.depth else "wait", "fastest", *shown)
 
 
 def _obstacle(forecast: Forecast, estimates: Estimates) -> str:
     """The largest reason that one draft for each request would not pay."""
     losses = {
-        "low_agreement": (1 - forecast.agreement) * forecast.plain_round,
-        "busy_target": estimates.cost(2 * forecast.batch) - forecast.plain_round,
-        "slow_drafter": float(forecast.repair_work(1, forecast.batch)),
+        "low_agreement": (1 - forecast.acceptance_rate) * forecast.plain_step,
+        "busy_target": estimates.cost(2 * forecast.batch) - forecast.plain_step,
+        "slow_drafter": float(forecast.work(1, forecast.batch)),
         "slow_link": forecast.round_trip,
     }
     return max(losses, key=losses.__getitem__)

@@ -3,38 +3,43 @@
 import math
 
 from spectre.speculation.policy.estimates import Estimates
-from spectre.speculation.policy.plan import Plan, Situation
-
-# After this many rounds with no repair, `hybrid` waits for one to learn its time again.
-REPAIR_STALE_ROUNDS = 64
+from spectre.speculation.policy.plan import Job, Plan, Situation
 
 
 def off(estimates: Estimates, situation: Situation) -> Plan:
-    return Plan(most_sessions=0)
+    return Plan()
+
+
+def _for_all(situation: Situation) -> Plan:
+    """A model that the round runs has nothing to wait for, so all three treat it alike."""
+    return Plan(sessions=math.inf, in_round_requests=math.inf, in_round_depth=situation.depth)
 
 
 def ordinary(estimates: Estimates, situation: Situation) -> Plan:
     """Waits for fresh drafts before every verification."""
-    return Plan(repair_depths=[situation.depth])
+    return _for_all(situation)._replace(repair_depths=[situation.depth])
 
 
 def parallel(estimates: Estimates, situation: Situation) -> Plan:
     """Drafts during verification. A request that rolls back has no drafts in the next round."""
-    return Plan(ahead_depth=situation.depth, outcomes=1, queues=True)
+    return _for_all(situation)._replace(ahead=Job(situation.depth, 1))
 
 
 def hybrid(estimates: Estimates, situation: Situation) -> Plan:
     """Drafts during verification, and waits for repairs if enough requests roll back."""
-    repair = max((source.repair_seconds for source in situation.sources), default=0)
-    length = estimates.accepted_length.mean
+    plan, depth, batch = parallel(estimates, situation), situation.depth, situation.batch
+    repairs = [
+        own.round_trip.mean + float(own.job_time(depth, batch * share))
+        for own, in_round, _, share, _ in situation.sources
+        if own.timed and not in_round
+    ]
     tolerated = 0  # rollbacks that are not waited for
-    if repair and length and estimates.rounds_since_repair < REPAIR_STALE_ROUNDS:
-        share = threshold(estimates.verification.mean, repair, length)
+    if repairs and (length := estimates.accepted_length.mean):
+        share = threshold(estimates.verification.mean, max(repairs), length)
         if share >= 1:
-            return parallel(estimates, situation)
-        tolerated = int(share * situation.sessions)
-    depths = [0] * tolerated + [situation.depth]
-    return Plan(ahead_depth=situation.depth, outcomes=1, repair_depths=depths)
+            return plan
+        tolerated = int(share * batch)
+    return plan._replace(repair_depths=[0] * tolerated + [depth])
 
 
 def threshold(verify: float, repair: float, length: float) -> float:

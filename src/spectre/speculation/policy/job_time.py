@@ -6,15 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from spectre.speculation.arrays import Floats
-from spectre.speculation.policy.average import Average
 from spectre.speculation.policy.cost import MOST_SLOWDOWN
 
 # Only proportions, for the first job to scale. On a GPU, the host's work for a job takes about half
-# as long as a small model's step, and so does ranking outcomes. About 128 sessions or 512 tokens
-# double the time of a step.
-FIRST_PRICES = np.array([0.5, 0.5, 1.0, 1 / 128, 1 / 512])
-# The host's work does not grow with the model, so its prices begin at this many seconds at most.
-MOST_FIRST_PRICES = np.array([0.001, 0.001, np.inf, np.inf, np.inf])
+# as long as a small model's step. About 128 sessions or 512 tokens double the time of a step.
+FIRST_PRICES = np.array([0.5, 1.0, 1 / 128, 1 / 512])
 # The rest are standard deviations of logarithms, so 0.1 is about a tenth. This is how wrong each
 # proportion may be at first, and how far a job's time may be from the truth.
 FIRST_DOUBT, NOISE = 0.7, 0.2
@@ -24,13 +20,13 @@ COMMON_DRIFT, OWN_DRIFT = 0.06, 0.02
 
 
 def _amounts(steps: ArrayLike, sessions: ArrayLike, branches: ArrayLike) -> list[ArrayLike]:
-    works, session_steps = np.greater(steps, 0), np.multiply(steps, sessions)
-    return [works, works * np.greater(branches, 1), steps, session_steps, session_steps * branches]
+    session_steps = np.multiply(steps, sessions)
+    return [np.greater(steps, 0), steps, session_steps, session_steps * branches]
 
 
 class JobTime:
-    """Seconds of work, from five prices: for a job, for ranking its outcomes if it has several,
-    for each step, for each session in a step, and for each token.
+    """Seconds of work, from four prices: for a job, for each of its steps, for each session in
+    a step, and for each token.
 
     A Kalman filter follows the prices' logarithms, so none can fall below zero. It remembers what
     jobs of other shapes have shown while one shape is in use.
@@ -40,29 +36,18 @@ class JobTime:
         self._prices = np.zeros(len(FIRST_PRICES))
         self._covariance = np.eye(len(FIRST_PRICES)) * FIRST_DOUBT**2
         self.samples = 0
-        self.error = Average()  # of its predictions, as a share of them
 
     def __call__(self, steps: ArrayLike, sessions: ArrayLike, branches: ArrayLike = 1) -> Floats:
         amounts = _amounts(steps, sessions, branches)
         return np.asarray(sum(map(np.multiply, self._prices.tolist(), amounts)))
 
-    def add(
-        self, seconds: float, steps: int, sessions: int, branches: int = 1, *, held_up: bool = False
-    ) -> None:
-        """A job that was `held_up` by passing work counts only if it was quicker than expected."""
+    def add(self, seconds: float, steps: int, sessions: int, branches: int = 1) -> None:
         amounts, seconds = np.array(_amounts(steps, sessions, branches)), max(seconds, 1e-6)
         if not self._prices.any():
-            prices = np.minimum(
-                FIRST_PRICES * seconds / (amounts @ FIRST_PRICES), MOST_FIRST_PRICES
-            )
-            self._prices = prices * seconds / (amounts @ prices)
+            self._prices = FIRST_PRICES * seconds / (amounts @ FIRST_PRICES)
             self._covariance += 1  # nothing else is known of their common scale
         parts = self._prices * amounts
         error = min(math.log(seconds / parts.sum()), MOST_SLOWDOWN)
-        if held_up and self.samples and error > 0:
-            return
-        if self.samples:
-            self.error.add(abs(error))
         self.samples += 1
         shares, covariance = parts / parts.sum(), self._covariance + COMMON_DRIFT**2
         # A proportion that no job shows anything about grows no more doubtful than it first was.
@@ -71,11 +56,6 @@ class JobTime:
         gain = linked / (shares @ linked + NOISE**2)
         self._prices = self._prices * np.exp(gain * error)
         self._covariance = covariance - np.outer(gain, linked)
-        if held_up:
-            self.doubt()
-
-    def move_towards(self, other: "JobTime", share: float) -> None:
-        self._prices = self._prices + share * (other._prices - self._prices)
 
     def doubt(self) -> None:
         """The next job will count about as much as all before it."""

@@ -1,21 +1,20 @@
-"""The sources that copy: from a request's own text, from its prediction, and from earlier answers.
-
-They hold no session and answer at once. A request has a row here for each of the three.
-"""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+"""Searches a request's own text, its prediction, and earlier answers, for what comes next."""
 
 import numpy as np
 
-from spectre.speculation.arrays import Ints, TokenRows
-from spectre.speculation.policy.agreement import NO_DRAFT, Calibration
-from spectre.speculation.policy.mixing import Candidates, Origin, better_of
-from spectre.speculation.sources.history import History
-from spectre.speculation.sources.matching import COPY_STRENGTH, SCORES, TOP_STRENGTH, best_match
-from spectre.speculation.sources.texts import RUNS, Texts, Tokens
+from spectre.speculation.arrays import MAX_DRAFTS, Ints, Origin, TokenRows
+from spectre.speculation.policy.acceptance import NO_DRAFT, Calibration, judge
+from spectre.speculation.proposers.lookups.history import History
+from spectre.speculation.proposers.lookups.matching import (
+    COPY_STRENGTH,
+    SCORES,
+    TOP_STRENGTH,
+    best_match,
+)
+from spectre.speculation.proposers.lookups.texts import RUNS, Texts, Tokens
+from spectre.speculation.requests import Hints
+from spectre.speculation.selection import Candidates, better_of
 
-LOOKUP_DEPTH = 32
 # Of two that give the same drafts, the earlier gets the credit.
 ORIGINS = (Origin.PREDICTION, Origin.LOOKUP, Origin.HISTORY)
 _PREDICTED, _OWN, _EARLIER = range(len(ORIGINS))
@@ -23,7 +22,7 @@ _PREDICTED, _OWN, _EARLIER = range(len(ORIGINS))
 INDEXED_AT_ONCE = 8192
 NO_TEXT = -1
 _LONG_AGO = -(1 << 32)
-_AHEAD = np.arange(LOOKUP_DEPTH)
+_AHEAD = np.arange(MAX_DRAFTS)
 _ROW = np.dtype(
     [
         ("text", np.int64),
@@ -34,34 +33,22 @@ _ROW = np.dtype(
         ("found_at", np.int64),
         ("place", np.int64),
         ("strength", np.int64),
-        ("drafts", np.int64, LOOKUP_DEPTH),
-        ("scores", np.int64, LOOKUP_DEPTH),
+        ("drafts", np.int64, MAX_DRAFTS),
+        ("scores", np.int64, MAX_DRAFTS),
     ]
 )
 
 
-class Hints(NamedTuple):
-    """What a request brings beside its tokens."""
-
-    prediction: Sequence[int] = ()
-    tenant: bytes = b""  # requests share earlier answers only under the same one
-
-
-NO_HINTS = Hints()
-
-
-class Lookups:
-    def __init__(self, history_tokens: int) -> None:
+class Search:
+    def __init__(self, requests: int, history_tokens: int) -> None:
         self.texts = Texts()
         self.calibrations = {origin: Calibration() for origin in ORIGINS}
         self._history = History(self.texts, history_tokens) if history_tokens else None
-        self._rows = np.zeros((0, len(ORIGINS)), _ROW)  # [slot, origin]
+        self._rows = np.zeros((requests, len(ORIGINS)), _ROW)  # [request, origin]
         self._uncounted: list[tuple[Ints, Ints, Ints, Ints]] = []
 
-    def add(self, slot: int, tokens: Tokens, prompt: int, hints: Hints) -> None:
-        if slot >= len(self._rows):
-            self._rows = np.concatenate([self._rows, np.zeros((slot + 16, len(ORIGINS)), _ROW)])
-        rows = self._rows[slot]
+    def add(self, request: int, tokens: Tokens, prompt: int, hints: Hints) -> None:
+        rows = self._rows[request]
         rows["text"], rows["marked_at"], rows["scores"] = NO_TEXT, _LONG_AGO, NO_DRAFT
         rows["bookmark"] = rows["found_at"] = rows["strength"] = 0
         rows["text"][_OWN] = self.texts.add(tokens)
@@ -71,15 +58,18 @@ class Lookups:
         if self._history:
             rows["text"][_EARLIER] = self._history.numbers.get(hints.tenant, NO_TEXT)
 
-    def remove(self, slot: int) -> None:
-        for text in self._rows["text"][slot, [_PREDICTED, _OWN]].tolist():
+    def remove(self, request: int) -> None:
+        for text in self._rows["text"][request, [_PREDICTED, _OWN]].tolist():
             if text != NO_TEXT:
                 self.texts.remove(text)
 
-    def append(self, slots: Ints, committed: TokenRows) -> None:
-        self.texts.append(self._rows["text"][slots, _OWN], committed)
+    def lengths(self, requests: Ints) -> Ints:
+        return self.texts.length[self._rows["text"][requests, _OWN]]
 
-    def remember(self, tenant: bytes, tokens: Sequence[int], prompt: int) -> None:
+    def append(self, requests: Ints, committed: TokenRows) -> None:
+        self.texts.append(self._rows["text"][requests, _OWN], committed)
+
+    def remember(self, tenant: bytes, tokens: Tokens, prompt: int) -> None:
         """Keeps a finished answer, with the end of its prompt, by which its start is found."""
         if self._history:
             earlier = self._rows[:, _EARLIER]
@@ -87,31 +77,35 @@ class Lookups:
             gone = np.isin(earlier["text"], removed)
             earlier["text"][gone], earlier["scores"][gone] = NO_TEXT, NO_DRAFT
 
-    def candidates(self, slots: Ints, most: Ints) -> Candidates | None:
+    def candidates(self, requests: Ints, most: Ints) -> Candidates | None:
         """The likeliest drafts for each request, and at most so many. None if none has any."""
-        self._search(slots)
-        scores, best = self._rows["scores"][slots], None
+        self._search(requests)
+        scores, best = self._rows["scores"][requests], None
         allowed = most[:, None] > _AHEAD
         for column in np.flatnonzero((scores[:, :, 0] != NO_DRAFT).any(axis=0)).tolist():
             origin = ORIGINS[column]
             chances = self.calibrations[origin].by_score[scores[:, column]] * allowed
             own = Candidates(
-                np.full(len(slots), origin), self._rows["drafts"][slots, column], chances
+                np.full(len(requests), origin), self._rows["drafts"][requests, column], chances
             )
             best = own if best is None else better_of(best, own)
         return best
 
-    def _search(self, slots: Ints) -> None:
+    def _search(self, requests: Ints) -> None:
         """Searches for those that have new tokens since their last search."""
         rows, texts = self._rows, self.texts
-        numbers = rows["text"][slots]
+        numbers = rows["text"][requests]
         own_lengths = texts.length[numbers[:, _OWN], None]
         picked, columns = (
-            (numbers != NO_TEXT) & (rows["found_at"][slots] != own_lengths)
+            (numbers != NO_TEXT) & (rows["found_at"][requests] != own_lengths)
         ).nonzero()
         if not len(picked):
             return
-        at, own, numbers = (slots[picked], columns), numbers[picked, _OWN], numbers[picked, columns]
+        at, own, numbers = (
+            (requests[picked], columns),
+            numbers[picked, _OWN],
+            numbers[picked, columns],
+        )
         old, lengths = rows[at], texts.length[own]
         self._judge(old, columns, own)
         since = lengths - old["marked_at"]
@@ -127,10 +121,9 @@ class Lookups:
 
     def _judge(self, rows: np.ndarray, columns: Ints, own: Ints) -> None:
         """Compares the last drafts with what came, verified or not, and moves the bookmarks."""
-        places = rows["found_at"][:, None] + _AHEAD
-        met = (places < self.texts.length[own, None]) & (rows["scores"] != NO_DRAFT)
-        right = (met & (self.texts.read(own, places) == rows["drafts"])).cumprod(axis=1).sum(axis=1)
-        judged = np.minimum(right + 1, met.sum(axis=1))
+        came = self.texts.read(own, rows["found_at"][:, None] + _AHEAD)
+        count = self.texts.length[own] - rows["found_at"]
+        judged, right = judge(rows["drafts"], rows["scores"], came, count)
         self._uncounted.append((columns, rows["scores"].copy(), judged, right))
         copied = (rows["strength"] + right >= COPY_STRENGTH) & (judged > 0)
         np.copyto(rows["bookmark"], rows["place"] + right, where=copied)

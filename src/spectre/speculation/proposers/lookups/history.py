@@ -1,8 +1,6 @@
 """Earlier answers, in one text for each tenant, so that no search can reach another's."""
 
-from collections.abc import Sequence
-
-from spectre.speculation.sources.texts import Texts
+from spectre.speculation.proposers.lookups.texts import Texts, Tokens
 
 # A tenant's text takes about as much memory as this many tokens, however short it is.
 TENANT_TOKENS = 256
@@ -12,11 +10,9 @@ class History:
     def __init__(self, texts: Texts, most_tokens: int) -> None:
         self._texts, self._most_tokens = texts, most_tokens
         self._tokens = 0
-        self.numbers: dict[
-            bytes, int
-        ] = {}  # of the texts, the one that was added to last at the end
+        self.numbers: dict[bytes, int] = {}  # of each tenant's text, the longest idle first
 
-    def add(self, tenant: bytes, tokens: Sequence[int]) -> list[int]:
+    def add(self, tenant: bytes, tokens: Tokens) -> list[int]:
         """Returns the texts that were removed to make room."""
         texts, removed = self._texts, []
         if (text := self.numbers.pop(tenant, None)) is None:

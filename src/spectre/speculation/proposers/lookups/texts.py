@@ -61,7 +61,7 @@ class Texts:
         first = self._block[text] + CONTEXT
         return self._tokens[first : first + self.length[text]].copy()
 
-    def extend(self, text: int, tokens: Sequence[int]) -> None:
+    def extend(self, text: int, tokens: Sequence[int] | Tokens) -> None:
         end = CONTEXT + int(self.length[text])
         if end + len(tokens) + SPARE > self._size[text]:
             self.replace(text, np.append(self.tokens_of(text), np.asarray(tokens, np.int32)))

@@ -6,7 +6,7 @@ import numpy as np
 
 from spectre.protocol.packing import TOP_SCORE
 from spectre.speculation.arrays import Ints
-from spectre.speculation.sources.texts import Texts, Tokens
+from spectre.speculation.proposers.lookups.texts import Texts, Tokens
 
 # A shorter match is hardly ever worth a place in a step.
 LEAST_MATCH = 2

@@ -1,6 +1,9 @@
 """How often one source's drafts, and its guesses at the verdict, turn out right. All is counted."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from spectre.protocol.messages import MAX_BRANCHES, MAX_DEPTH
 from spectre.protocol.packing import TOP_SCORE
@@ -31,6 +34,17 @@ BINS = 24
 BIN_CHANCES = (np.arange(BINS, 0, -1) - 0.5) / BINS
 
 
+def judge(
+    drafts: NDArray[Any], scores: NDArray[Any], committed: NDArray[Any], counts: Ints
+) -> tuple[Ints, Ints]:
+    """For each row, how many drafts have been judged by its `counts` committed tokens, and how many
+    of those were right. Nothing after a wrong draft can be judged.
+    """
+    met = (np.arange(drafts.shape[1]) < counts[:, None]) & (scores != NO_DRAFT)
+    right = (met & (committed == drafts)).cumprod(axis=1).sum(axis=1)
+    return np.minimum(right + 1, met.cumprod(axis=1).sum(axis=1)), right
+
+
 class Calibration:
     """From a draft's score to the chance that it is accepted, given the drafts before it."""
 
@@ -58,7 +72,9 @@ class Calibration:
         self._first_accepted = keep * self._first_accepted + int(np.count_nonzero(right))
         self._rounds += 1
         stride = -(-len(scores) // OFFERS_A_ROUND)
-        sample = scores[self._rounds % stride :: stride, :MAX_DEPTH]
+        some = scores[self._rounds % stride :: stride, :MAX_DEPTH]
+        sample = np.full((len(some), MAX_DEPTH), NO_DRAFT)
+        sample[:, : some.shape[1]] = some
         self._recent = np.concatenate([sample, self._recent])[:RECENT_OFFERS]
         self._refresh()
 
@@ -69,23 +85,34 @@ class Calibration:
         self._recent = self._recent[:PRIOR_WEIGHT]
 
     @property
-    def agreement(self) -> float:
+    def acceptance_rate(self) -> float:
         """The mean chance of a recent draft, given those before it."""
         chances = self.by_score[self._recent[self._recent != NO_DRAFT]]
         return float(chances.mean() if len(chances) else self._rates[-1])
 
-    def forecast(self) -> Floats:
-        """[depth, bin]: how many drafts of each chance a request has, if drafted to that depth."""
+    def _recent_chances(self) -> Floats:
+        """[offer, depth]: the chance that a recent offer's drafts up to there are all accepted."""
         recent = self._recent if len(self._recent) else np.full((1, MAX_DEPTH), NO_DRAFT)
         drafted, each = recent != NO_DRAFT, self.by_score[recent]
         # Depths that were not drafted are filled in, or a shallow plan would never be left.
-        # Agreement comes in runs, so an offer is taken to go on much as it began.
-        onward = (each.sum(1) + PRIOR_WEIGHT * self.agreement) / (drafted.sum(1) + PRIOR_WEIGHT)
-        chances = np.where(drafted, each, onward[:, None]).cumprod(axis=1)
+        # Acceptance comes in runs, so an offer is taken to go on much as it began.
+        onward = (each.sum(1) + PRIOR_WEIGHT * self.acceptance_rate) / (
+            drafted.sum(1) + PRIOR_WEIGHT
+        )
+        return np.asarray(np.where(drafted, each, onward[:, None]).cumprod(axis=1))
+
+    def typical(self, count: int) -> Floats:
+        """[request, depth]: the chances that so many requests' drafts can be expected to have."""
+        chances = np.sort(self._recent_chances(), axis=0)
+        return chances[(2 * np.arange(count) + 1) * len(chances) // (2 * count)]
+
+    def forecast(self) -> Floats:
+        """[depth, bin]: how many drafts of each chance a request has, if drafted to that depth."""
+        chances = self._recent_chances()
         bins = np.minimum((1 - chances) * BINS, BINS - 1).astype(np.int64)
         cells = np.arange(1, MAX_DEPTH + 1) * BINS + bins
         # A draft counts in its bin with the weight that gives the bin its true expected tokens.
-        weights = chances / BIN_CHANCES[bins] / len(recent)
+        weights = chances / BIN_CHANCES[bins] / len(chances)
         counts = np.bincount(cells.ravel(), weights.ravel(), (MAX_DEPTH + 1) * BINS)
         return np.asarray(counts.reshape(-1, BINS).cumsum(axis=0), np.float64)
 
@@ -101,17 +128,14 @@ class BranchHits:
     def __init__(self) -> None:
         self._tried, self._matched = np.zeros((2, MAX_BRANCHES))
 
-    def count(self, asked: Ints, ranks: Ints) -> None:
+    def count(self, asked: int, ranks: Ints) -> None:
         """Each request asked for so many branches. A rank of MAX_BRANCHES means none matched."""
         places = np.arange(MAX_BRANCHES)
-        tried = (places < asked[:, None]) & (places <= ranks[:, None])
-        self._tried += tried.sum(axis=0)
-        self._matched += (tried & (places == ranks[:, None])).sum(axis=0)
-
-    def fade(self) -> None:
-        """Called every round, so that branches which are not asked for get another try."""
-        self._tried *= 1 - 1 / MEMORY_ROUNDS
+        tried = (places < asked) & (places <= ranks[:, None])
+        # The counts of branches that are not asked for fade too, so those get another try.
+        self._tried = self._tried * (1 - 1 / MEMORY_ROUNDS) + tried.sum(axis=0)
         self._matched *= 1 - 1 / MEMORY_ROUNDS
+        self._matched += (tried & (places == ranks[:, None])).sum(axis=0)
 
     def doubt(self) -> None:
         scale = PRIOR_WEIGHT / np.maximum(self._tried, PRIOR_WEIGHT)

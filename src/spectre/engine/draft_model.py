@@ -1,0 +1,219 @@
+"""`--draft-model`: a small model that each round runs on the target's own rows, as it begins.
+
+It reads the target's tables of tokens and pages, and has KV of its own under the same page numbers.
+Its passes count from each request's length on the device, so they can be queued before the verdict.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from spectre.engine import sequence as sequences
+from spectre.engine.device.batch import Room
+from spectre.engine.device.passes import Passes
+from spectre.engine.device.rounds import HostRounds
+from spectre.engine.device.runner import Runner
+from spectre.engine.device.transfer import download, upload
+from spectre.engine.step import Kind, Spans
+from spectre.kernels.layout import PAGE
+from spectre.protocol.packing import TOP_SCORE, scores_of
+from spectre.speculation.arrays import MAX_DRAFTS, Branches, Floats, Ints, Offer, Origin
+from spectre.speculation.drafter.outcomes import CANDIDATES
+from spectre.speculation.policy.estimates import SourceEstimates
+from spectre.speculation.policy.plan import Source
+from spectre.speculation.policy.planning import Planning
+from spectre.speculation.proposers.proposer import Proposer, Round
+from spectre.speculation.requests import Requests
+
+log = logging.getLogger(__name__)
+
+# A round's first pass catches up with as many tokens as one verdict can bring. More need a prefill.
+LONGEST_CATCH_UP = 2 + MAX_DRAFTS
+
+
+@dataclass(slots=True)
+class _Job:
+    round: Round
+    rows: Ints
+    serials: Ints
+    drafted: NDArray[Any]  # [step, token or confidence, row], once the round has started
+
+
+class DraftModel(Proposer):
+    def __init__(
+        self,
+        runner: Runner,
+        passes: Passes,
+        sequence_in: Callable[[int], sequences.Sequence],
+        requests: Requests,
+        planning: Planning,
+    ) -> None:
+        super().__init__(requests, planning)
+        self._runner, self._passes, self._sequence_in = runner, passes, sequence_in
+        self.estimates, self._failed = SourceEstimates(), False
+        # For each row: how many of its first tokens have their KV here, going by the verdicts seen;
+        # the last round that this model drafted for it; and its drafts in the last round to start.
+        self._computed, self._drafted_in, self._verifying = np.zeros(
+            (3, requests.size.rows), np.int64
+        )
+        # A page in the prefix cache has KV here only if this model ran while it was written.
+        self._page_hashes: dict[int, bytes] = {}
+        self._jobs: deque[_Job] = deque()
+        self._started = self._prefilled_for = 0  # numbers of rounds
+
+    def sources(self) -> Sequence[Source]:
+        return [] if self._failed else [Source(self.estimates, in_round=True, shares_device=True)]
+
+    def add(self, row: int) -> None:
+        sequence, cached = self._sequence_in(row), 0
+        if not self._passes.memory.states:  # no snapshots are kept of this model's state
+            pairs = zip(sequence.pages, sequence.hashes, strict=False)
+            found = [self._page_hashes.get(page) == digest for page, digest in pairs]
+            cached = [*found, False].index(False)
+        self._computed[row], self._passes.folded[row] = cached * PAGE, 0
+        self._drafted_in[row] = self._verifying[row] = 0
+        for page in sequence.pages[cached:]:
+            self._page_hashes.pop(page, None)
+
+    def remove(self, row: int, *, finished: bool) -> None:
+        self._remember_pages(row)
+
+    def _remember_pages(self, row: int) -> None:
+        sequence = self._sequence_in(row)
+        whole = sequence.hashes[: self._computed[row] // PAGE]
+        self._page_hashes.update(zip(sequence.pages, whole, strict=False))
+
+    def propose(self, upcoming: Round, covered: Floats, now: float) -> Offer | None:
+        plan, rows = self._planning.plan, upcoming.rows
+        if self._failed or not plan.in_round_requests:
+            return None
+        self._learn(now)
+        unread = self._requests.length[rows] - self._computed[rows]
+        places = np.flatnonzero(self._uncovered(covered) & self._worth_a_prefill(rows, unread))
+        if len(places) > plan.in_round_requests:  # a probe takes the one that is least behind
+            places = places[[unread[places].argmin()]]
+        sizes = self._catch_up(rows[places], upcoming) if len(places) else places
+        if self._failed or not sizes.any():
+            return None
+        places, sizes = places[sizes > 0], sizes[sizes > 0]
+        rows, depth = rows[places], plan.in_round_depth
+        if plan.least_chance and not self._runner.overlaps:  # it stops as soon as more do not pay
+            depth = min(2 * depth, self._planning.depth)
+        settled = self._requests.length[rows] - 1
+        first = Spans(rows, -sizes, sizes, np.ones_like(rows), settled, Kind.RELATIVE)
+
+        def draft(most: Ints) -> Branches | None:
+            return self._guarded(partial(self._draft, upcoming, first, min(depth, int(most.max()))))
+
+        expected = self.estimates.calibration.typical(len(rows))[:, :depth]
+        return Offer(places, np.full(len(rows), Origin.DRAFTER), draft, depth, expected)
+
+    def _catch_up(self, rows: Ints, upcoming: Round) -> Ints:
+        """How many of each request's last tokens the round's first pass must read.
+
+        That is 0 for one that cannot be drafted for yet. Those that are far behind get a prefill.
+        """
+        requests, step_tokens = self._requests, self._runner.capacity.step_tokens
+        unseen = (upcoming.launch_by is not None) & (requests.round[rows] == self._started)
+        # After a round that it drafted, the model lacks at most the last draft and the bonus token.
+        follows_on = unseen & (self._drafted_in[rows] == self._started)
+        lengths = requests.length[rows] + unseen
+        most = max(min(LONGEST_CATCH_UP, step_tokens // len(rows)), 2)
+        behind = ~follows_on & (lengths - self._computed[rows] > most)
+        if behind.any() and self._prefilled_for != upcoming.number:
+            self._prefilled_for = upcoming.number
+            with self._runner.on_stream():
+                self._guarded(partial(self._prefill, rows[behind]))
+        sizes = np.where(follows_on, 2, lengths - self._computed[rows])
+        # If other drafts are being verified, the host cannot tell how many tokens it will lack.
+        sizes *= follows_on | (sizes <= most) & ~(unseen & (self._verifying[rows] > 0))
+        return sizes * (sizes.cumsum() <= step_tokens)
+
+    def _guarded(self, work: Callable[[], Branches | None]) -> Branches | None:
+        try:
+            return work()
+        except Exception:
+            log.exception("The draft model failed; serving goes on without it")
+            self._failed = True
+            return None
+
+    def _prefill(self, rows: Ints) -> None:
+        """Reads as much of these requests as fits in a step, all but the last token of each."""
+        requests, starts = self._requests, self._computed[rows]
+        ends = (requests.length[rows] - 1 - starts).cumsum()
+        sizes = np.diff(np.minimum(ends, self._runner.capacity.step_tokens), prepend=0)
+        rows, starts, sizes = rows[sizes > 0], starts[sizes > 0], sizes[sizes > 0]
+        self._computed[rows] = starts + sizes
+        for row in rows.tolist():
+            self._remember_pages(row)
+            if likely := self._passes.model.likely:
+                likely.notice(requests.tokens[row, : requests.length[row]])
+        spans = Spans(rows, starts, sizes, 0 * rows, starts + sizes)
+        self._passes.forward(self._passes.prepare([spans], [], Room()))
+
+    def _draft(self, upcoming: Round, spans: Spans, depth: int) -> Branches | None:
+        """The device calls this as the round begins."""
+        passes, rows, on_host = (
+            self._passes,
+            spans.lanes,
+            isinstance(self._runner.rounds, HostRounds),
+        )
+        by_score, least = self.estimates.calibration.by_score, self._planning.plan.least_chance
+        if likely := passes.model.likely:
+            recent = self._requests.read(rows, np.maximum(spans.settled - depth, 0), depth + 1)
+            likely.notice(recent.ravel())
+        steps, chances = [], np.ones(len(rows))
+        for _ in range(depth):
+            passes.forward(prepared := passes.prepare([spans], [], Room()))
+            samples = passes.sample(prepared)
+            assert samples is not None
+            steps.append(samples[1 : 2 + CANDIDATES : CANDIDATES, : len(rows)].clone())
+            spans = spans.following()
+            if on_host:
+                chances *= by_score[scores_of(steps[-1][1].numpy().view(np.float32))]
+                if chances.mean() < least:
+                    break
+        if not steps:
+            return None
+        drafted = torch.stack(steps)
+        self._jobs.append(_Job(upcoming, rows, self._requests.serial[rows], download(drafted)))
+        self._drafted_in[rows] = upcoming.number
+        tokens, bits = drafted.permute(1, 2, 0).contiguous()[:, :, None]
+        scores = (bits.view(torch.float32) * TOP_SCORE).round().long().clamp(0, TOP_SCORE)
+        found = upload(by_score, drafted.device, torch.float32)[scores]
+        return (
+            Branches(None, tokens.numpy(), found.numpy())
+            if on_host
+            else Branches(None, tokens, found)
+        )
+
+    def started(self, current: Round, now: float) -> None:
+        self._started = current.number
+        self._verifying[current.rows] = current.selection.drafts.counts
+
+    def tick(self, now: float) -> None:
+        self._learn(now)
+
+    def _learn(self, now: float) -> None:
+        while self._jobs and self._jobs[0].round.ended <= now:
+            job = self._jobs.popleft()
+            ended, steps = job.round, len(job.drafted)
+            self.estimates.did_job(ended.proposing_seconds, steps, len(job.rows))
+            ended.record.mode, ended.record.repair = "ordinary", ended.proposing_seconds
+            ended.record.repaired, ended.record.repair_depth = len(job.rows), steps
+            there = self._requests.still_there(job.rows, job.serials)
+            rows, (tokens, bits) = job.rows[there], job.drafted[:, :, there].transpose(1, 2, 0)
+            starts = np.zeros_like(self._computed)
+            starts[ended.rows] = ended.lengths
+            drafts = starts[rows], tokens, scores_of(bits.view(np.float32)).astype(np.int64)
+            right = self._calibrate(self.estimates.calibration, ended.record, rows, *drafts)
+            # The last draft was never run, and the last committed token is always run again.
+            kept = starts[rows] + np.minimum(right, steps - 1)
+            self._computed[rows] = np.minimum(kept, self._requests.length[rows] - 1)

@@ -1,0 +1,77 @@
+"""The plan in force, when the policy is asked for a new one, and when a source is probed."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+from spectre.settings import Settings
+from spectre.speculation.arrays import MAX_DRAFTS
+from spectre.speculation.policy.estimates import PROBE_JOBS, Estimates
+from spectre.speculation.policy.plan import Job, Plan, Policy, Situation, Source
+
+log = logging.getLogger(__name__)
+
+# A plan is made afresh as soon as the batch has grown or shrunk by this share.
+BATCH_CHANGE = 0.2
+# What was measured beside this many times as many requests says little, so a probe need not wait.
+STALE_RATIO = 4
+
+
+class Planning:
+    def __init__(self, estimates: Estimates, policy: Policy, settings: Settings) -> None:
+        self.estimates = estimates
+        self._measured_batch = 0  # when a source last had a job
+        self.set_policy(policy, settings)
+
+    def set_policy(self, policy: Policy, settings: Settings) -> None:
+        self._policy, self.depth = policy, settings.depth
+        self.lookup_depth = settings.num_speculative_tokens or MAX_DRAFTS
+        self.plan = Plan()
+        self._batch = self._rounds_left = self._hold = 0
+        self._planned_for: list[tuple[object, ...]] = []
+        self.review(1, ())
+
+    @property
+    def paused(self) -> bool:
+        return self.plan.choices.plan == "rest"
+
+    def round_passed(self, seconds: float, sources: Sequence[Source]) -> None:
+        """Whatever keeps a source out of use, its estimates go stale, so a probe must follow."""
+        self._rounds_left -= 1
+        for own in (source.estimates for source in sources):
+            if not own.unused_seconds:
+                self._measured_batch = self._batch
+            own.unused_seconds += seconds
+            crowd_has_gone = self.paused and self._batch * STALE_RATIO <= self._measured_batch
+            overdue = own.unused_seconds > self.plan.probe_after
+            if (overdue or crowd_has_gone) and not own.probe_jobs:
+                own.begin_probe()
+
+    def review(self, requests: int, sources: Sequence[Source]) -> None:
+        estimates, was_paused = self.estimates, self.paused
+        batch = math.ceil(requests / estimates.stepping.stages)
+        states = [
+            (each.estimates, each.estimates.timed, not each.estimates.probe_jobs)
+            for each in sources
+        ]
+        changed = abs(batch - self._batch) > BATCH_CHANGE * self._batch
+        changed |= states != self._planned_for
+        if not (batch and (changed or self._rounds_left <= 0)):
+            return
+        self.plan = self._policy(estimates, Situation(batch, self.depth, sources, was_paused))
+        if not estimates.stepping.may_wait:
+            self.plan = _without_waits(self.plan)
+        # Estimates move fastest after a change, so the first plans hold for only a few rounds.
+        self._hold = min(PROBE_JOBS if changed else 2 * self._hold, self.plan.holds_for)
+        self._batch, self._rounds_left, self._planned_for = batch, self._hold, list(states)
+        if self.paused and not was_paused:
+            reason = self.plan.choices.reason
+            log.info("Drafting paused: at batch %d, plain decoding is as fast (%s)", batch, reason)
+        elif was_paused and self.plan.choices.reason == "fastest":
+            log.info("Drafting resumed: it pays again, at batch %d", batch)
+
+
+def _without_waits(plan: Plan) -> Plan:
+    """What a plan would have waited for is drafted ahead instead, and used if it comes in time."""
+    ahead = plan.ahead if plan.ahead.depth else Job(max(plan.repair_depths), 1)
+    return plan._replace(ahead=ahead, waits_for_ahead=False, repair_depths=(0,))

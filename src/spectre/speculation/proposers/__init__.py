@@ -1,0 +1,1 @@
+"""The sources of drafts. `proposer.py` has the seam that they share."""

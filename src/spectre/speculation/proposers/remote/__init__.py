@@ -1,0 +1,1 @@
+"""Drafts from the drafters at the other end of the link."""

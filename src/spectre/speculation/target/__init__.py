@@ -1,1 +1,0 @@
-"""The target's side of a round."""

@@ -1,0 +1,122 @@
+"""The kernels that select, commit and fork, against numpy, on random rounds."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from spectre.engine.device import batch as batches
+from spectre.engine.device import states
+from spectre.engine.device.batch import Room
+from spectre.engine.device.runner import rounds_for
+from spectre.engine.step import Decodes, Kind, Spans
+from spectre.kernels.layout import FOLDED, FORKS, LENGTH, Shape, Tables
+from spectre.speculation.arrays import MAX_DRAFTS, NO_BRANCH, Branches, Offer, Proposal
+from tests.support.steps import DEVICE
+
+pytest.importorskip("triton")
+LANES, WINDOW, VOCAB = 7, 100, 5
+
+
+def both(rng):
+    """Each implementation, with its own copy of the same tables."""
+    tables = [Tables(LANES, WINDOW, device) for device in (torch.device("cpu"), DEVICE)]
+    tables[0].tokens[:] = torch.from_numpy(rng.integers(3, size=tables[0].tokens.shape))
+    lengths = rng.integers(20, 60, LANES + 1)
+    tables[0].all[:, LENGTH] = torch.from_numpy(lengths)
+    tables[0].all[:, FOLDED] = torch.from_numpy(lengths - rng.integers(1, 16, LANES + 1))
+    tables[1].all.copy_(tables[0].all)
+    return tables, [rounds_for(own, VOCAB, kernels=own is tables[1]) for own in tables]
+
+
+def random_offer(rng, origin, lanes, tables):
+    places = np.flatnonzero(rng.random(len(lanes)) < 0.8)
+    places = places if len(places) else np.array([0])
+    size, width = rng.integers(2, 19), rng.integers(5)
+    shape = len(places), max(width, 1), size if width else rng.integers(1, MAX_DRAFTS + 1)
+    tokens = rng.choice(
+        [0, 0, 0, 0, 1, 2, VOCAB, -1], shape, p=[0.23] * 4 + [0.03] * 2 + [0.01] * 2
+    )
+    starts = None
+    if width:
+        starts = tables.all[lanes[places], LENGTH].numpy()[:, None] - rng.integers(-1, 5, shape[:2])
+        for at in np.ndindex(shape[:2]):
+            if rng.random() < 0.6:
+                tokens[at][:3] = tables.tokens[lanes[places[at[0]]], starts[at] :][: min(size, 3)]
+        starts[rng.random(shape[:2]) < 0.1] = NO_BRANCH
+    chances = (rng.uniform(0.5, 1, shape) * (rng.random(shape) > 0.03)).astype(np.float32)
+    branches = Branches(starts, tokens, chances)
+    return Offer(places, np.full(len(places), origin), branches, shape[2], None)
+
+
+def real_tokens(batch):
+    """What the forward pass reads of each token and tile, wherever the padding is."""
+    real, tiled, rows = batch.lane != LANES, batch.tile_size > 0, batch.rows
+    fields = [each[real].tolist() for each in (*batch[2:8], rows.row)]
+    fields += [each[tiled].tolist() for each in (batch.tile_first, batch.tile_size)]
+    return fields + [each[: rows.total[0]].tolist() for each in rows[1:5]]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_round_selects_lays_out_and_commits_as_numpy_does(seed):
+    rng = np.random.default_rng(seed)
+    tables, (host, device) = both(rng)
+    lanes = rng.permutation(LANES)[: rng.integers(1, LANES + 1)]
+    lengths, most = tables[0].all[lanes, LENGTH].numpy(), rng.choice([0, 3, 32, 32], len(lanes))
+    offers = [random_offer(rng, origin, lanes, tables[0]) for origin in range(seed % 4)]
+    drafts = min(int(rng.choice([0, 5, 40, 300], p=[0.1, 0.3, 0.3, 0.3])), int(most.sum())) * bool(
+        offers
+    )
+    limits = lengths + rng.choice([0, 4, 99, 99], len(lanes))
+    decodes = Decodes(lanes, lengths, Proposal(offers, most, limits, np.zeros(drafts + 1)))
+    shape, found = Shape(len(lanes) + drafts + 2, 8, recurrent=True), []
+    samples = torch.from_numpy(
+        rng.choice([1, 1, 1, 1, 1, 0, -1], (9, shape.tokens)).astype(np.int32)
+    )
+    samples[1] = torch.arange(shape.tokens)
+    for rounds, own in zip((host, device), tables, strict=True):
+        chosen, folded = rounds.select(decodes, drafts), own.all[:, FOLDED].cpu().numpy().copy()
+        room = Room(chosen.rows, chosen.drafts)
+        described, picks = batches.describe(chosen.spans, shape, LANES, 1, room)
+        described = np.append(described, states.describe(chosen.spans, [], shape, room, folded))
+        described, picks = (
+            torch.from_numpy(each).to(own.all.device) for each in (described, picks)
+        )
+        batch = batches.view(described, shape, [])
+        rounds.lay_out(chosen, SimpleNamespace(described=described, picks=picks, batch=batch))
+        verdicts = rounds.commit(chosen, samples.to(own.all.device)).cpu().tolist()
+        selection = (chosen.read().drafts.lists(), chosen.read().origins.tolist()) if offers else ()
+        verdicts = [row[: 2 + row[0]] for row in verdicts]
+        left = own.tokens.tolist(), own.all[:, LENGTH].tolist()
+        found.append((selection, real_tokens(batch), picks[picks >= 0].tolist(), verdicts, left))
+    assert found[1] == found[0]
+
+
+@pytest.mark.parametrize("width", [1, 2, 5, 16])
+def test_a_fork_begins_the_same_branches_as_numpy(width):
+    rng = np.random.default_rng(width)
+    tables, implementations = both(rng)
+    lanes, sampled = rng.permutation(LANES)[:5], np.array([1, 2, 4, 17, 32])
+    survey = Spans(lanes, 10 + lanes, sampled + 2, sampled, lanes, Kind.SURVEY, width)
+    tokens = np.array([rng.permutation(5)[:4] for _ in range(60)]).T
+    shares = -np.sort(-rng.dirichlet([0.5] * 5, 60).astype(np.float32))[:, :4].T
+    samples = np.vstack([np.zeros(60), tokens, shares.copy().view(np.int32)]).astype(np.int32)
+    found = []
+    for rounds, own in zip(implementations, tables, strict=True):
+        ranked = rounds.fork(survey, 3, torch.from_numpy(samples).to(own.all.device)).cpu().numpy()
+        real = ranked[0] >= 0
+        shape = Shape(6 * width, 8)
+        spans = [
+            survey.following().following(),
+            Spans(*np.array([[6], [-1], [1], [1], [0]]), Kind.RELATIVE),
+        ]
+        described, _ = batches.describe(spans, shape, LANES, 1, Room())
+        rounds.rebase(described := torch.from_numpy(described).to(own.all.device), shape.tokens)
+        stored = own.tokens.cpu().numpy()[
+            lanes[:, None], (12 + lanes + sampled)[:, None] + np.arange(width)
+        ]
+        assert (stored == ranked[1])[real].all()
+        forks = own.all[:, FORKS : FORKS + width].tolist()
+        found.append((real.tolist(), ranked[:, real].tolist(), forks, described.tolist()))
+    assert found[1] == found[0]
