@@ -5,20 +5,24 @@ import json
 import signal
 import threading
 import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import aiohttp
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks.rigs.peer import opening, peer_of
+from benchmarks.rigs.peer import Update, ask_of, opening, peer_of, results_of
 from benchmarks.rigs.servers import free_port, wait_until
 from spectre.cli import app
 from spectre.errors import SetupError
-from spectre.integrations.bridge.servers import Http, detect
+from spectre.integrations.bridge.relay import Relay
+from spectre.integrations.bridge.servers import Http, LlamaCpp, detect
 from spectre.integrations.bridge.vocabulary import Spellings
 from spectre.models.checkpoint import hello_of
 from spectre.protocol import messages as wire
+from spectre.speculation.drafter.branches import Branch
+from spectre.speculation.drafter.lender import Lender, Terms
 from tests.support.engines.servers import bridge
 from tests.support.families import family, with_added
 from tests.support.models import byte_tokenizer
@@ -129,7 +133,8 @@ def check_other_tokenizers(double, link):
     """The double counts upward, so after a letter it goes on with the alphabet."""
     with peer_of(link, hello_of("near", with_added("<end>", "<think>"))) as peer:
         peer.greet()
-        assert peer.ask(opening(1, [257, 5], 1)) == [[wire.Branch(2, [], [6], [1])]]
+        peer.open(opening(1, [257, 5]))
+        assert peer.ask(Update(1, 2), length=1) == [[Branch(0, [6], [1])]]
         assert double.calls[-1]["prompt"] == [[0, 5]]
         peer.close(1)
 
@@ -141,12 +146,23 @@ def check_other_tokenizers(double, link):
     prompt = [*family("inst").encode(text), 1 << 30]
     with peer_of(link, hello_of("other", family("inst"))) as peer:
         peer.greet()
-        assert (len(too_long) < 90, peer.ask(opening(1, too_long))) == (True, [wire.TOO_LONG])
-        [[branch]] = peer.ask(opening(2, prompt, 2))
-        assert (branch.start, branch.drafts) == (len(prompt), ids("bc"))
+        assert (len(too_long) < 90, peer.open(opening(1, too_long))) == (True, [wire.TOO_LONG])
+        peer.open(opening(2, prompt))
+        [[branch]] = peer.ask(Update(2, len(prompt)), length=2)
+        assert (branch.passed, branch.tokens) == (0, ids("bc"))
         assert double.calls[-1]["prompt"] == [double.tokenizer.encode(text)]
-        [[ahead]] = peer.ask(wire.Ask(2, len(prompt), [], 1, ids("bc"), outcomes=4))
-        assert (ahead.assumed, ahead.drafts) == (ids("bcd"), ids("e"))
+        [[ahead]] = peer.ask(Update(2, len(prompt), pending=ids("bc")), length=2, outcomes=4)
+        assert (ahead.passed, ahead.tokens) == (2, ids("de"))
+
+
+def check_salts(double, peer):
+    double.calls.clear()
+    for session, salt in enumerate([b"", b"one", b"two", b"one"], 10):
+        peer.open(opening(session, [5], salt))
+        peer.close(session)
+    none, one, two, one_again = (call["cache_salt"] for call in double.calls)
+    assert len({none, one, two}) == 3
+    assert one == one_again
 
 
 def test_the_bridge_keeps_its_limits_and_follows_the_servers_health(double, tmp_path):
@@ -163,20 +179,20 @@ def test_the_bridge_keeps_its_limits_and_follows_the_servers_health(double, tmp_
         lent.ready()
         assert (peer.greet().window, lent.metric("bridge_up")) == (100, 1)
 
-        assert peer.ask(opening(9, [1] * 100)) == [wire.TOO_LONG]
-        assert peer.ask(opening(1, [5]), opening(2, [20]), opening(3, [9])) == [[], [], wire.FULL]
+        assert peer.open(opening(9, [1] * 100)) == [wire.TOO_LONG]
+        assert peer.open(opening(1, [5]), opening(2, [20]), opening(3, [9])) == [[], [], wire.FULL]
         double.calls.clear()
-        assert peer.ask(wire.Ask(1, 1, [6], 2), wire.Ask(2, 1, [], 1, [21], outcomes=3)) == [
-            [wire.Branch(2, [], [7, 8], [1, 1])],
-            [wire.Branch(1, [21, 22], [23], [1])],
+        assert peer.ask(Update(1, 1, [6]), Update(2, 1, [], [21]), length=2, outcomes=3) == [
+            [Branch(0, [7, 8], [1, 1])],
+            [Branch(1, [22, 23], [1, 1])],
         ]
         [call] = double.calls
         assert (call["prompt"], call["priority"]) == ([[5, 6], [20, 21]], -1)
 
         double.damage = {"token_ids": [-4]}
-        assert peer.ask(wire.Ask(1, 2, [], 1)) == [[]]
+        assert peer.ask(Update(1, 2), length=1) == [[]]
         double.damage = {"token_ids": "nonsense"}
-        assert peer.ask(wire.Ask(1, 2, [], 1)) == [wire.FULL]
+        assert peer.ask(Update(1, 2), length=1) == [wire.FULL]
         assert lent.metric("bridge_failed_calls_total") == 1
 
         double.status, double.damage = 500, {}
@@ -187,8 +203,10 @@ def test_the_bridge_keeps_its_limits_and_follows_the_servers_health(double, tmp_
         double.tokenizer = byte_tokenizer()
         lent.ready()
         assert peer.greet().lending
-        assert peer.ask(opening(4, [30], 1)) == [[wire.Branch(1, [], [31], [1])]]
+        peer.open(opening(4, [30]))
+        assert peer.ask(Update(4, 1), length=1) == [[Branch(0, [31], [1])]]
         peer.close(4)
+        check_salts(double, peer)
         check_other_tokenizers(double, lent.link)
 
         lent.signal(signal.SIGTERM)
@@ -205,5 +223,29 @@ def test_past_its_time_share_the_bridge_answers_without_a_call(double, tmp_path)
         lent.ready()
         peer.greet()
         double.delay, double.calls = 0.5, []
-        assert peer.ask(opening(1, [5], 1)) == [[wire.Branch(1, [], [6], [1])]]
-        assert (peer.ask(wire.Ask(1, 1, [6], 1)), len(double.calls)) == ([[]], 1)
+        assert peer.ask(Update(1, 1), length=1, opens=[opening(1, [5])]) == [[Branch(0, [6], [1])]]
+        assert (peer.ask(Update(1, 1, [6]), length=1), len(double.calls)) == ([[]], 1)
+
+
+def test_a_salted_session_never_reaches_a_server_that_has_no_salts(caplog):
+    prompts, spellings = [], Spellings("ours", byte_tokenizer())
+    welcome = wire.Welcome(wire.PROTOCOL_VERSION, "", spellings.hello.fingerprint, 100)
+    lender = Lender(welcome, Terms(), 4, 1000)
+    opens = [opening(1, [5], b"tenant"), opening(2, [6]), opening(3, [7], b"tenant")]
+
+    async def http(path, body):
+        prompts.extend(body["prompt"])
+        return {"tokens": [1]}
+
+    async def run():
+        called, server = asyncio.Event(), LlamaCpp(http, {"id": "m"})
+        relay = Relay(lender, server, spellings, 4, Counter(), lambda failure: called.set())
+        for message in (spellings.hello, ask_of(1, opens=opens)):
+            lender.receive(b"peer", "", wire.encode(message), 0)
+        relay.start_jobs()
+        await called.wait()
+
+    asyncio.run(run())
+    replies = [results_of(m) for _, m in lender.take_messages(0) if isinstance(m, wire.Reply)]
+    assert (prompts, replies) == ([[6]], [{2: []}, {1: wire.FULL, 3: wire.FULL}])
+    assert caplog.text.count("llama.cpp has no salts") == 1

@@ -6,10 +6,10 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from benchmarks.rigs.gguf_file import write_gguf
-from benchmarks.rigs.peer import opening, peer_of
+from benchmarks.rigs.peer import Update, opening, peer_of
 from benchmarks.rigs.servers import Server, free_port, wait_until
 from spectre.models.checkpoint import open_checkpoint
-from spectre.protocol.messages import UNKNOWN, Ask
+from spectre.protocol.messages import UNKNOWN
 from tests.support.engines.gpt2 import GPT2, write_gpt2
 from tests.support.engines.servers import (
     ANSWER,
@@ -62,15 +62,15 @@ def test_the_bridge_knows_the_server_and_relays_its_greedy_tokens(server, small)
         lent.ready()
         assert all(words in lent.log for words in LOGGED[server.kind])
         assert peer.greet().window > 100
-        assert peer.ask(opening(1, first), opening(2, second)) == [[], []]
-        (one,), (two,) = peer.ask(Ask(1, len(first), [], 2), Ask(2, len(second), [], 2))
-        assert (one.drafts, two.drafts) == (truth[:2], greedy_answer(model, second, 2))
+        assert peer.open(opening(1, first), opening(2, second)) == [[], []]
+        (one,), (two,) = peer.ask(Update(1, len(first)), Update(2, len(second)), length=2)
+        assert (one.tokens, two.tokens) == (truth[:2], greedy_answer(model, second, 2))
         assert len(one.confidences) == 2
-        [[ahead]] = peer.ask(Ask(1, len(first), [], 2, pending=truth[:2], outcomes=1))
-        assert (ahead.start, ahead.assumed, ahead.drafts) == (len(first), truth[:3], truth[3:])
+        [[ahead]] = peer.ask(Update(1, len(first), pending=truth[:2]), length=3)
+        assert (ahead.passed, ahead.tokens) == (2, truth[2:])
         # A rollback, to an id that this model's table does not have.
-        [[after]] = peer.ask(Ask(1, len(first), [60_000], 1))
-        assert after.drafts == greedy_answer(model, [*first, 0], 1)
+        [[after]] = peer.ask(Update(1, len(first), [60_000]), length=1)
+        assert after.tokens == greedy_answer(model, [*first, 0], 1)
         assert lent.metric("bridge_failed_calls_total") == 0
 
 
@@ -88,12 +88,13 @@ def share_right(link, hello, target_answers):
     with peer_of(link, hello) as peer:
         peer.greet()
         for session, (prompt, answer) in enumerate(target_answers):
-            ask = opening(session, prompt, 1)
+            peer.open(opening(session, prompt))
+            update = Update(session, len(prompt))
             for at, token in enumerate(answer):
-                [branches] = peer.ask(ask)
-                right += [branch.drafts for branch in branches] == [[token]]
-                ask = Ask(session, len(prompt) + at, [token], 1)
-            assert peer.ask(Ask(session, 0, [])) == [UNKNOWN]  # which frees its place
+                [branches] = peer.ask(update, length=1)
+                right += [branch.tokens for branch in branches] == [[token]]
+                update = Update(session, len(prompt) + at, [token])
+            assert peer.ask(Update(session, 0)) == [UNKNOWN]  # which frees its place
     return right / (len(target_answers) * ANSWER)
 
 

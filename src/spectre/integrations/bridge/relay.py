@@ -2,35 +2,32 @@
 
 import asyncio
 import hmac
+import logging
 import os
 import time
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from spectre.errors import SetupError
 from spectre.integrations.bridge.servers import Continuation, StockServer, UnavailableError
 from spectre.integrations.bridge.vocabulary import Spellings
 from spectre.protocol import messages as wire
-from spectre.protocol.packing import NO_BRANCHES, Branches
-from spectre.speculation.drafter.lender import Lender, Peer, Session
+from spectre.speculation.drafter.branches import Branch, to_arrays
+from spectre.speculation.drafter.lender import Lender
+from spectre.speculation.drafter.sessions import Job, Session
 
-Jobs = list[tuple[Session, wire.Ask]]
+log = logging.getLogger(__name__)
 
 
 class _Batch(NamedTuple):
-    """Jobs that are equal in these go to the server in one call."""
+    """Sessions that are equal in these go to the server in one call."""
 
-    peer: Peer
-    new_tokens: int
-    alone: Session | None
-
-
-def _batch_of(session: Session, job: wire.Ask) -> _Batch:
-    if not job.depth:  # a prefill, which goes alone so that no drafts wait for it
-        return _Batch(session.peer, 1, session)
-    guess = 1 if job.outcomes else 0  # the token that is taken to end the verification under way
-    return _Batch(session.peer, guess + job.depth, None)
+    serial: int  # of their job
+    salt: bytes
+    alone: int | None  # a prefill's row. It goes alone, so that no other waits for it
 
 
 class Relay:
@@ -47,72 +44,86 @@ class Relay:
         self._lender, self._server, self._spellings = lender, server, spellings
         self._max_prompts, self._totals, self._finished = max_prompts, totals, finished
         self._secret = os.urandom(16)
+        self._waiting: dict[int, Job] = {}  # by row
         self._busy: set[Session] = set()
         self._calls: set[asyncio.Task[None]] = set()
+        self._warned_of_salts = False
 
     def start_jobs(self) -> None:
-        self._lender.released.clear()
-        batches: dict[_Batch, Jobs] = {}
-        for session, job in self._take_jobs():
-            batches.setdefault(_batch_of(session, job), []).append((session, job))
-        for (peer, count, _), jobs in batches.items():
-            self._lender.served((session for session, _ in jobs), time.monotonic())
-            prompts = [self._spellings.known(s.tokens + s.tail + _pending(job)) for s, job in jobs]
-            call = asyncio.create_task(self._call(peer, jobs, prompts, count))
+        table = self._lender.table
+        for job in self._lender.take_jobs():
+            self._waiting |= dict.fromkeys(job.rows.tolist(), job)
+        batches: dict[_Batch, tuple[Job, dict[int, Session]]] = {}
+        for row, job in self._take_ready():
+            session = table.open[row]
+            batch = _Batch(job.serial, session.cache_salt, None if job.length else row)
+            batches.setdefault(batch, (job, {}))[1][row] = session
+        for batch, (job, sessions) in batches.items():
+            self._lender.served([job.peer], time.monotonic())
+            prompts = [self._spellings.known(table.text(row)) for row in sessions]
+            call = asyncio.create_task(self._call(job, sessions, prompts, batch.salt))
             self._calls.add(call)
             call.add_done_callback(self._calls.discard)
 
-    def _take_jobs(self) -> Jobs:
-        """Those that can go to the server now. The rest stay with the lender."""
-        lender, jobs = self._lender, []
-        for session in lender.in_turn(lender.asked):
-            if (job := session.job) is None:
-                del lender.asked[session]
+    def _take_ready(self) -> list[tuple[int, Job]]:
+        """The rows that can go to the server now, the target that has waited longest first."""
+        lender, ready = self._lender, []
+        for row, job in sorted(self._waiting.items(), key=lambda item: item[1].peer.served_at):
+            if lender.table.job[row] != job.serial:
+                del self._waiting[row]
                 continue
+            session = lender.table.open[row]
             # A session's new job waits for its old call, which is short and warms the cache.
             has_room = session not in self._busy and len(self._busy) < self._max_prompts
-            if has_room and (job.depth or lender.has_time(session.peer)):
-                del lender.asked[session]
+            if session.salt and not self._server.has_salts:
+                self._decline_salted(row)
+            elif has_room and (job.length or lender.has_time(job.peer)):
+                del self._waiting[row]
                 self._busy.add(session)
-                jobs.append((session, job))
-        return jobs
+                ready.append((row, job))
+        return ready
 
-    async def _call(self, peer: Peer, jobs: Jobs, prompts: list[list[int]], count: int) -> None:
-        # Targets share cached prefixes only if they have the same link key.
-        salt = hmac.new(self._secret, peer.trust.encode(), "sha256").hexdigest()
+    def _decline_salted(self, row: int) -> None:
+        """Any prompt stays in such a server's cache, where another tenant could time its prefix."""
+        if not self._warned_of_salts:
+            kind = self._server.kind
+            log.warning("Not drafting for requests with a cache salt: %s has no salts", kind)
+            self._warned_of_salts = True
+        self._lender.table.end(row, wire.FULL)
+
+    async def _call(
+        self, job: Job, sessions: dict[int, Session], prompts: list[list[int]], salt: bytes
+    ) -> None:
+        table, rows = self._lender.table, np.array(list(sessions))
+        secret_salt = hmac.new(self._secret, salt, "sha256").hexdigest()
         began, failure, answers = time.monotonic(), None, []
         try:
-            answers = await self._server.continuations(prompts, count, salt)
+            answers = await self._server.continuations(prompts, max(job.length, 1), secret_salt)
         except (UnavailableError, SetupError) as error:
             failure = error
         seconds = time.monotonic() - began
-        self._lender.charge({peer: 1}, seconds)
+        self._lender.charge(job.peer, seconds)
         self._totals.update({"calls": 1, "failed_calls": bool(failure)})
         self._totals["microseconds"] += round(seconds * 1e6)
-        for at, (session, job) in enumerate(jobs):
-            self._busy.discard(session)
-            if session.job is not job:
-                continue
-            if failure:
-                self._lender.end(session, wire.FULL)
-            else:
-                branches = self._branches(job, answers[at])
-                self._totals["draft_tokens"] += len(branches.tokens) - len(branches.assumed)
-                self._lender.answer(session, branches)
+        self._busy.difference_update(sessions.values())
+        awaiting = np.flatnonzero(table.awaiting(job, rows))
+        if failure:
+            for row in rows[awaiting].tolist():
+                table.end(row, wire.FULL)
+        else:
+            pending = (table.trunk[rows] - table.committed[rows]).tolist()
+            branches = [_branches(job, pending[at], answers[at]) for at in awaiting]
+            self._totals["draft_tokens"] += sum(len(own[0].tokens) for own in branches if own)
+            self._lender.answer(job, to_arrays(rows[awaiting], branches))
         self._finished(failure)
-
-    def _branches(self, job: wire.Ask, answer: Continuation) -> Branches:
-        guessed = bool(job.outcomes)
-        tokens, confidences = answer
-        if not (job.depth and tokens[guessed:] and 0 <= min(tokens) <= max(tokens) < 1 << 31):
-            return NO_BRANCHES
-        assumed, drafts = _pending(job) + tokens[:guessed], slice(guessed, guessed + job.depth)
-        return Branches.single(assumed, tokens[drafts], confidences[drafts])
 
     def cancel(self) -> None:
         for call in self._calls:
             call.cancel()
 
 
-def _pending(job: wire.Ask) -> list[int]:
-    return job.pending if job.outcomes else []
+def _branches(job: Job, pending: int, answer: Continuation) -> list[Branch]:
+    """A stock server gives one branch, which assumes that all the pending drafts pass."""
+    tokens, confidences = answer
+    usable = job.length and tokens and 0 <= min(tokens) <= max(tokens) < 1 << 31
+    return [Branch(pending, tokens, confidences)] if usable else []

@@ -60,6 +60,7 @@ class StockServer:
 
     kind: str
     max_sessions = DEFAULT_SESSIONS
+    has_salts = True
 
     def __init__(self, http: Http, listing: dict[str, Any]) -> None:
         self._http = http
@@ -168,6 +169,7 @@ class LlamaCpp(StockServer):
     """It has neither priorities nor salts."""
 
     kind = "llama.cpp"
+    has_salts = False
 
     async def inspect(self, *, priority: bool) -> None:
         props = await self._http("/props")

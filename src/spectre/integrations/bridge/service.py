@@ -23,7 +23,8 @@ from spectre.integrations.bridge.vocabulary import Spellings
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.sockets import readable
 from spectre.protocol import messages as wire
-from spectre.speculation.drafter.lender import SESSION_MARGIN, Lender, Terms
+from spectre.speculation.drafter.lender import Lender, Terms
+from spectre.speculation.drafter.sessions import SESSION_MARGIN
 
 log = logging.getLogger(__name__)
 
