@@ -1,4 +1,4 @@
-"""Real: a drafter's agreement and time, against the share of the prompt that it sees."""
+"""Real: a drafter's acceptance rate and time, against the share of the prompt that it sees."""
 
 import argparse
 import statistics
@@ -13,10 +13,11 @@ from spectre.engine.device.loading import load_runners
 from spectre.engine.device.runner import Runner
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
+from spectre.engine.step import Result, Spans, Step
 from spectre.models.checkpoint import Checkpoint, open_checkpoint
 from spectre.protocol.messages import Sampling
 from spectre.settings import Settings
-from spectre.speculation.target.compression import choose_cut
+from spectre.speculation.proposers.remote.compression import choose_cut
 
 DRAFTS = 3
 
@@ -50,16 +51,20 @@ def greedy_answers(target: Checkpoint, prompts: list[list[int]], tokens: int) ->
 def follow(drafter: Runner, prompt: list[int], answer: list[int]) -> dict[str, float]:
     """Feeds the drafter the target's answer, and sees where it would have said the same."""
 
-    def run(start: int, size: int, sampled: int) -> tuple[list[int], float]:
-        sequence.uploaded_tokens = start  # a sample overwrites the token after it
-        samples, seconds = drafter.collect(drafter.launch([Row(sequence, start, size, sampled)]))
-        return samples.result[0].tolist(), seconds
+    def run(step: Step) -> Result:
+        drafter.resume(ticket := drafter.launch(step), None)
+        return drafter.collect(ticket)
+
+    def after_the_prompt(count: int) -> Result:
+        spans = Spans.of([Row(sequence, last, count, count)])
+        return run(Step(spans=[spans._replace(tokens=np.array([sequence.tokens[last:]]))]))
 
     sequence, last = Sequence(prompt + answer, Sampling(), len(prompt), b""), len(prompt) - 1
+    sequence.settled = last
     PagePool(drafter.capacity.pages, 1, caching=False).admit(sequence)
-    prefill = run(0, last, 0)[1]
-    step = statistics.median(run(last, 1, 1)[1] for _ in range(3))
-    agreed = run(last, len(answer), len(answer))[0]
+    prefill = run(Step(rows=[Row(sequence, 0, last, 0)])).seconds
+    step = statistics.median(after_the_prompt(1).seconds for _ in range(3))
+    agreed = (after_the_prompt(len(answer)).sampled[0].tokens.ravel() == answer).tolist()
     rounds = at = 0
     while at < len(answer):
         at, rounds = at + [*agreed[at : at + DRAFTS], 0].index(0) + 1, rounds + 1
@@ -104,9 +109,9 @@ def main() -> None:
         picks = np.random.default_rng(0).integers(len(rows), size=(1000, len(rows)))
         error = (agreed[picks].sum(1) / tokens[picks].sum(1)).std()  # by resampling prompts
         print(
-            f"{name}: agreement {agreed.sum() / tokens.sum():.3f} ± {error:.3f} "
+            f"{name}: acceptance rate {agreed.sum() / tokens.sum():.3f} ± {error:.3f} "
             f"over {tokens.sum()} tokens, "
-            f"accepted length {tokens.sum() / column['rounds'].sum():.2f}, "
+            f"acceptance length {tokens.sum() / column['rounds'].sum():.2f}, "
             f"prefill {1000 * column['prefill'].mean():.0f} ms, "
             f"step {1000 * np.median(column['step']):.1f} ms"
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import spectre
-from benchmarks.rigs.peer import opening, peer_of
+from benchmarks.rigs.peer import Update, opening, peer_of
 from spectre.bench.prompts import read_prompts
 from spectre.engine.sequence import first_difference
 from spectre.models.tokenizer import open_tokenizer
@@ -40,20 +40,20 @@ def replay(link: str, hello: wire.Hello, answers: Answers, depth: int, batch: in
         peer.greet()
         for first in range(0, len(answers), batch):
             sessions = range(first, min(first + batch, len(answers)))
-            peer.ask(*(opening(session, answers[session][0]) for session in sessions))
-            asks = [wire.Ask(s, len(answers[s][0]), answers[s][1][:1], depth) for s in sessions]
+            peer.open(*(opening(session, answers[session][0]) for session in sessions))
+            asks = [Update(s, len(answers[s][0]), answers[s][1][:1]) for s in sessions]
             while asks:
-                replies, asked, asks = peer.ask(*asks), asks, []
+                replies, asked, asks = peer.ask(*asks, length=depth), asks, []
                 for ask, branches in zip(asked, replies, strict=True):
                     if isinstance(branches, str):
                         raise RuntimeError(f"The drafter ended a session: {branches}")
                     prompt, answer = answers[ask.session]
-                    start = ask.start + len(ask.tokens)
+                    start = ask.start + len(ask.committed)
                     rest = answer[start - len(prompt) :]
-                    accepted = first_difference(branches[0].drafts if branches else [], rest)
+                    accepted = first_difference(branches[0].tokens if branches else [], rest)
                     counts[ask.session] += accepted, 1
                     if accepted + 1 < len(rest):
-                        asks.append(wire.Ask(ask.session, start, rest[: accepted + 1], depth))
+                        asks.append(Update(ask.session, start, rest[: accepted + 1]))
                     else:
                         peer.close(ask.session)
     return counts
@@ -69,5 +69,5 @@ def report(answers: Answers, results: dict[str, np.ndarray]) -> None:
         resampled = np.divide(*counts[picks].sum(1).T) / np.divide(*baseline[picks].sum(1).T)
         print(
             f"{name}: {own:.2f} drafts accepted a round, {own / first:.1%} ± {resampled.std():.1%} "
-            f"of the first's; accepted length {own + 1:.2f}, {(own + 1) / (first + 1):.1%}"
+            f"of the first's; acceptance length {own + 1:.2f}, {(own + 1) / (first + 1):.1%}"
         )

@@ -5,36 +5,56 @@ import struct
 import threading
 
 import msgspec
+import numpy as np
 import zmq
 
 from benchmarks.rigs.servers import Server, free_port, wait_until
 from tests.support.models import byte_tokenizer, greedy_answer, save
 
 
+def draft(model, sessions, ask):
+    """The reply's fields for an ask's arrays: one greedy branch for each session."""
+    ids = np.frombuffer(ask["sessions"], "<i8").tolist()
+    committed, pending = (np.frombuffer(ask[name], "<i4") for name in ("committed", "pending"))
+    rows = np.frombuffer(ask.get("tokens", b""), "<i4").reshape(len(ids), -1).tolist()
+    length, branches = ask.get("length", 0), []
+    for session, row, new, drafts in zip(ids, rows, committed, pending, strict=True):
+        sessions[session] += row[:new]
+        if length:
+            branches += greedy_answer(model, sessions[session] + row[new : new + drafts], length)
+    if not length:
+        return {"sessions": ask["sessions"]}
+    return {
+        "sessions": ask["sessions"],
+        "length": length,
+        "outcomes": 1,
+        "passed": pending.astype("i1").tobytes(),
+        "tokens": np.array(branches, "<i4").tobytes(),
+        "scores": b"\xff" * len(branches),
+    }
+
+
 def run_drafter(socket, model, vocabulary, stop):
     entries = sorted((index, text.encode()) for text, index in vocabulary.items())
     digest = hashlib.sha256(b"".join(struct.pack("<II", i, len(t)) + t for i, t in entries))
-    welcome = {"type": "welcome", "version": 1, "fingerprint": digest.hexdigest(), "window": 512}
-    sessions = {}
+    welcome = {"type": "welcome", "version": 2, "fingerprint": digest.hexdigest(), "window": 512}
+    peers = {}
     while not stop.is_set():
         if not socket.poll(50):
             continue
         peer, frame = socket.recv_multipart()
-        message, replies = msgspec.msgpack.decode(frame), []
-        for ask in message.get("asks", []):
-            tokens, branches = sessions.setdefault((peer, ask["session"]), []), []
-            tokens += ask["tokens"]
-            if depth := ask.get("depth", 0):
-                pending = ask.get("pending", [])
-                new = pending + greedy_answer(
-                    model, tokens + pending, depth + ask.get("outcomes", 0)
-                )
-                branches = [{"start": len(tokens), "assumed": new[:-depth], "drafts": new[-depth:]}]
-            replies.append(
-                {"session": ask["session"], "round": message["round"], "branches": branches}
-            )
-        answer = welcome if message["type"] == "hello" else {"type": "drafts", "replies": replies}
-        socket.send_multipart([peer, msgspec.msgpack.encode(answer)])
+        message, sessions = msgspec.msgpack.decode(frame), peers.setdefault(peer, {})
+        answers = [welcome] if message["type"] == "hello" else []
+        reply = {"type": "reply", "id": message.get("id")}
+        for session in message.get("closed", []):
+            sessions.pop(session, None)
+        for opening in message.get("opens", []):
+            sessions[opening["session"]] = opening["tokens"]
+            answers.append(reply | {"sessions": struct.pack("<q", opening["session"])})
+        if message.get("sessions"):
+            answers.append(reply | draft(model, sessions, message))
+        for answer in answers:
+            socket.send_multipart([peer, msgspec.msgpack.encode(answer)])
 
 
 def test_the_page_is_enough_to_write_a_drafter(model, tmp_path):

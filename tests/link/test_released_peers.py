@@ -1,92 +1,57 @@
-"""A target and a drafter of the first release, taken from git's history, each with today's peer."""
+"""Peers and key files of earlier releases, taken from git's history, meet today's code."""
 
-import contextlib
-import dataclasses
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+import sys
 from pathlib import Path
-from threading import Event
 
 import pytest
 
 from benchmarks.rigs.servers import Server, free_port, wait_until
-from spectre.engine.build import build_engine
-from tests.support.families import shuffled
-from tests.support.models import blurred, byte_tokenizer, checkpoint_of, greedy_answer, save
-from tests.support.rig import BASE
+from spectre.link.keys import load_key
+from tests.support.models import byte_tokenizer, greedy_answer, save
 
-RELEASE = "1db5a7d"
-PROMPT, COUNT = [5, 6, 7, 8], 120
+# Both speak version 1 of the link.
+FIRST_RELEASE, SECOND_RELEASE = "1db5a7d", "6fc2fcc"
+PROMPT, COUNT = [5, 6, 7, 8], 40
+REFUSAL = "the target speaks protocol version {} and the drafter {}"
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
+def released(commit, folder):
     """The environment in which `python -m spectre` is that release."""
-    folder, root = tmp_path_factory.mktemp("release"), Path(__file__).parents[2]
-    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=root, capture_output=True)
+    root = Path(__file__).parents[2]
+    archive = subprocess.run(["git", "archive", commit, "src"], cwd=root, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"needs a clone that has the commit {RELEASE}")
+        pytest.skip(f"needs a clone that has the commit {commit}")
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
     return {"PYTHONPATH": str(folder / "src")}
 
 
-def check_drafting(target, model, policy):
-    target.http.put("/policy", json={"policy": policy}).raise_for_status()
-    before = target.metric("spec_decode_num_accepted_tokens_total")
-    for _ in range(3):
-        body = {"prompt": PROMPT, "max_tokens": COUNT, "temperature": 0, "ignore_eos": True}
-        text = target.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
-        assert text == byte_tokenizer().decode(greedy_answer(model, PROMPT, COUNT), True)
-    accepted = target.metric("spec_decode_num_accepted_tokens_total") - before
-    # With models this small, `auto` may rightly pause once it has measured the drafter.
-    assert accepted > (0 if policy == "auto" else COUNT / 4)
-
-
-@contextlib.contextmanager
-def translating_drafter(model, link, target_folder):
-    """Today's engine with other ids. It is on a thread, because a server is slow to start."""
-    other, tokenizer = shuffled(model)
-    settings = dataclasses.replace(BASE, lend=link, lend_tokenizer=(target_folder,))
-    engine, stop = build_engine(settings, checkpoint_of(other, tokenizer=tokenizer)), Event()
-
-    def run():
-        while not stop.wait(min(engine.step(), 0.001)):
-            pass
-
-    with contextlib.closing(engine), ThreadPoolExecutor() as pool:
-        running = pool.submit(run)
-        try:
-            wait_until(lambda: engine.lender.peers, "the target greets it")
-            yield
-        finally:
-            stop.set()
-            running.result()
-
-
-@pytest.mark.parametrize("old", ["target", "drafter"])
-def test_a_released_peer_drafts_with_a_new_one(model, released, tmp_path, old):
-    link = f"tcp://127.0.0.1:{free_port()}"
-    folders = {
-        "target": save(model, tmp_path / "a"),
-        "drafter": save(blurred(model), tmp_path / "b"),
-    }
+@pytest.mark.parametrize(("old", "versions"), [("target", (1, 2)), ("drafter", (2, 1))])
+def test_a_half_upgraded_pair_says_so_once_and_loses_no_request(model, tmp_path, old, versions):
+    link, folder = f"tcp://127.0.0.1:{free_port()}", save(model, tmp_path / "model")
+    environment, refusal = released(SECOND_RELEASE, tmp_path), REFUSAL.format(*versions)
 
     def start(role, *flags):
         flags += "--dtype", "float32", "--kv-cache-memory-bytes", 1 << 24
-        return Server(folders[role], *flags, env=released if role == old else None)
+        return Server(folder, *flags, env=environment if role == old else None)
 
-    with (
-        start("drafter", "--lend", link) as drafter,
-        start("target", "--drafter", link, "--breaker-misses", 1000) as target,
-    ):
-        target.connected()
-        [engine] = {"target": target, "drafter": drafter}[old].processes()[1:]
-        assert "spectre.engine.process import" in " ".join(engine.cmdline())  # the release's layout
+    with start("drafter", "--lend", link) as drafter, start("target", "--drafter", link) as target:
+        target.ready()
+        wait_until(lambda: refusal in target.log and refusal in drafter.log, "both log the cause")
         for policy in ("auto", "ordinary", "parallel", "hybrid"):
-            check_drafting(target, model, policy)
-        if old == "target":
-            drafter.kill()
-            with translating_drafter(model, link, folders["target"]):
-                target.connected()
-                check_drafting(target, model, "hybrid")
+            target.http.put("/policy", json={"policy": policy}).raise_for_status()
+            body = {"prompt": PROMPT, "max_tokens": COUNT, "temperature": 0, "ignore_eos": True}
+            text = target.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
+            assert text == byte_tokenizer().decode(greedy_answer(model, PROMPT, COUNT), True)
+        assert drafter.ready().metric("draft_sessions") == 0
+        assert [side.log.count(refusal) for side in (target, drafter)] == [1, 1]
         assert "malformed" not in target.log + drafter.log
+
+
+@pytest.mark.parametrize("commit", [FIRST_RELEASE, SECOND_RELEASE])
+def test_a_releases_key_files_still_open(commit, tmp_path):
+    command = [sys.executable, "-m", "spectre", "keygen", "keys", "--target", "chat"]
+    subprocess.run(command, cwd=tmp_path, env=released(commit, tmp_path), check=True)
+    drafter = load_key(str(tmp_path / "keys/drafter.key"), lending=True)
+    target = load_key(str(tmp_path / "keys/chat.key"))
+    assert (list(drafter.targets), target.drafter) == (["chat"], drafter.drafter)

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 import zmq
 
+from benchmarks.rigs.peer import opening
 from benchmarks.rigs.servers import free_port, wait_until
 from spectre.errors import SetupError
 from spectre.link.address import parse
@@ -18,7 +19,8 @@ from spectre.link.target import TargetLink
 from spectre.protocol import messages as wire
 from spectre.settings import Settings
 from spectre.speculation.drafter.lender import Lender, Terms
-from spectre.speculation.target.speculator import Speculator
+from spectre.speculation.requests import Hints, Size
+from spectre.speculation.speculator import Speculator
 
 HELLO = wire.Hello(wire.PROTOCOL_VERSION, "a-secret-model-name", "same")
 
@@ -38,10 +40,10 @@ class Fleet(ExitStack):
         return lender
 
     def target(self, address, key=None, **resolver):
-        speculator = Speculator(Settings("big"), HELLO, 100)
-        link = TargetLink(speculator, Resolver([parse(address)], **resolver), key and load_key(key))
-        self._add(link, speculator)
-        speculator.add([1, 2, 3], 3, 100, wire.Sampling())
+        speculator = Speculator(Settings("big"), HELLO, Size(4, 1000, 100))
+        addresses = Resolver([parse(address)], **resolver)
+        self._add(TargetLink(speculator.drafters, addresses, key and load_key(key)), speculator)
+        speculator.add(0, [1, 2, 3], 3, 100, Hints())
         return speculator
 
     def _add(self, link, role):
@@ -87,12 +89,12 @@ def test_a_target_finds_a_drafter_that_starts_later_and_again_after_a_restart(
 ):
     address = {"tcp": tcp, "ipc": ipc, "name": tcp.replace("127.0.0.1", "localhost")}[kind]
     speculator = fleet.target(address)
-    fleet.until(lambda: speculator.sources)
+    fleet.until(lambda: speculator.drafters.connections)
     for _ in range(2):
         lender = fleet.drafter(address)
         fleet.until(lambda lender=lender: lender.peers)
-        speculator.remove(0, finished=True)
-        speculator.add([4], 1, 100, wire.Sampling())
+        speculator.remove(0)
+        speculator.add(0, [4], 1, 100, Hints())
         fleet.until(lambda lender=lender: lender.session_count)
         fleet.stop(lender)
 
@@ -115,7 +117,7 @@ def test_a_name_is_followed_as_replicas_come_and_go(fleet, caplog):
     fleet.until(lambda: (old.session_count, new.session_count) == (0, 1))
     hosts.clear()
     fleet.until(lambda: "Cannot resolve" in caplog.text)
-    assert list(speculator.sources) == [f"tcp://127.0.0.3:{port}"]
+    assert list(speculator.drafters.connections) == [f"tcp://127.0.0.3:{port}"]
 
 
 def test_a_host_with_both_kinds_of_address_counts_once():
@@ -137,7 +139,7 @@ def test_a_key_hides_what_crosses_the_link(fleet, tcp, tmp_path, keyed):
     lender, seen = fleet.drafter(tcp, drafter), bytearray()
     tap = fleet.enter_context(socket.create_server(("127.0.0.1", 0)))
     speculator = fleet.target(f"tcp://127.0.0.1:{tap.getsockname()[1]}", target)
-    fleet.until(lambda: speculator.sources)
+    fleet.until(lambda: speculator.drafters.connections)
     near = fleet.enter_context(tap.accept()[0])
     far = fleet.enter_context(socket.create_connection(("127.0.0.1", parse(tcp).port)))
 
@@ -189,7 +191,7 @@ def test_garbage_and_oversized_frames_cost_other_targets_nothing(fleet, tcp):
         wire.encode(
             {
                 "type": "hello",
-                "version": 1,
+                "version": wire.PROTOCOL_VERSION,
                 "fingerprint": "same",
                 "pad": b"x" * wire.MAX_MESSAGE_BYTES,
             }
@@ -203,11 +205,11 @@ def test_garbage_and_oversized_frames_cost_other_targets_nothing(fleet, tcp):
 def test_sending_to_a_drafter_that_reads_nothing_never_blocks(fleet, tcp):
     lender, speculator = fleet.drafter(tcp), fleet.target(tcp)
     fleet.until(lambda: lender.session_count)
-    link = fleet.links[1][0]
+    link, connection = fleet.links[1][0], speculator.drafters.connections[tcp]
     for _ in range(1000):
-        speculator.sources[tcp].ask(0, [wire.Ask(1, 0, [1 << 30] * 8192)])
+        connection.send(wire.Ask(1, opens=[opening(1, [1 << 30] * 8192)]))
         link.send(0)
-    assert not speculator.outgoing(tcp)
+    assert not connection.outgoing()
 
 
 @pytest.mark.parametrize("kind", ["tcp", "ipc"])

@@ -8,6 +8,7 @@ import time
 
 import zmq
 
+from benchmarks.rigs.peer import Update, ask_of, opening
 from spectre.link.address import parse
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.keys import load_key
@@ -15,12 +16,14 @@ from spectre.link.resolver import Resolver
 from spectre.link.sockets import QUEUE_MESSAGES
 from spectre.link.target import TargetLink
 from spectre.protocol import messages as wire
-from spectre.protocol.packing import NO_BRANCHES
+from spectre.protocol.packing import Drafted, unpack_reply
 from spectre.settings import Settings
 from spectre.speculation.drafter.lender import Lender, Terms
-from spectre.speculation.target.speculator import Speculator
+from spectre.speculation.requests import Size
+from spectre.speculation.speculator import Speculator
 
 HELLO = wire.Hello(wire.PROTOCOL_VERSION)
+SIZE = Size(4, 100, 100)
 FORK = multiprocessing.get_context("fork")
 # Enough to fill the queue of a peer that is not reading.
 FLOOD = 2 * QUEUE_MESSAGES
@@ -99,28 +102,26 @@ class Drafter(Peer):
                 time.sleep(POLL_MS / 1000)
             elif listener.socket.poll(POLL_MS):
                 link.receive(time.monotonic())
-                for session in lender.asked:
-                    lender.answer(session, NO_BRANCHES)
-                lender.asked.clear()
+                for job in lender.take_jobs():
+                    lender.answer(job, Drafted.nothing(job.rows))
                 link.send(time.monotonic())
         link.close()
 
 
-class _WatchedSpeculator(Speculator):
-    """Also sends the messages in `extra`, and notes the last session that got a reply."""
+class _WatchedDrafters:
+    """A target's drafters. It notes the last session that got a reply."""
 
-    def __init__(self, answered):
-        super().__init__(Settings("target"), HELLO, 100)
-        self.extra, self._answered = [], answered
+    def __init__(self, drafters, answered):
+        self._drafters, self._answered = drafters, answered
 
-    def outgoing(self, name):
-        extra, self.extra = self.extra, []
-        return super().outgoing(name) + extra
+    def __getattr__(self, name):
+        return getattr(self._drafters, name)
 
     def receive(self, name, frame, now):
-        super().receive(name, frame, now)
-        for reply in getattr(wire.decode_for_target(frame), "replies", ()):
-            self._answered.value = reply.session
+        self._drafters.receive(name, frame, now)
+        if isinstance(reply := wire.decode_for_target(frame), wire.Reply):
+            for session in unpack_reply(reply).sessions.tolist():
+                self._answered.value = session
 
 
 class Target(Peer):
@@ -133,8 +134,10 @@ class Target(Peer):
     def _steps(self):
         # It warns of a drafter that has gone, and the test takes any output for a failure.
         logging.getLogger("spectre").setLevel(logging.ERROR)
-        speculator, key = _WatchedSpeculator(self.answered), self._key and load_key(self._key)
-        link = TargetLink(speculator, Resolver([parse(self._address)]), key)
+        speculator = Speculator(Settings("target"), HELLO, SIZE)
+        drafters = _WatchedDrafters(speculator.drafters, self.answered)
+        key = self._key and load_key(self._key)
+        link = TargetLink(drafters, Resolver([parse(self._address)]), key)
         link.receive(time.monotonic())  # which connects
         while not self._stopping.value:
             yield
@@ -148,7 +151,7 @@ class Target(Peer):
 
     def _send(self, link, speculator):
         def send(message):
-            speculator.extra.append(message)
+            speculator.drafters.connections[self._address].send(message)
             link.send(time.monotonic())
 
         for _ in range(1 if self.flooded.value else FLOOD):
@@ -156,5 +159,6 @@ class Target(Peer):
             send(HELLO)
         self.flooded.value = True
         if self.wanted.value != self.answered.value:
-            ask = wire.Ask(self.wanted.value, 0, [1], open=wire.Open(1, wire.Sampling()))
-            send(wire.Asks(time.monotonic_ns(), [ask]))
+            # The open does nothing if it came before, and then the update gets the reply.
+            session = self.wanted.value
+            send(ask_of(time.monotonic_ns(), Update(session, 1), opens=[opening(session, [1])]))
