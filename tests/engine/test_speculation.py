@@ -113,7 +113,7 @@ def test_drafting_that_stops_during_a_verification_changes_nothing(model, target
     rig = Rig(lagging=True)
     engine = rig.pair(target, target, policy=policy)
     request = rig.submit(PROMPT, 60)
-    while not (engine._flights and engine._flights[0].work.selection.drafts.counts.any()):
+    while not (engine._flights and engine._flights[0].step.decodes.proposal.drafts):
         assert not engine.idle
         rig.step()
     engine.runner.stalled = True

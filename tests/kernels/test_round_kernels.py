@@ -76,7 +76,7 @@ def test_a_round_selects_lays_out_and_commits_as_numpy_does(seed):
     )
     samples[1] = torch.arange(shape.tokens)
     for rounds, own in zip((host, device), tables, strict=True):
-        chosen, folded = rounds.select(decodes, drafts), own.all[:, FOLDED].cpu().numpy().copy()
+        chosen, folded = rounds.select(decodes), own.all[:, FOLDED].cpu().numpy().copy()
         room = Room(chosen.rows, chosen.drafts)
         described, picks = batches.describe(chosen.spans, shape, LANES, 1, room)
         described = np.append(described, states.describe(chosen.spans, [], shape, room, folded))

@@ -24,7 +24,7 @@ from spectre.engine.device.transfer import download, upload
 from spectre.engine.step import Kind, Spans
 from spectre.kernels.layout import PAGE
 from spectre.protocol.packing import TOP_SCORE, scores_of
-from spectre.speculation.arrays import MAX_DRAFTS, Branches, Floats, Ints, Offer, Origin
+from spectre.speculation.arrays import MAX_DRAFTS, Branches, Floats, Ints, Offer, Origin, TokenRows
 from spectre.speculation.drafter.outcomes import CANDIDATES
 from spectre.speculation.policy.estimates import SourceEstimates
 from spectre.speculation.policy.plan import Source
@@ -34,15 +34,13 @@ from spectre.speculation.requests import Requests
 
 log = logging.getLogger(__name__)
 
-# A round's first pass catches up with as many tokens as one verdict can bring. More need a prefill.
-LONGEST_CATCH_UP = 2 + MAX_DRAFTS
-
 
 @dataclass(slots=True)
 class _Job:
     round: Round
     rows: Ints
     serials: Ints
+    reads_a_prompt: bool
     drafted: NDArray[Any]  # [step, token or confidence, row], once the round has started
 
 
@@ -118,23 +116,24 @@ class DraftModel(Proposer):
     def _catch_up(self, rows: Ints, upcoming: Round) -> Ints:
         """How many of each request's last tokens the round's first pass must read.
 
-        That is 0 for one that cannot be drafted for yet. Those that are far behind get a prefill.
+        That is 0 for one that cannot be drafted for yet. What does not fit gets a prefill.
         """
         requests, step_tokens = self._requests, self._runner.capacity.step_tokens
         unseen = (upcoming.launch_by is not None) & (requests.round[rows] == self._started)
         # After a round that it drafted, the model lacks at most the last draft and the bonus token.
         follows_on = unseen & (self._drafted_in[rows] == self._started)
         lengths = requests.length[rows] + unseen
-        most = max(min(LONGEST_CATCH_UP, step_tokens // len(rows)), 2)
-        behind = ~follows_on & (lengths - self._computed[rows] > most)
-        if behind.any() and self._prefilled_for != upcoming.number:
+        sizes = np.where(follows_on, 2, lengths - self._computed[rows])
+        if sizes.sum() > step_tokens and self._prefilled_for != upcoming.number:
             self._prefilled_for = upcoming.number
             with self._runner.on_stream():
-                self._guarded(partial(self._prefill, rows[behind]))
-        sizes = np.where(follows_on, 2, lengths - self._computed[rows])
+                self._guarded(partial(self._prefill, rows[sizes > 2]))
+            sizes = np.where(follows_on, 2, lengths - self._computed[rows])
         # If other drafts are being verified, the host cannot tell how many tokens it will lack.
-        sizes *= follows_on | (sizes <= most) & ~(unseen & (self._verifying[rows] > 0))
-        return sizes * (sizes.cumsum() <= step_tokens)
+        sizes *= follows_on | ~unseen | (self._verifying[rows] == 0)
+        smallest_first = sizes.argsort()
+        sizes[smallest_first] *= sizes[smallest_first].cumsum() <= step_tokens
+        return np.asarray(sizes)
 
     def _guarded(self, work: Callable[[], Branches | None]) -> Branches | None:
         try:
@@ -151,12 +150,16 @@ class DraftModel(Proposer):
         sizes = np.diff(np.minimum(ends, self._runner.capacity.step_tokens), prepend=0)
         rows, starts, sizes = rows[sizes > 0], starts[sizes > 0], sizes[sizes > 0]
         self._computed[rows] = starts + sizes
-        for row in rows.tolist():
-            self._remember_pages(row)
-            if likely := self._passes.model.likely:
-                likely.notice(requests.tokens[row, : requests.length[row]])
         spans = Spans(rows, starts, sizes, 0 * rows, starts + sizes)
+        self._notice(rows, starts)
         self._passes.forward(self._passes.prepare([spans], [], Room()))
+
+    def _notice(self, rows: Ints, starts: Ints) -> None:
+        """A head that has only the likely tokens follows the texts that it drafts for."""
+        if likely := self._passes.model.likely:
+            counts = self._requests.length[rows] - starts
+            texts = TokenRows(counts, self._requests.read(rows, starts, counts.max()))
+            likely.notice(texts.tokens[texts.present])
 
     def _draft(self, upcoming: Round, spans: Spans, depth: int) -> Branches | None:
         """The device calls this as the round begins."""
@@ -166,9 +169,8 @@ class DraftModel(Proposer):
             isinstance(self._runner.rounds, HostRounds),
         )
         by_score, least = self.estimates.calibration.by_score, self._planning.plan.least_chance
-        if likely := passes.model.likely:
-            recent = self._requests.read(rows, np.maximum(spans.settled - depth, 0), depth + 1)
-            likely.notice(recent.ravel())
+        self._notice(rows, self._computed[rows])
+        reads_a_prompt = bool(spans.sizes.max() > 2 + MAX_DRAFTS)
         steps, chances = [], np.ones(len(rows))
         for _ in range(depth):
             passes.forward(prepared := passes.prepare([spans], [], Room()))
@@ -183,7 +185,9 @@ class DraftModel(Proposer):
         if not steps:
             return None
         drafted = torch.stack(steps)
-        self._jobs.append(_Job(upcoming, rows, self._requests.serial[rows], download(drafted)))
+        self._jobs.append(
+            _Job(upcoming, rows, self._requests.serial[rows], reads_a_prompt, download(drafted))
+        )
         self._drafted_in[rows] = upcoming.number
         tokens, bits = drafted.permute(1, 2, 0).contiguous()[:, :, None]
         scores = (bits.view(torch.float32) * TOP_SCORE).round().long().clamp(0, TOP_SCORE)
@@ -205,7 +209,8 @@ class DraftModel(Proposer):
         while self._jobs and self._jobs[0].round.ended <= now:
             job = self._jobs.popleft()
             ended, steps = job.round, len(job.drafted)
-            self.estimates.did_job(ended.proposing_seconds, steps, len(job.rows))
+            if not job.reads_a_prompt:  # which the policy prices apart
+                self.estimates.did_job(ended.proposing_seconds, steps, len(job.rows))
             ended.record.mode, ended.record.repair = "ordinary", ended.proposing_seconds
             ended.record.repaired, ended.record.repair_depth = len(job.rows), steps
             there = self._requests.still_there(job.rows, job.serials)
@@ -217,3 +222,5 @@ class DraftModel(Proposer):
             # The last draft was never run, and the last committed token is always run again.
             kept = starts[rows] + np.minimum(right, steps - 1)
             self._computed[rows] = np.minimum(kept, self._requests.length[rows] - 1)
+            for row in rows.tolist() if job.reads_a_prompt else ():
+                self._remember_pages(row)

@@ -23,6 +23,7 @@ from spectre.link.sockets import Link
 from spectre.models.checkpoint import Checkpoint
 from spectre.settings import Settings
 from spectre.speculation import journal
+from spectre.speculation.arrays import Selection
 from spectre.speculation.drafter.lender import Lender
 from spectre.speculation.drafter.turns import Turn
 from spectre.speculation.speculator import Speculator, Timing
@@ -181,35 +182,46 @@ class Engine:
             mix = self._mixer.mix(now, len(flights), decodes)
         if not (mix.has_native or mix.lent):
             return min(later, self._mixer.turns.hold_until) if mix.turn is Turn.HOLD else later
-        work = self.scheduler.work(mix.decodes, mix.chunks) if mix.has_native else None
-        rows = [chunk.row for chunk in mix.chunks] + mix.lent.rows
-        step = Step(mix.decodes, rows, mix.lent.spans, mix.lent.repeats, bool(work and work.hooked))
-        ticket, record = self.runner.launch(step), journal.Round()
+        decodes, work, record = mix.decodes, None, journal.Round()
+        if mix.has_native:
+            work = self.scheduler.work(decodes, mix.chunks)
         if work and self.speculator:
             others = sum(chunk.row.size for chunk in mix.chunks) + mix.lent.size
-            record = self.speculator.launched(work.lanes, ticket.decode_tokens + others, others)
+            record = self.speculator.launched(work.lanes, decodes.size + others, others)
+            if not flights and (early := self.speculator.select(decodes.lanes, decodes.proposal)):
+                # The drafters were the slower side, so they get their next job before the device.
+                self._announce(work, early)
+                decodes = decodes._replace(proposal=early.as_proposal(decodes.proposal))
+        rows = [chunk.row for chunk in mix.chunks] + mix.lent.rows
+        step = Step(decodes, rows, mix.lent.spans, mix.lent.repeats, bool(work and work.hooked))
+        ticket = self.runner.launch(step)
         seconds = (self._clock() - now) * self.runner.overlaps
         flights.append(Flight(step, ticket, mix, work, record, seconds))
         self._has_chores = True
         return None
 
+    def _announce(self, work: Work, selection: Selection) -> None:
+        selection = self.scheduler.start(work, selection)
+        if self.speculator:
+            self.speculator.started(selection, self._clock())
+            if not self.runner.overlaps:  # the forward pass will take this thread
+                self.speculator.tick(self._clock())
+            self._send()
+
     def _start(self) -> None:
         """Once the oldest step's drafts are known, the drafters and its hooks can follow them."""
         if not self._flights or (flight := self._flights[0]).started:
             return
-        if (selection := flight.ticket.selection()) is None:
-            return
-        flight.started, hooks = True, None
-        if work := flight.work:
-            self.scheduler.start(work, selection)
-            if self.speculator:
-                self.speculator.started(work.selection, self._clock())
-                if not self.runner.overlaps:  # the forward pass will take this thread
-                    self.speculator.tick(self._clock())
-                self._send()
-            hooks = self.scheduler.hooks(work, flight.ticket.decode_tokens)
-        self.runner.resume(flight.ticket, hooks)
-        describe_step(flight.step, flight.record, flight.ticket.decode_tokens)
+        work, ticket = flight.work, flight.ticket
+        if work and work.selection is None:
+            if (selection := ticket.selection()) is None:
+                return
+            self._announce(work, selection)
+        flight.started = True
+        self.runner.resume(
+            ticket, self.scheduler.hooks(work, ticket.decode_tokens) if work else None
+        )
+        describe_step(flight.step, flight.record, ticket.decode_tokens)
 
     def _collect(self) -> bool:
         if not (self._flights and self._flights[0].started and self._flights[0].ticket.done()):

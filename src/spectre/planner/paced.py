@@ -28,10 +28,16 @@ KV_TOKENS = 1 << 22  # so many that memory never limits a run
 
 class _Ticket(NamedTuple):
     decode_tokens: int
-    selection: Callable[[], Selection]
-    done: Callable[[], bool]
+    selected: Selection
     result: Result
     end: float
+    clock: Callable[[], float]
+
+    def selection(self) -> Selection:
+        return self.selected
+
+    def done(self) -> bool:
+        return self.clock() >= self.end
 
 
 class PacedDevice:
@@ -75,14 +81,9 @@ class PacedDevice:
 
     def launch(self, step: Step) -> _Ticket:
         began, times, decodes = self._clock(), self._times, step.decodes
-        others = describe_step(step).tokens
-        if drafts := decodes.proposal.drafts * self.overlaps:  # they may fill the step's padding
-            spare = self._cost.padded(decodes.size + others) - decodes.size - others
-            prices = np.zeros(1 + min(drafts + spare, decodes.proposal.most.sum()))
-            decodes = decodes._replace(proposal=decodes.proposal._replace(prices=prices))
         selection, committed = self._verify(decodes, step)
         tokens = len(decodes.lanes) + int(selection.drafts.counts.sum())
-        record = describe_step(step, None, decodes.size if self.overlaps else tokens)
+        record = describe_step(step, None, tokens := decodes.size if self.overlaps else tokens)
         sampled = [self._draft(spans, step.repeats) for spans in step.spans]
         # Working out the result is the device's part, so it counts towards the host's time.
         ready = began + times.host + times.host_per_row * record.rows
@@ -91,9 +92,7 @@ class PacedDevice:
         self.events += 1
         self._wait_until(ready)
         result = Result(committed, np.ones(len(committed.counts), np.bool_), sampled, seconds)
-        return _Ticket(
-            record.tokens - others, lambda: selection, lambda: self._clock() >= end, result, end
-        )
+        return _Ticket(tokens, selection, result, end, self._clock)
 
     def _verify(self, decodes: Decodes, step: Step) -> tuple[Selection, TokenRows]:
         lanes, lengths = decodes.lanes, self._lengths[decodes.lanes]

@@ -70,9 +70,8 @@ def unpack_ask(ask: wire.Ask) -> Updates:
     if (width := len(ask.tokens) // max(4 * count, 1)) > wire.MAX_ASK_TOKENS:
         raise wire.MalformedError(f"it has over {wire.MAX_ASK_TOKENS} tokens for a session")
     columns = (_array(each, "<i4", count) for each in (ask.starts, ask.committed, ask.pending))
-    return Updates(
-        _array(ask.sessions, "<i8", count), *columns, _array(ask.tokens, "<i4", count, width)
-    )
+    sessions, tokens = _array(ask.sessions, "<i8", count), _array(ask.tokens, "<i4", count, width)
+    return Updates._make([sessions, *columns, tokens])
 
 
 def unpack_reply(reply: wire.Reply) -> Drafted:

@@ -129,5 +129,12 @@ class Selection(NamedTuple):
         counts[own], tokens[own], origins[own] = *self.drafts, self.origins
         return Selection(TokenRows(counts, tokens), origins)
 
+    def as_proposal(self, original: Proposal) -> Proposal:
+        """One from which a device can select nothing else."""
+        (counts, tokens), chances = self.drafts, self.drafts.present.astype(np.float64)
+        branches = Branches(None, tokens[:, None], chances[:, None])
+        offer = Offer(np.arange(len(counts)), self.origins, branches, tokens.shape[1], chances)
+        return Proposal([offer], counts, original.limits, np.zeros(counts.sum() + 1))
+
     def take(self, rows: Ints | Bools) -> "Selection":
         return Selection(self.drafts.take(rows), self.origins[rows])

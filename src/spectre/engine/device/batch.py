@@ -103,7 +103,10 @@ def kind_of(spans: list[Spans], room: Room) -> Rows:
     if largest <= LONG_ROW:
         return Rows.SINGLE if largest == 1 and not room.drafts else Rows.SHORT
     # Each row has a say in proportion to the KV that it reads.
-    excess = sum(int((s.sizes - LONG_ROW) @ (s.starts + s.sizes)) for s in spans)
+    excess = sum(
+        int((each.sizes - LONG_ROW) @ np.maximum(each.starts + each.sizes, each.settled))
+        for each in spans
+    )
     return Rows.LONG if excess > LONG_ROW * room.context else Rows.SHORT
 
 

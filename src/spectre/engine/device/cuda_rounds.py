@@ -30,8 +30,9 @@ class CudaRounds:
     def _upload(self, array: Any) -> Tensor:
         return upload(array, self._device, torch.int32)
 
-    def select(self, decodes: Decodes, drafts: int) -> Chosen:
+    def select(self, decodes: Decodes) -> Chosen:
         lanes, _, (offers, most, limits, _) = decodes
+        drafts = decodes.proposal.drafts
         requests = self._upload(np.column_stack([lanes, most, limits]))
         if not offers:
             chosen = requests.new_empty(len(lanes), RECORD)

@@ -34,7 +34,9 @@ class Hooks(Protocol):
 class Ticket(Protocol):
     """A step that has been launched."""
 
-    decode_tokens: int  # that come before its rows, whether or not drafts fill them all
+    @property
+    def decode_tokens(self) -> int:
+        """The places that come before its rows, whether or not drafts fill them all."""
 
     def selection(self) -> Selection | None:
         """The drafts of its decodes. None until the device has chosen them."""

@@ -69,7 +69,7 @@ class Passes:
         """The largest step that is padded to a graph's size."""
         return max(self._buckets, default=0)
 
-    def padded(self, tokens: int) -> int:
+    def _padded(self, tokens: int) -> int:
         index = bisect_left(self._buckets, tokens)
         return self._buckets[index] if index < len(self._buckets) else tokens
 
@@ -125,7 +125,7 @@ class Passes:
                         each.tokens[np.arange(each.tokens.shape[1]) < each.sizes[:, None]]
                     )
         tokens = room.rows + room.drafts + sum(int(each.sizes.sum()) for each in spans)
-        shape = self._shape(self.padded(tokens), kind := batches.kind_of(spans, room))
+        shape = self._shape(self._padded(tokens), kind := batches.kind_of(spans, room))
         if (
             self._cheaper
             and only_drafts

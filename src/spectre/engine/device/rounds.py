@@ -38,8 +38,8 @@ class Chosen:
 
 
 class Rounds(Protocol):
-    def select(self, decodes: Decodes, drafts: int) -> Chosen:
-        """Runs the proposers that are on the device, and chooses at most so many drafts."""
+    def select(self, decodes: Decodes) -> Chosen:
+        """Runs the proposers that are on the device, and chooses among all the candidates."""
 
     def lay_out(self, chosen: Chosen, prepared: "Pass") -> None:
         """Describes the rows for which the pass has left room."""
@@ -67,7 +67,7 @@ class HostRounds:
         self._tables, self._tokens = tables.all.numpy(), tables.tokens.numpy()
         self._vocab_size = vocab_size
 
-    def select(self, decodes: Decodes, drafts: int) -> Chosen:
+    def select(self, decodes: Decodes) -> Chosen:
         lanes, lengths = decodes.lanes, self._tables[decodes.lanes, LENGTH].astype(np.int64)
         selection = select(decodes.proposal, self._tokens, lanes, lengths, self._vocab_size)
         row, place = selection.drafts.present.nonzero()

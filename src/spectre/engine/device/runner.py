@@ -28,7 +28,9 @@ class Mark:
 
     def __init__(self, stream: "torch.cuda.Stream | None") -> None:
         self._at = time.perf_counter()
-        self._event = stream and stream.record_event(torch.cuda.Event(enable_timing=True))
+        self._event = None if stream is None else torch.cuda.Event(enable_timing=True)
+        if self._event:
+            self._event.record(stream)
 
     def passed(self) -> bool:
         return self._event is None or bool(self._event.query())
@@ -128,7 +130,7 @@ class Runner:
         with self.on_stream():
             began = Mark(self._stream)
             if len(decodes.lanes):
-                chosen = self.rounds.select(decodes, self._drafts_that_fit(step, spans))
+                chosen = self.rounds.select(decodes)
                 if chosen.rows:
                     context = int(decodes.lengths.sum()), int(decodes.lengths.max())
                     room = Room(chosen.rows, chosen.drafts, *context)
@@ -145,15 +147,6 @@ class Runner:
                 if not step.hooked:
                     self._finish(ticket, None)
         return ticket
-
-    def _drafts_that_fit(self, step: Step, spans: list[Spans]) -> int:
-        """A step is padded to the size of a graph, so drafts may as well fill that."""
-        if not (drafts := step.decodes.proposal.drafts):
-            return 0
-        tokens = step.decodes.size + sum(int(each.sizes.sum()) for each in spans)
-        return min(
-            drafts + self.passes.padded(tokens) - tokens, int(step.decodes.proposal.most.sum())
-        )
 
     def resume(self, ticket: Ticket, hooks: Hooks | None) -> None:
         if ticket.ended is None:

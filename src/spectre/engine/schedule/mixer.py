@@ -5,7 +5,8 @@ from typing import NamedTuple
 from spectre.engine.device.interface import Capacity
 from spectre.engine.lending.drafting import Drafting
 from spectre.engine.lending.jobs import NOTHING_LENT, Lent
-from spectre.engine.schedule.scheduler import Chunk, Scheduler
+from spectre.engine.schedule.prefills import Chunk
+from spectre.engine.schedule.scheduler import Scheduler
 from spectre.engine.step import NO_DECODES, Decodes
 from spectre.protocol import messages as wire
 from spectre.speculation.drafter.turns import Turn, Turns

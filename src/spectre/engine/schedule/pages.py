@@ -33,8 +33,8 @@ class PagePool:
         """Recurrent state is large, so a model that has it can run out of lanes."""
         return bool(self._lanes or (self._snapshots and self._snapshots.lanes))
 
-    def admit(self, sequence: Sequence, spare: int = 0) -> bool:
-        """Gives it a lane and pages for all its tokens, if that leaves `spare` pages free."""
+    def cached_pages(self, sequence: Sequence) -> tuple[list[int], list[bytes]]:
+        """Those of its first pages that are in the prefix cache, and their hashes."""
         hits: list[int] = []
         hashes: list[bytes] = []
         # The last token is always computed, because its logits are needed.
@@ -44,6 +44,11 @@ class PagePool:
                 break
             hashes.append(digest)
             hits.append(self._page_of[digest])
+        return hits, hashes
+
+    def admit(self, sequence: Sequence, spare: int = 0) -> bool:
+        """Gives it a lane and pages for all its tokens, if that leaves `spare` pages free."""
+        hits, hashes = self.cached_pages(sequence)
         shared, snapshots, snapshot_lane = len(hits), self._snapshots, None
         if snapshots:
             usable, snapshot_lane = snapshots.find(hashes)

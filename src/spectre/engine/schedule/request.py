@@ -21,6 +21,7 @@ class Request:
     constraint: Constraint | None
     ends: frozenset[int]
     start: Start | None = None
+    cached: int | None = None  # tokens that the prefix cache had for it, when it was waiting
 
     @property
     def group(self) -> Hashable:
@@ -62,3 +63,7 @@ class Request:
 
     def failure(self, error: str) -> Output:
         return Output(self.submit.id, [], finish="error", error=error)
+
+
+def priority_of(request: Request) -> int:
+    return request.submit.priority

@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +13,9 @@ from spectre.engine.logits.constraints import Constraint
 from spectre.engine.logits.hooks import Placed, StepHooks
 from spectre.engine.schedule.lanes import Lanes, Verdict
 from spectre.engine.schedule.pages import PagePool
+from spectre.engine.schedule.prefills import Chunk, Prefills
 from spectre.engine.schedule.queue import Queue
-from spectre.engine.schedule.request import NOT_FINITE_ERROR, Request
+from spectre.engine.schedule.request import NOT_FINITE_ERROR, Request, priority_of
 from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import NO_DECODES, Decodes, Result
 from spectre.kernels.layout import PAGE, pages_for
@@ -31,14 +31,6 @@ UNCACHED_SALT = b"uncached"
 LOOKAHEAD = 2 * (1 + MAX_DRAFTS)
 
 
-class Chunk(NamedTuple):
-    """Part of a prompt, in a step."""
-
-    request: Request
-    row: Row
-    epoch: int
-
-
 @dataclass(slots=True)
 class Work:
     """What the server's own requests do in a step."""
@@ -48,7 +40,7 @@ class Work:
     serials: Ints
     decodes: int
     hooked: bool
-    selection: Selection  # for all of those lanes, once the step has started
+    selection: Selection | None = None  # for all of those lanes, once the step has started
 
 
 class Scheduler:
@@ -71,7 +63,7 @@ class Scheduler:
         self.lanes = Lanes(capacity.lanes, device.vocab_size)
         self.running: dict[int, Request] = {}  # oldest first
         self.waiting = Queue()
-        self._prefilling: dict[int, Request] = {}
+        self._prefills = Prefills(pool, self.lanes, self.waiting, self._admit)
         self._group_sizes: Counter[Hashable] = Counter()  # of the running requests
         self._unsettled: Verdict | None = None
         self.outputs: list[Output] = []
@@ -94,7 +86,7 @@ class Scheduler:
 
     def _release(self, request: Request, answer_tokens: int | None) -> None:
         del self.running[request.submit.id]
-        self._prefilling.pop(request.submit.id, None)
+        self._prefills.under_way.pop(request.submit.id, None)
         self._group_sizes[request.group] -= 1
         if not self._group_sizes[request.group]:
             del self._group_sizes[request.group]
@@ -111,7 +103,7 @@ class Scheduler:
     @property
     def prefill_tokens(self) -> int:
         """About how many prompt tokens the next step would have."""
-        tokens = sum(request.sequence.behind for request in self._prefilling.values())
+        tokens = sum(request.sequence.behind for request in self._prefills.under_way.values())
         if self.waiting and (places := self._max_running - len(self.running)):
             tokens += self.waiting.tokens * min(places, len(self.waiting)) // len(self.waiting)
         return min(tokens, self._device.capacity.step_tokens)
@@ -140,7 +132,7 @@ class Scheduler:
                 self._device.add_pages([request.sequence])
                 return
             if not self._evict_session():
-                self._preempt(next(reversed(self.running.values())))
+                self._preempt(max(reversed(self.running.values()), key=priority_of))
 
     def _reserve(self, request: Request, tokens: int) -> bool:
         sequence = request.sequence
@@ -157,37 +149,21 @@ class Scheduler:
         return decodes._replace(proposal=proposal._replace(prices=prices))
 
     def prefills(self, budget: int) -> list[Chunk]:
-        """Chunks of the prompts under way, then of newly admitted ones."""
-        chunks = []
-        while budget > 0 and (
-            request := next(iter(self._prefilling.values()), None) or self._admit()
-        ):
-            sequence = request.sequence
-            row = self._pool.next_chunk(sequence, budget)
-            if not sequence.behind:
-                row = row._replace(sampled=1)
-                del self._prefilling[request.submit.id]
-                self.lanes.begin_decoding(request)
-            chunks.append(Chunk(request, row, sequence.epoch))
-            budget -= row.size
-            if sequence.behind:  # it may have stopped for a snapshot, and a step has one row of it
-                break
-        return chunks
+        return self._prefills.chunks(budget)
 
-    def _admit(self) -> Request | None:
-        if not self.waiting or len(self.running) >= self._max_running:
-            return None
-        request = self.waiting.head()
+    def _admit(self, request: Request) -> bool:
+        if len(self.running) >= self._max_running:
+            return False
         submit, sequence = request.submit, request.sequence
         if (scorer := request.constraint and request.constraint.scorer) and scorer.needs_prompt:
             sequence.salt = UNCACHED_SALT
         # A page is left for each running request, or admitting would soon force a preemption.
         while not self._pool.admit(sequence, spare=len(self.running)):
             if not self._evict_session():
-                return None
+                return False
         sequence.salt = NATIVE_SALT + submit.cache_salt
         self.waiting.remove(submit.id)
-        self.running[submit.id] = self._prefilling[submit.id] = request
+        self.running[submit.id] = self._prefills.under_way[submit.id] = request
         self._group_sizes[request.group] += 1
         if request.start is None:
             request.start = Start(time.monotonic(), sequence.computed)
@@ -201,7 +177,7 @@ class Scheduler:
             self._speculator.add(
                 sequence.lane, sequence.tokens, sequence.answer_start, limit, hints
             )
-        return request
+        return True
 
     def work(self, decodes: Decodes, chunks: list[Chunk]) -> Work:
         lanes = decodes.lanes
@@ -209,17 +185,19 @@ class Scheduler:
             lanes = np.append(lanes, ending)
         hooked = self.lanes.constrained[lanes].any() or any(c.request.constraint for c in chunks)
         serials = self.lanes.serial[lanes]
-        return Work(chunks, lanes, serials, len(decodes.lanes), bool(hooked), Selection.nothing(0))
+        return Work(chunks, lanes, serials, len(decodes.lanes), bool(hooked))
 
     # While a step runs
 
-    def start(self, work: Work, selection: Selection) -> None:
+    def start(self, work: Work, selection: Selection) -> Selection:
+        """Takes the selection of the decodes, and returns that of all the step's lanes."""
         work.selection = selection.padded(len(work.lanes))
         self.lanes.start(work.lanes, work.serials, work.selection)
+        return work.selection
 
     def hooks(self, work: Work, decode_tokens: int) -> StepHooks | None:
         """For the requests that ask for more than sampling, and are still there."""
-        if not work.hooked:
+        if not (work.hooked and work.selection):
             return None
         self.settle()
         table, drafts, placed = self.lanes, work.selection.drafts, []
@@ -250,6 +228,7 @@ class Scheduler:
                 if request.constraint and request.constraint.scorer:
                     request.constraint.scorer.commit_prompt(row)
                 self._pool.publish(row.sequence, len(row.sequence.tokens))
+        assert work.selection is not None
         verdict = self.lanes.commit(work.lanes, work.serials, work.selection, result)
         record.batch, record.committed = len(verdict.lanes), int(verdict.committed.counts.sum())
         if self._speculator:
@@ -310,19 +289,18 @@ class Scheduler:
         self._device.add_pages([table.requests[lane].sequence for lane in short])
 
     def _make_a_place(self) -> None:
-        """A call that holds most of a full server gives up a choice to one that holds nothing."""
-        if not (self.waiting and self.running):
+        """In a full server, a call with many places gives one up to a call that has none."""
+        heads = self.waiting.heads()
+        head = next((each for each in heads if each.group not in self._group_sizes), None)
+        if not (head and self.running):
             return
-        head = self.waiting.head()
         pages = pages_for(len(head.sequence.tokens)) + len(self.running)
         has_place = len(self.running) < self._max_running and self._pool.has_lane
         if has_place and pages <= self._pool.free:
             return
-        if head.group in self._group_sizes:
-            self.waiting.send_back(head)
-            return
         [(group, size)] = self._group_sizes.most_common(1)
-        if size > max(len(self.running) / 2, 1):
-            newest = next(each for each in reversed(self.running.values()) if each.group == group)
+        newest = next(each for each in reversed(self.running.values()) if each.group == group)
+        many = size > max(min(len(self.running) / 2, 2 * self.waiting.group_size(head)), 1)
+        if many and priority_of(newest) >= priority_of(head):
             self._preempt(newest)
-            self.waiting.send_back(newest)
+        self.waiting.bring_forward(head)

@@ -104,7 +104,7 @@ class Calibration:
     def typical(self, count: int) -> Floats:
         """[request, depth]: the chances that so many requests' drafts can be expected to have."""
         chances = np.sort(self._recent_chances(), axis=0)
-        return chances[(2 * np.arange(count) + 1) * len(chances) // (2 * count)]
+        return np.asarray(chances[(2 * np.arange(count) + 1) * len(chances) // (2 * count)])
 
     def forecast(self) -> Floats:
         """[depth, bin]: how many drafts of each chance a request has, if drafted to that depth."""

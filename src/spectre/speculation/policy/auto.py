@@ -31,7 +31,7 @@ def auto(estimates: Estimates, situation: Situation, outcomes: Sequence[int] = O
     """A lookup costs nothing to ask, so it needs no plan: each round prices what it has found."""
     forecasts = []
     for in_round in (True, False):
-        sources = [s for s in situation.sources if s.in_round == in_round and s.estimates.timed]
+        sources = [s for s in situation.sources if s.in_round == in_round and s.estimates.measured]
         if sources:
             forecasts.append(Forecast(estimates, sources, situation.batch, situation.depth))
     if forecasts:
@@ -103,7 +103,7 @@ def _following(way: Ways, ways: Ways, forecast: Forecast, estimates: Estimates) 
     if forecast.in_round:
         return plan._replace(in_round_requests=math.inf, in_round_depth=int(way.fresh_depth))
     job, lag = Job(int(way.depth), int(way.outcomes)), int(way.lag)
-    # The chance that a branch's first `lag` drafts are right, as they must be for the rest to count.
+    # A late branch is valid only if its first `lag` drafts were right too.
     survives = float(np.diff(forecast.accepted[:, -1], prepend=-1)[lag])
     valid_share = forecast.foreseen[job.outcomes] * survives
     plan = plan._replace(sessions=math.inf, ahead=job, lag=lag, valid_share=valid_share)
@@ -144,17 +144,21 @@ def _longer_jobs(usual: Ways, ways: Ways, forecast: Forecast) -> list[Job]:
 
 
 def _probing(plan: Plan, source: Source, estimates: Estimates, situation: Situation) -> Plan:
-    """The plan, changed so that this source drafts for at least one request, however short."""
+    """The plan, changed so that this source drafts for at least one request, however short.
+
+    The first probe takes the whole batch, so that one hard passage does not decide.
+    """
+    requests = 1 if source.estimates.measured else math.inf
     depth, plain_step = min(PROBE_DEPTH, situation.depth), estimates.cost(situation.batch)
     plan = plan._replace(least_to_come=0.0, rate=plan.rate or situation.batch / plain_step)
     if plan.in_round_requests if source.in_round else plan.sessions:
         return plan
     if source.in_round:
-        return plan._replace(in_round_requests=1, in_round_depth=depth)
+        return plan._replace(in_round_requests=requests, in_round_depth=depth)
     if source.shares_device or source.estimates.round_trip.mean < plain_step:
-        return plan._replace(sessions=1, repair_depths=[depth])
+        return plan._replace(sessions=requests, repair_depths=[depth])
     # Over a slow link no round waits, and only deep drafts would still be of use.
-    return plan._replace(sessions=1, ahead=Job(situation.depth, 4), waits_for_ahead=False)
+    return plan._replace(sessions=requests, ahead=Job(situation.depth, 4), waits_for_ahead=False)
 
 
 def _probe_seconds(forecast: Forecast, estimates: Estimates) -> float:

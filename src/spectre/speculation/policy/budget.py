@@ -15,14 +15,9 @@ def budget(
 ) -> tuple[Ints, Floats]:
     """The `most` and the `prices` of a proposal, whose rows have `room` for so many drafts."""
     batch, stepping = len(room), estimates.stepping
-    deepest = np.zeros(batch, np.int64)
-    expected = np.zeros((batch, max(offer.expected.shape[1] for offer in offers)))
-    for offer in offers:
-        deepest[offer.places] = np.maximum(deepest[offer.places], offer.deepest)
-        own = offer.places, slice(offer.expected.shape[1])
-        expected[own] = np.maximum(expected[own], offer.expected)
+    deepest, expected = _by_row(offers, batch)
     most = np.minimum(deepest, room)
-    expected *= np.arange(expected.shape[1]) < most[:, None]
+    expected = expected * (np.arange(expected.shape[1]) < most[:, None])
     valid = min(offer.valid_share for offer in offers)
     only_copies = all(offer.origins[0] != Origin.DRAFTER for offer in offers)
     if not (plan.rate or only_copies):  # a fixed policy verifies every draft
@@ -54,7 +49,22 @@ def budget(
     elif not stepping.selects:
         most = likeliest(expected, np.zeros(best + 1))
     elif stepping.overlaps or not any(callable(offer.branches) for offer in offers):
-        return most, np.zeros(sizes[best] + 1)
+        # The step is padded to the size of a graph, so drafts may as well fill that.
+        spare = estimates.cost.padded(batch + prefill + sizes[best]) - batch - prefill
+        return most, np.zeros(min(spare * bool(best), most.sum()) + 1)
     else:  # the step's size can wait until the drafts' own chances are known
         return most, rate * estimates.cost.exact(batch + prefill + np.arange(most.sum() + 1))
     return most, np.zeros(most.sum() + 1)
+
+
+def _by_row(offers: Sequence[Offer], batch: int) -> tuple[Ints | int, Floats]:
+    """The most drafts that any offer has for each row, and the best chances."""
+    if len(offers) == 1 and len(offers[0].places) == batch:
+        return offers[0].deepest, offers[0].expected
+    deepest = np.zeros(batch, np.int64)
+    expected = np.zeros((batch, max(offer.expected.shape[1] for offer in offers)))
+    for offer in offers:
+        deepest[offer.places] = np.maximum(deepest[offer.places], offer.deepest)
+        own = offer.places, slice(offer.expected.shape[1])
+        expected[own] = np.maximum(expected[own], offer.expected)
+    return deepest, expected

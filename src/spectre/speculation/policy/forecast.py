@@ -16,9 +16,9 @@ from spectre.speculation.policy.plan import Source
 
 # The depths that are weighed. They are close together only where one more draft makes a difference.
 DEPTHS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
-# A reply that no round waits for loses a whole round by being a little late. So its job is taken to
-# last this share longer.
-LAG_MARGIN = 0.25
+# A job is taken to last this share longer in two cases. A reply that no round waits for loses a
+# whole round by being a little late. And a drafter's own users need pauses for their prefill.
+JOB_MARGIN = 0.25
 
 
 class Ways(NamedTuple):
@@ -55,7 +55,7 @@ class Forecast:
         self._launch, self._may_wait = estimates.launch.mean, estimates.stepping.may_wait
         self.in_round = sources[0].in_round
         self.shares_device = any(source.shares_device for source in sources)
-        self.depths = np.unique(np.minimum(DEPTHS, depth))
+        self.depths = np.array(sorted({min(each, depth) for each in DEPTHS}))
         self.plain_step = self._cost(batch)
         owns, shares = [each.estimates for each in sources], [each.share for each in sources]
         self.round_trip = max(own.round_trip.mean for own in owns)
@@ -84,6 +84,7 @@ class Forecast:
     def reply(self, depth: Any, outcomes: Any) -> Floats:
         """Seconds from a round's start until the next can start with the drafts made ahead."""
         work = self.work(depth + 1, self.batch, outcomes)  # one more step guesses the bonus token
+        work = work * (1 + JOB_MARGIN * any(not source.idle for source in self.sources))
         return np.asarray((depth > 0) * (self.round_trip + work + self._launch))
 
     def repair(self, depth: Any, requests: ArrayLike) -> Floats:
@@ -97,8 +98,8 @@ class Forecast:
         if self.in_round:
             return self._in_the_round()
         # On a shared device, drafting ahead takes as long as a repair, and is often in vain.
-        ahead = self.depths[1:] if outcomes and not (self.shares_device and self._may_wait) else []
-        pairs = np.array([(0, 0)] + [(deep, wide) for deep in ahead for wide in outcomes])
+        widths = () if self.shares_device and self._may_wait else outcomes
+        pairs = np.array([(0, 0)] + [(deep, wide) for deep in self.depths[1:] for wide in widths])
         kinds = [self._waited_for(*pairs.T)] if self._may_wait else []
         return Ways(*map(np.concatenate, zip(*kinds, self._lagging(*pairs.T), strict=True)))
 
@@ -126,7 +127,7 @@ class Forecast:
     def _lagging(self, depth: Any, outcomes: Any) -> Ways:
         """No round waits. Plain ones pass until the reply, and then what is left of it counts."""
         work = self.work(depth + (depth > 0), self.batch, outcomes)
-        lag = ((self.reply(depth, outcomes) + LAG_MARGIN * work) // self.plain_step).astype(int)
+        lag = ((self.reply(depth, outcomes) + JOB_MARGIN * work) // self.plain_step).astype(int)
         useful = (lag < depth) & (lag >= self._may_wait) | (depth == 0)
         depth, outcomes, lag, work = depth[useful], outcomes[useful], lag[useful], work[useful]
         drafts, accepted = (

@@ -13,7 +13,9 @@ from spectre.speculation.requests import Requests
 from spectre.speculation.selection import likeliest
 
 # A search takes about half a millisecond. While copying does not pay, one is made this often.
-SEARCH_SECONDS = 0.03
+SEARCH_SECONDS = 0.015
+# A larger batch takes longer to search, and one copy gains it less, so it is searched less often.
+SMALL_BATCH = 16
 # Rounds wait for verdicts as soon as a copy begins, and for a few searches after it has ended.
 GAIN_MEMORY = 4
 
@@ -37,7 +39,8 @@ class Lookups(Proposer):
         requests = self._requests
         tokens = requests.tokens[row, : requests.length[row]]
         self.search.add(row, tokens, int(requests.prompt[row]), requests.hints[row])
-        self._review_at = 0.0
+        if len(requests.hints) <= SMALL_BATCH or requests.hints[row].prediction:
+            self._review_at = 0.0
 
     def remove(self, row: int, *, finished: bool) -> None:
         requests = self._requests
@@ -52,7 +55,8 @@ class Lookups(Proposer):
             return None
         if upcoming.launch_by is not None:
             return UNTIL_THE_VERDICT if self._pays and estimates.stepping.may_wait else None
-        search_is_cheap = not estimates.stepping.overlaps
+        slow_steps = estimates.verification.mean >= SEARCH_SECONDS
+        search_is_cheap = slow_steps or not estimates.stepping.overlaps
         return self._find(upcoming.rows) if self._pays or search_is_cheap else None
 
     def _find(self, rows: Ints) -> Offer | None:
@@ -82,8 +86,9 @@ class Lookups(Proposer):
             self._searched = False
         overlaps = self._planning.estimates.stepping.overlaps
         if due and overlaps and len(rows := self._requests.in_use()):
-            self._review_at, self._reviewed_round = now + SEARCH_SECONDS, self._last_round
             self._gain.add(self._gain_of(rows))
+            interval = SEARCH_SECONDS * (1 if self._pays else max(len(rows) / SMALL_BATCH, 1))
+            self._review_at, self._reviewed_round = now + interval, self._last_round
 
     def _gain_of(self, rows: Ints) -> float:
         """The tokens that a round would gain by waiting for the verdict and copying."""

@@ -64,7 +64,7 @@ class Search:
                 self.texts.remove(text)
 
     def lengths(self, requests: Ints) -> Ints:
-        return self.texts.length[self._rows["text"][requests, _OWN]]
+        return np.asarray(self.texts.length[self._rows["text"][requests, _OWN]])
 
     def append(self, requests: Ints, committed: TokenRows) -> None:
         self.texts.append(self._rows["text"][requests, _OWN], committed)
