@@ -8,9 +8,13 @@ must fit in the GPU's memory. vLLM must be installed beside Spectre. The servers
   vllm           as it comes, which every ratio is against
   vllm-fp8       with weights that it quantises as they load
   vllm-draft:N   with its own draft_model, and N drafts
+  vllm-dflash:N  with a DFlash head, and N drafts; likewise vllm-eagle3:N and vllm-mtp:N
   plugin         vLLM with Spectre's plugin: at rest, and with a paced drafter
   spectre        Spectre's engine: at rest, and with a paced drafter
   spectre-draft  Spectre's engine with --draft-model
+
+A paced drafter stands for a second GPU. A head has random weights, and vLLM accepts its drafts as
+often as the paced drafter is right. So a head's answers are counted, and not checked.
 
 At rest, the drafter is not yet up in the first repeat, and has stopped answering in the others.
 If a server fails, the others go on, and the command ends with an error.
@@ -26,11 +30,13 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from benchmarks.rigs.common import save, spread
 from benchmarks.rigs.controls import by_kind
-from benchmarks.rigs.entrants import Entrant
+from benchmarks.rigs.entrants import Condition, Entrant, is_known
+from benchmarks.rigs.readings import Readings
 from benchmarks.rigs.shapes import SHAPES
 from benchmarks.rigs.steady import Workload
 from benchmarks.rigs.streams import Speed, Users, open_client
@@ -46,12 +52,15 @@ LONG_PROMPT, SHORT_PROMPT, ANSWER, PROFILED_BATCHES = 2000, 448, 160, (1, 32)
 Results = dict[str, dict[int, list[Speed]]]
 
 
-async def measure(url: str, batch: int, seconds: float, *, drafted: bool) -> Speed:
-    async with open_client(url) as client:
-        users = Users(client, load_trace())
-        if batch == 1:
-            return await users.alone(range(LONE_REQUESTS[drafted]), LONE_WARM_TOKENS[drafted])
-        return await users.crowd(Workload(batch), seconds)
+async def measure(
+    entrant: Entrant, work: Workload, seconds: float, readings: Readings, *, drafted: bool
+) -> Speed:
+    async with open_client(entrant.server.url) as client:
+        users = Users(client, load_trace(), checks=not entrant.head)
+        if work.batch == 1:
+            keys = range(LONE_REQUESTS[drafted])
+            return await users.alone(keys, LONE_WARM_TOKENS[drafted], readings)
+        return await users.crowd(work, seconds, readings)
 
 
 async def profile(entrant: Entrant) -> None:
@@ -67,13 +76,13 @@ async def profile(entrant: Entrant) -> None:
 
     entrant.rest()
     async with open_client(entrant.server.url) as client:
-        await Users(client, trace).ask(0, LONG_PROMPT, 1)
+        new_users = partial(Users, client, trace, checks=not entrant.head)
+        await new_users().ask(0, LONG_PROMPT, 1)
         controls.start_timing()
-        await Users(client, trace).ask(1, LONG_PROMPT, 1)
+        await new_users().ask(1, LONG_PROMPT, 1)
         show(f"a prefill of {LONG_PROMPT}", 1)
         for batch in PROFILED_BATCHES:
-            users = Users(client, trace)
-            tokens = await users.together(batch, SHORT_PROMPT, ANSWER, controls.start_timing)
+            tokens = await new_users().together(batch, SHORT_PROMPT, ANSWER, controls.start_timing)
             show(f"a step at batch {batch}", max(tokens, 1) / batch)
 
 
@@ -81,6 +90,7 @@ class Race:
     def __init__(self, args: argparse.Namespace) -> None:
         self._args = args
         self.results: Results = defaultdict(lambda: defaultdict(list))
+        self.gpus: dict[str, int] = {}  # that each row of the results uses
         self.failed: set[str] = set()
 
     def run(self) -> None:
@@ -106,8 +116,8 @@ class Race:
                 print(f"{entrant.name} is ready after {time.monotonic() - began:.0f} s", flush=True)
         for entrant in self._survivors(group * self._args.repeats):
             with self._may_fail(entrant), contextlib.closing(entrant.conditions()) as conditions:
-                for name, drafted in conditions:
-                    self._repeat(entrant, name, drafted=drafted)
+                for condition in conditions:
+                    self._repeat(entrant, condition)
         # This comes last, because a process that has been profiled launches kernels more slowly.
         for entrant in self._survivors(group):
             if entrant.name in self._args.profile:
@@ -128,26 +138,37 @@ class Race:
             self.failed.add(entrant.name)
             entrant.close()
 
-    def _repeat(self, entrant: Entrant, name: str, *, drafted: bool) -> None:
-        for batch in self._args.batches:
-            run = measure(entrant.server.url, batch, self._args.seconds, drafted=drafted)
-            self.results[name][batch].append(asyncio.run(run))
-        rates = (f"{runs[-1].tokens_a_second:.0f}" for runs in self.results[name].values())
-        print(f"{name}: {', '.join(rates)} tokens/s", flush=True)
-        save(self._args.out, self.results)
+    def _repeat(self, entrant: Entrant, condition: Condition) -> None:
+        args, (name, drafted, gpus) = self._args, condition
+        self.gpus[name] = gpus
+        for batch in args.batches:
+            work, readings = Workload(batch, args.context), entrant.readings()
+            speed = asyncio.run(measure(entrant, work, args.seconds, readings, drafted=drafted))
+            self.results[name][batch].append(speed)
+            save(args.out, self.results)
+            line = f"{name}, batch {batch}: {speed.tokens_a_second:.0f} tokens/s"
+            if name != "vllm" and (stock := stock_speed(self.results, batch)):
+                line += f", {speed.tokens_a_second / stock:.2f} times vLLM"
+            print(f"{line}, TTFT {speed.first_token_ms:.0f} ms", flush=True)
+            if said := readings.line():
+                print(f"    {said}", flush=True)
 
 
-def report(results: Results) -> None:
-    print("| server | batch | tokens/s | over vLLM | first token, ms | p99 gap, ms |")
+def stock_speed(results: Results, batch: int) -> float | None:
+    runs = results.get("vllm", {}).get(batch)
+    return statistics.median(run.tokens_a_second for run in runs) if runs else None
+
+
+def report(results: Results, gpus: dict[str, int]) -> None:
+    print("| server | GPUs | batch | tokens/s | over vLLM | TTFT, ms | p99 between chunks, ms |")
     for name, by_batch in results.items():
         for batch, runs in by_batch.items():
             rates, first_waits, gaps = zip(*runs, strict=True)
-            ratio = ""
-            if "vllm" in results:
-                stock = statistics.median(run.tokens_a_second for run in results["vllm"][batch])
-                ratio = spread(rate / stock for rate in rates)
+            stock = stock_speed(results, batch)
+            ratio = spread(rate / stock for rate in rates) if stock else ""
+            speed = f"{statistics.median(rates):.0f} | {ratio}"
             waits = f"{statistics.median(first_waits):.0f} | {statistics.median(gaps):.1f}"
-            print(f"| {name} | {batch} | {statistics.median(rates):.0f} | {ratio} | {waits} |")
+            print(f"| {name} | {gpus[name]} | {batch} | {speed} | {waits} |")
 
 
 def main() -> None:
@@ -158,6 +179,7 @@ def main() -> None:
     parser.add_argument("--target", choices=SHAPES, default="8B")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B", help="on the same GPU")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32, 64])
+    parser.add_argument("--context", type=int, default=512, help="its mean, in a batch of several")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of each steady stretch")
     parser.add_argument("--cache-gib", type=float, help="needed for recurrent state")
@@ -167,13 +189,12 @@ def main() -> None:
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
-    known = "vllm", "vllm-fp8", "vllm-draft", "plugin", "spectre", "spectre-draft"
     for name in (name for group in args.groups for name in group):
-        if name.partition(":")[0] not in known:
+        if not is_known(name):
             parser.error(f"There is no server called {name}")
     race = Race(args)
     race.run()
-    report(race.results)
+    report(race.results, race.gpus)
     if race.failed:
         sys.exit(f"These failed: {', '.join(sorted(race.failed))}")
 

@@ -7,14 +7,16 @@ import sys
 import tempfile
 from collections.abc import Generator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import psutil
 
-from benchmarks.rigs import planted_server
+from benchmarks.rigs import heads, planted_server
 from benchmarks.rigs.controls import Controls
 from benchmarks.rigs.paced import PacedDrafter
 from benchmarks.rigs.planted import planted
+from benchmarks.rigs.readings import Readings
 from benchmarks.rigs.servers import Process, wait_until
 from benchmarks.rigs.shapes import config_of
 from benchmarks.rigs.stock import LOOPBACK
@@ -24,15 +26,35 @@ from spectre.planner.profile import load_profile
 
 # vLLM captures graphs for twice as many tokens as it may have requests, up to 512. With fewer
 # requests than this, its steps that hold a prompt would go without one.
-WINDOW, MOST_REQUESTS = 2048, 256
-# Each server gets KV memory for this many tokens a request, so that none is preempted.
-KV_TOKENS = 680
+MOST_REQUESTS = 256
+LEAST_WINDOW = 2048
+# A request's context length stays within this many tokens of the batch's mean.
+CONTEXT_SPREAD = 640
+# Each server gets KV memory for this many tokens a request beyond that mean, so that none is
+# preempted.
+SPARE_KV_TOKENS = 168
 # The paced drafter does its own scheduling. This stands for the calls into a GPU's driver.
 DRIVER_SECONDS = 2e-4
 # A process that has been killed holds the GPU's memory until it has gone.
 FREEING_SECONDS = 3
 # vLLM would give up on an engine that waits long for its turn.
 PATIENT = {"VLLM_ENGINE_READY_TIMEOUT_S": "3600"}
+
+WITH_A_DEPTH = "vllm-draft", *(f"vllm-{method}" for method in heads.METHODS)
+WITHOUT_A_DEPTH = "vllm", "vllm-fp8", "plugin", "spectre", "spectre-draft"
+
+
+def is_known(name: str) -> bool:
+    kind, _, depth = name.partition(":")
+    return name in WITHOUT_A_DEPTH or (kind in WITH_A_DEPTH and depth.isdigit() and int(depth) > 0)
+
+
+class Condition(NamedTuple):
+    """One row of the race."""
+
+    name: str
+    drafted: bool
+    gpus: int = 1  # a paced drafter stands for a second
 
 
 class Entrant:
@@ -44,6 +66,9 @@ class Entrant:
     def __init__(self, name: str, args: argparse.Namespace, home: Path) -> None:
         self.name, self._args, self._home = name, args, home
         self._own_drafter, self._closed = "draft" in name, False
+        method = name.partition(":")[0].removeprefix("vllm-")
+        self.head = method if method in heads.METHODS else None
+        self._window = max(LEAST_WINDOW, args.context + CONTEXT_SPREAD)
         self._paced = PacedDrafter() if name in ("plugin", "spectre") else None
         command = self._spectre() if name.startswith("spectre") else self._vllm()
         self.controls = Controls(Path(tempfile.mkdtemp(dir=home)))
@@ -54,13 +79,15 @@ class Entrant:
         if args.cache_gib:
             return int(args.cache_gib * 2**30)
         shapes = [args.target, args.drafter] if self._own_drafter else [args.target]
-        layers = [heads for shape in shapes for heads in dimensions_of(config_of(shape)).heads]
-        return (max(*args.batches, 2) + 2) * KV_TOKENS * sum(4 * h.kv * h.width for h in layers)
+        layers = [each for shape in shapes for each in dimensions_of(config_of(shape)).heads]
+        tokens = (max(*args.batches, 2) + 2) * (args.context + SPARE_KV_TOKENS)
+        tokens = max(tokens, self._window + SPARE_KV_TOKENS) * (heads.KV_FACTOR if self.head else 1)
+        return int(tokens * sum(4 * each.kv * each.width for each in layers))
 
     def _spectre(self) -> list[object]:
         settings = {
             "model": self._args.target,
-            "max_model_len": WINDOW,
+            "max_model_len": self._window,
             "max_num_seqs": MOST_REQUESTS,
             "enable_prefix_caching": False,
             "kv_cache_memory_bytes": self._kv_bytes(),
@@ -79,7 +106,7 @@ class Entrant:
             command += ["--drafter", self._paced.address]
         command += ["--", "--load-format", "planted", "--disable-uvicorn-access-log"]
         command += ["--worker-extension-cls", "benchmarks.rigs.planted_vllm.Extension"]
-        command += ["--max-model-len", WINDOW, "--max-num-seqs", MOST_REQUESTS]
+        command += ["--max-model-len", self._window, "--max-num-seqs", MOST_REQUESTS]
         command += ["--no-enable-prefix-caching", "--kv-cache-memory-bytes", self._kv_bytes()]
         # vLLM will not start unless this share is free, even though it is told its KV memory.
         command += ["--gpu-memory-utilization", 0.01]
@@ -90,36 +117,49 @@ class Entrant:
             config = {"method": "draft_model", "model": str(self._folder("drafter"))}
             config |= {"num_speculative_tokens": int(depth)}
             command += ["--speculative-config", json.dumps(config)]
+        if self.head:
+            target, folder = config_of(self._args.target), self._home / self.head
+            config = heads.speculative_config(self.head, int(depth), target, load_trace(), folder)
+            command += ["--speculative-config", json.dumps(config)]
         return command + shlex.split(self._args.vllm_flags)
 
     def _folder(self, role: str) -> Path:
         """All of a checkpoint but its weights."""
-        folder = self._home / role / getattr(self._args, role)
-        if not folder.exists():
+        folder = self._home / ("with-head" if self.head else role) / getattr(self._args, role)
+        if folder.exists():
+            return folder
+        if self.head:
+            heads.save_target(folder, load_trace())
+        else:
             checkpoint = planted(folder.name, load_trace())
             checkpoint.config.save_pretrained(folder)
             checkpoint.tokenizer.save_pretrained(folder)
         return folder
 
+    def readings(self) -> Readings:
+        prefix = "vllm" if self.name.startswith("vllm") else "spectre"
+        has_rounds = self.name.startswith("spectre")
+        return Readings(self.server, prefix, has_rounds=has_rounds, own_drafter=self._own_drafter)
+
     def rest(self) -> None:
         if self._paced:
             wait_until(lambda: not self.server.metric("drafter_up"), "its drafter is missed")
 
-    def conditions(self) -> Generator[tuple[str, bool]]:
-        """Sets up each in turn, and gives its name and whether it has drafts."""
+    def conditions(self) -> Generator[Condition]:
+        """Sets up each in turn."""
         if not self._paced:
-            yield self.name, self._own_drafter
+            yield Condition(self.name, drafted=self._own_drafter or bool(self.head))
             return
         if self._args.only != "paced":
             self.rest()
-            yield f"{self.name}, at rest", False
+            yield Condition(f"{self.name}, at rest", drafted=False)
         if self._args.only == "rest":
             return
         measured = load_profile("qwen3-32b-h200").drafter
         times = msgspec.structs.replace(measured, host=DRIVER_SECONDS, host_per_row=0.0)
         with self._paced.lending(times, load_trace(), 0):
             self.server.connected()
-            yield f"{self.name}, paced drafter", True
+            yield Condition(f"{self.name}, paced drafter", drafted=True, gpus=2)
 
     def close(self) -> None:
         if self._closed:

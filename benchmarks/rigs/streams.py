@@ -11,11 +11,14 @@ import aiohttp
 import msgspec
 import numpy as np
 
+from benchmarks.rigs.readings import Readings
 from benchmarks.rigs.steady import Workload
 from spectre.planner.trace import Trace
 
 # A lone user's requests are shorter than a crowd's, so that more places in the trace get a turn.
 LONE_PROMPT, LONE_ANSWER = 464, 96
+# How long a crowd's streams get to catch up, after their server has made its /metrics page.
+SETTLING_SECONDS = 0.1
 
 
 class Speed(NamedTuple):
@@ -25,8 +28,9 @@ class Speed(NamedTuple):
 
 
 class Users:
-    def __init__(self, client: aiohttp.ClientSession, trace: Trace) -> None:
-        self._client, self._trace = client, trace
+    def __init__(self, client: aiohttp.ClientSession, trace: Trace, *, checks: bool = True) -> None:
+        """Without `checks`, an answer may leave the trace, and only its length is checked."""
+        self._client, self._trace, self._checks = client, trace, checks
         self._started = 0
         self._restart_clock()
 
@@ -53,7 +57,8 @@ class Users:
                 text = msgspec.json.decode(line[6:])["choices"][0]["text"]
                 if not (new := [int(number) for number in text.split("t")[1:]]):
                     continue
-                if new != [(prompt[-1] + 1 + got + place) % ring for place in range(len(new))]:
+                truth = [(prompt[-1] + 1 + got + place) % ring for place in range(len(new))]
+                if self._checks and new != truth:
                     raise RuntimeError(f"Answer {key} left the trace after {got} tokens: {text}")
                 now = time.perf_counter()
                 (self._gaps if got else self._first_waits).append(now - last_at)
@@ -63,13 +68,16 @@ class Users:
         if got != answer_tokens:
             raise RuntimeError(f"Answer {key} has {got} of its {answer_tokens} tokens")
 
-    async def alone(self, keys: Iterable[int], warm_tokens: int) -> Speed:
+    async def alone(self, keys: Iterable[int], warm_tokens: int, readings: Readings) -> Speed:
         """One request after another. A key decides a request's place in the trace."""
         await self.ask(1000, LONE_PROMPT, warm_tokens)
+        readings.start()
         self._restart_clock()
         for key in keys:
             await self.ask(key, LONE_PROMPT, LONE_ANSWER)
-        return self._speed()
+        speed = self._speed()
+        readings.stop()
+        return speed
 
     async def together(
         self, batch: int, prompt_tokens: int, answer_tokens: int, on_start: Callable[[], object]
@@ -84,7 +92,7 @@ class Users:
             self._restart_clock()
         return self._tokens
 
-    async def crowd(self, work: Workload, seconds: float) -> Speed:
+    async def crowd(self, work: Workload, seconds: float, readings: Readings) -> Speed:
         """A steady batch. The first answers differ in length, so that ends are spread evenly."""
         keys = itertools.count()
 
@@ -98,9 +106,12 @@ class Users:
             while self._started < work.batch:
                 await asyncio.sleep(0.02)
             await asyncio.sleep(seconds / 2)
+            await asyncio.to_thread(readings.start)
+            await asyncio.sleep(SETTLING_SECONDS)
             self._restart_clock()
             await asyncio.sleep(seconds)
             speed = self._speed()
+            await asyncio.to_thread(readings.stop)
             for each in users:
                 each.cancel()
         return speed

@@ -1,0 +1,91 @@
+"""vLLM's draft heads as peers in a race: DFlash, EAGLE-3, and a model's own MTP layer.
+
+A head has its published shape and random weights, so its drafts are wrong. vLLM's synthetic sampler
+accepts them all the same, as often at each depth as the trace's drafter would be right. Each side
+of the race thus has the same acceptance rate, and pays its own costs.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+from benchmarks.rigs.planted import planted
+from spectre.planner.trace import Trace
+
+METHODS = "dflash", "eagle3", "mtp"
+# A head's layers have KV of their own, so its server gets this many times the target's memory.
+KV_FACTOR = 1.25
+DFLASH_LAYERS, DFLASH_BLOCK, DFLASH_MASK_TOKEN = 5, 16, 151_669
+EAGLE_VOCAB = 32_000
+_AS_THE_TARGET = (
+    *("hidden_size", "intermediate_size", "vocab_size"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
+
+
+def acceptance_rates(trace: Trace, depth: int) -> list[float]:
+    """Item n is the share of rounds in which the trace's drafter gets over n drafts accepted."""
+    right, accepted, position = (trace.rank == 0).tolist(), [], 0
+    while position + depth < len(right):
+        accepted.append([*right[position : position + depth], False].index(False))
+        position += accepted[-1] + 1  # the bonus token
+    return (np.array(accepted)[:, None] > np.arange(depth)).mean(axis=0).tolist()
+
+
+def save_target(folder: Path, trace: Trace) -> None:
+    """All but the weights of the shape that the folder is named for, for a server with a head."""
+    config = planted(folder.name, trace).config
+    config.mtp_num_hidden_layers = 1
+    config.save_pretrained(folder)
+    # A head's drafts can be any token, and the client can count only those that have a spelling.
+    words = models.WordLevel({f"t{index}": index for index in range(config.vocab_size)}, "t0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
+
+
+def speculative_config(
+    method: str, depth: int, target: PreTrainedConfig, trace: Trace, folder: Path
+) -> dict[str, Any]:
+    """vLLM's --speculative-config. A head that is a model of its own is saved in the folder."""
+    config = {
+        "method": method,
+        "num_speculative_tokens": depth,
+        "draft_load_config": {"load_format": "dummy"},
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_rates": acceptance_rates(trace, depth),
+    }
+    if method == "mtp":  # it is a layer of the target
+        return config
+    folder.mkdir(exist_ok=True)
+    own = _eagle3() if method == "eagle3" else _dflash(target.num_hidden_layers)
+    own |= {name: getattr(target, name) for name in _AS_THE_TARGET}
+    own |= {"dtype": "bfloat16", "max_position_embeddings": 40_960}
+    own |= {"rope_theta": 1e6, "rms_norm_eps": 1e-6}
+    (folder / "config.json").write_text(json.dumps(own))
+    return config | {"model": str(folder)}
+
+
+def _eagle3() -> dict[str, Any]:
+    return {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "draft_vocab_size": EAGLE_VOCAB,
+        "tie_word_embeddings": False,
+    }
+
+
+def _dflash(target_layers: int) -> dict[str, Any]:
+    # It reads the hidden states of layers that are spread evenly through the target.
+    read = np.linspace(1, target_layers - 3, DFLASH_LAYERS).round().astype(int).tolist()
+    return {
+        "architectures": ["DFlashDraftModel"],
+        "model_type": "qwen3",
+        "num_hidden_layers": DFLASH_LAYERS,
+        "block_size": DFLASH_BLOCK,
+        "num_target_layers": target_layers,
+        "dflash_config": {"mask_token_id": DFLASH_MASK_TOKEN, "target_layer_ids": read},
+    }
