@@ -4,8 +4,8 @@
 
 vLLM's loop and scheduler, the plugin and the link are real. Both devices are paced, with a 32B's
 and a 0.6B's times on an H200. The plugin's time is that of its scheduler, the speculator, the link,
-and the worker's copy of the drafts, but not the wait for the drafter. The device's idle time has
-every cause in it.
+and the worker's copy of the drafts, but not the wait for the drafter or the launch of one kernel.
+The device's idle time has every cause in it.
 """
 
 import argparse
@@ -53,24 +53,35 @@ def pace(scheduler: Any, meter: Meter) -> list[bool]:
     """Stands in for a GPU. Gives a list that grows at each verdict, by whether its step queued."""
     from vllm.v1.outputs import AsyncModelRunnerOutput
 
+    from spectre.integrations.vllm import choosing
     from spectre.integrations.vllm.runner import StockRunner
-    from spectre.integrations.vllm.steps import TimedOutput
+    from spectre.integrations.vllm.timing import TimedOutput
     from spectre.integrations.vllm.worker import StockWorker
 
     cost, ring = load_profile(PROFILE).target.cost_curve(), len(load_trace())
-    ends, queued = [0.0], list[bool]()  # of each step
+    ends, steps, was_queued, queued = [0.0], list[Any](), list[bool](), list[bool]()
 
     class Verdict(AsyncModelRunnerOutput):
+        def __init__(self) -> None:
+            self._step = steps[-1]
+
         def get_output(self) -> TimedOutput:
-            step, names, sampled = scheduler._steps[0], [], []
-            for request, drafts in step.verifying.items():
-                following = request.all_token_ids[-1] + 1
-                truth = [(following + place) % ring for place in range(len(drafts) + 1)]
-                names.append(request.request_id)
+            step, names, sampled = self._step, [], []
+            slots, table = (
+                step.scheduled_spec_decode_tokens,
+                getattr(step, "spectre_branches", None),
+            )
+            places = {name: place for place, name in enumerate(table.names)} if table else {}
+            for name in step.num_scheduled_tokens:
+                text, drafts = scheduler.requests[name].all_token_ids, slots.get(name, [])
+                if name in places:
+                    drafts = table.follow(places[name], text, len(drafts))
+                truth = [(text[-1] + 1 + place) % ring for place in range(len(drafts) + 1)]
+                names.append(name)
                 sampled.append(truth[: first_difference(drafts, truth) + 1])
-            queued.append(step.queued)
+            queued.append(was_queued[len(queued)])
             spin_until(ends[len(queued)])  # as CUDA's wait does
-            seconds = cost(step.output.total_num_scheduled_tokens)
+            seconds = cost(step.total_num_scheduled_tokens)
             return TimedOutput(names, sampled_token_ids=sampled, device_seconds=seconds)
 
         def get_kv_connector_output(self) -> None:
@@ -79,6 +90,8 @@ def pace(scheduler: Any, meter: Meter) -> list[bool]:
     def execute_model(worker: Any, step: Any) -> None:
         worker.model_runner.add_requests(step)
         worker.model_runner.prepare_inputs(step)
+        was_queued.append(len(steps) > len(queued))
+        steps.append(step)
         begins = max(ends[-1], time.monotonic())
         meter.seconds["idle"] += begins - ends[-1]
         ends.append(begins + cost(step.total_num_scheduled_tokens))
@@ -86,7 +99,7 @@ def pace(scheduler: Any, meter: Meter) -> list[bool]:
     StockRunner.prepare_inputs = lambda runner, step: None
     StockWorker.execute_model = execute_model
     StockWorker.sample_tokens = lambda worker, masks: Verdict()
-    scheduler._overlaps = True
+    choosing.follow = lambda *tensors: None  # Triton's interpreter says nothing of a launch's time
     return queued
 
 
@@ -94,10 +107,12 @@ def start_vllm(args: argparse.Namespace, folder: str, link: str) -> Any:
     from vllm import LLM
 
     import tests.support.engines.vllm_queued  # noqa: F401
-    from spectre.integrations.vllm import METHOD, SCHEDULER, graphs, scheduler
+    from spectre.integrations.vllm import METHOD, SCHEDULER, graphs, scheduler, stepping
+    from spectre.speculation.policy.estimates import Stepping
 
     # Steps are padded as they are on a GPU, though no graph is captured here.
     scheduler.captured_depths = lambda _: dict.fromkeys(range(1, graphs.DEEP + 1), args.batch)
+    stepping.of = lambda _: Stepping()
     checkpoint = planted("tiny", load_trace())
     checkpoint.config.save_pretrained(folder)
     checkpoint.tokenizer.save_pretrained(folder)

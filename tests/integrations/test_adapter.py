@@ -1,10 +1,12 @@
 """What both plugins share, driven by a loop of transformers' against a real drafter."""
 
+import hashlib
 import math
 import os
 import random
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -13,11 +15,18 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from benchmarks.rigs.servers import Server, free_port, wait_until
 from spectre.engine.sequence import first_difference
-from spectre.integrations.adapter import PASSING_ROUNDS, Adapter
+from spectre.integrations.adapter import Adapter, Proposed
+from spectre.integrations.vllm.branches import PADDING, BranchTable
 from spectre.settings import Settings
+from spectre.speculation.policy.cost import CostCurve
+from spectre.speculation.policy.estimates import Stepping
+from spectre.speculation.requests import Size
+from spectre.speculation.speculator import Timing
+from tests.support.engines.scripted import ScriptedDrafter
 from tests.support.models import VOCAB, blurred, byte_tokenizer, random_prompt, save
 
 PROMPT, LIMIT = 12, 60
+SIZE = Size(rows=4, window=256, vocab=VOCAB)
 
 
 @dataclass(eq=False)
@@ -40,7 +49,8 @@ def adapter(lender, request):
     policy, width = getattr(request, "param", ("ordinary", 0))
     settings = Settings("target", drafter=(lender.link,), policy=policy, num_speculative_tokens=3)
     depths = {width - 1: math.inf} if width else None
-    made = Adapter(settings, byte_tokenizer(), VOCAB, lambda each: each.ended or None, depths)
+    cost = CostCurve(depths=depths)
+    made = Adapter(settings, byte_tokenizer(), SIZE, cost, Stepping(), lambda r: r.ended or None)
     wait_until(
         lambda: any(made.stats.drafters.values()), "it connects with no call from the engine"
     )
@@ -56,10 +66,10 @@ def decode(adapter, model, requests):
     for request in requests:
         adapter.add(request, request.tokens, PROMPT, LIMIT)
     while running := [request for request in requests if len(request.tokens) < LIMIT]:
-        offered = adapter.propose(running)
-        drafts, committed = {request: offered.get(request, []) for request in running}, {}
+        proposed, committed = adapter.propose(running), {}
+        drafts = dict(zip(running, proposed.selection.drafts.lists(), strict=True))
         tokens = len(running) * adapter.width or len(running) + sum(map(len, drafts.values()))
-        adapter.launched(drafts, tokens, 0)
+        adapter.launched(proposed, running, drafts, tokens, 0)
         adapter.do_chores()
         for request, own in drafts.items():
             logits = model(torch.tensor([request.tokens + own])).logits[0, -len(own) - 1 :]
@@ -67,9 +77,10 @@ def decode(adapter, model, requests):
             committed[request] = new = truth[: first_difference(own, truth) + 1]
             request.tokens += new
             rounds, verified, accepted = rounds + 1, verified + len(own), accepted + len(new) - 1
+        adapter.commit(running, list(committed.values()))
+        for request in running:
             if len(request.tokens) >= LIMIT:
-                adapter.remove(request, finished=True)  # before the verdict is told, as vLLM does
-        adapter.commit(committed)
+                adapter.remove(request, finished=True)
     return rounds, verified, accepted
 
 
@@ -100,7 +111,7 @@ def test_drafts_arrive_fit_the_limit_and_are_counted(adapter, model):
 def test_a_request_that_ends_while_the_engine_idles_is_freed(adapter, lender):
     request = Request([1] * PROMPT)
     adapter.add(request, request.tokens, PROMPT, LIMIT)
-    adapter.launched({request: []}, PROMPT, PROMPT)
+    adapter.launched(Proposed.nothing(), [request], {}, PROMPT, PROMPT)
     wait_until(lambda: lender.metric("draft_sessions") == 1, "it has a session")
     request.ended = True
     wait_until(lambda: lender.metric("draft_sessions") == 0, "it is freed before it expires", 10)
@@ -124,41 +135,117 @@ def test_metrics_reach_a_page_that_another_process_serves(tmp_path):
     assert ("spectre:num_requests_running",) not in page  # only the engine knows it
 
 
-def plain_step(adapter, requests):
-    """As a queued step of vLLM's with no drafts. Returns whether the speculator was spared it."""
-    verifying = {request: [] for request in requests}
-    if not (passed := adapter.pass_over(verifying, len(requests), 0)):
-        adapter.chosen(dict.fromkeys(requests, 0))
-        adapter.launched(verifying, len(requests), 0)
-    adapter.do_chores()
-    for request in requests:
-        request.tokens.append(len(request.tokens))
-    adapter.commit({request: request.tokens[-1:] for request in requests})
-    return passed
+@contextmanager
+def adapter_for(link, policy="auto"):
+    settings = Settings("target", drafter=(link,), policy=policy, num_speculative_tokens=3)
+    made = Adapter(settings, byte_tokenizer(), SIZE, CostCurve(), Stepping())
+    try:
+        yield made
+    finally:
+        made.shutdown()
 
 
-def test_steps_that_are_passed_over_lose_no_token_and_no_count(monkeypatch):
-    monkeypatch.setattr("spectre.integrations.adapter.PASSING_SECONDS", 3600)
-    monkeypatch.setattr("spectre.integrations.adapter.BACKGROUND_SECONDS", 3600)
-    settings = Settings("target", drafter=(f"tcp://127.0.0.1:{free_port()}",))
-    adapter = Adapter(settings, byte_tokenizer(), VOCAB, lambda each: None)
-    requests = [Request(list(range(PROMPT))) for _ in range(3)]
-    for request in requests:
-        adapter.add(request, request.tokens, PROMPT, 200)
-    passed = [plain_step(adapter, requests) for _ in range(40)]
-    adapter.remove(requests.pop(), finished=False)
-    passed += [plain_step(adapter, requests) for _ in range(40)]
-    adapter.propose(requests)
-    adapter.do_chores()
-    table = adapter.speculator.table
-    held = [table.tokens[slot, : table.length[slot]].tolist() for slot in table.in_use()]
-    adapter.shutdown()
-    assert 0 < passed.count(False) <= 80 / PASSING_ROUNDS + 1
-    assert held == [list(range(PROMPT + 80))] * 2
-    assert (adapter.speculator.rounds, adapter.stats.generated_tokens) == ({"plain": 80}, 200)
+def texts_in(adapter):
+    table = adapter.speculator.requests
+    return [table.tokens[row, : table.length[row]].tolist() for row in table.in_use()]
 
 
-def test_no_step_is_passed_over_while_a_drafter_could_be_used(adapter):
-    request = Request(list(range(PROMPT)))
-    adapter.add(request, request.tokens, PROMPT, LIMIT)
-    assert not any(plain_step(adapter, [request]) for _ in range(10))
+class QueuingEngine:
+    """Like vLLM, it launches a step before it reads the last one's verdict. It counts upwards."""
+
+    # The adapter waits for a reply while a step lasts, and this is long enough for any.
+    STEP = Timing(60.0)
+
+    def __init__(self, adapter, names):
+        self.adapter, self.texts = adapter, {name: list(range(PROMPT)) for name in names}
+        self.verdict, self.queued_drafts, self.accepted = None, 0, 0
+        for name, text in self.texts.items():
+            adapter.add(name, text, PROMPT, SIZE.window, cache_salt=name)
+
+    def read_verdict(self):
+        if self.verdict:
+            self.adapter.commit(list(self.verdict), list(self.verdict.values()), self.STEP)
+        self.verdict = None
+
+    def step(self, left_out=()):
+        adapter, names = self.adapter, list(self.texts)
+        if not (proposed := adapter.propose(names)):
+            self.read_verdict()
+            proposed = adapter.propose(names)
+        if proposed.selection:
+            drafts = dict(zip(proposed.requests, proposed.selection.drafts.lists(), strict=True))
+        else:
+            table = BranchTable.of(proposed, VOCAB)
+            drafts = {n: table.follow(at, self.texts[n], 3) for at, n in enumerate(table.names)}
+        names = [name for name in reversed(names) if name not in left_out]
+        adapter.launched(proposed, names, drafts, 4 * len(names), 0)
+        adapter.do_chores()
+        self.read_verdict()
+        self.verdict = {}
+        for name in sorted(names):
+            text, own = self.texts[name], drafts.get(name, [])
+            truth = list(range(len(text), len(text) + len(own) + 1))
+            self.verdict[name] = new = truth[: first_difference(own, truth) + 1]
+            text += new
+            self.accepted += len(new) - 1
+            self.queued_drafts += not proposed.selection and any(each != PADDING for each in own)
+
+
+def test_queued_steps_with_no_drafter_lose_no_token_and_no_count():
+    with adapter_for(f"tcp://127.0.0.1:{free_port()}") as adapter:
+        engine = QueuingEngine(adapter, "abc")
+        for _ in range(40):
+            engine.step()
+        adapter.remove("c", finished=False)
+        del engine.texts["c"]
+        for _ in range(40):
+            engine.step()
+        engine.read_verdict()
+        adapter.do_chores()
+        assert texts_in(adapter) == [list(range(PROMPT + 80))] * 2
+        assert (adapter.speculator.rounds, adapter.stats.generated_tokens) == ({"plain": 80}, 200)
+
+
+def test_the_host_knows_what_a_queued_step_verified_though_its_rows_change():
+    with (
+        ScriptedDrafter(byte_tokenizer()) as drafter,
+        adapter_for(drafter.link, "parallel") as made,
+    ):
+        drafter.scripts = {tuple(range(PROMPT)): list(range(PROMPT, SIZE.window))}
+        wait_until(lambda: made.has_a_drafter, "it connects")
+        engine = QueuingEngine(made, "abc")
+        for number in range(40):
+            engine.step(left_out="b" if number % 5 == 0 else "")
+        engine.read_verdict()
+        made.do_chores()
+        assert texts_in(made) == list(engine.texts.values())
+        assert engine.queued_drafts > 40
+        assert made.stats.accepted_tokens == engine.accepted < made.stats.draft_tokens
+        assert drafter.salts == {hashlib.sha256(name.encode()).digest() for name in "abc"}
+
+
+def test_drafts_after_a_stop_are_not_counted():
+    with (
+        ScriptedDrafter(byte_tokenizer()) as drafter,
+        adapter_for(drafter.link, "ordinary") as made,
+    ):
+        wait_until(lambda: made.has_a_drafter, "it connects")
+        made.add("a", [1] * PROMPT, PROMPT, LIMIT)
+        wait_until(lambda: made.propose(["a"]).proposal.drafts == 3, "it has drafts")
+        [drafts] = (proposed := made.propose(["a"])).selection.drafts.lists()
+        made.launched(proposed, ["a"], {"a": drafts}, 4, 0)
+        with made.lock:
+            made.commit(["a"], [new := [*drafts, 7]])
+            del new[2:]
+        made.do_chores()
+        stats = made.stats
+        assert (stats.generated_tokens, stats.draft_tokens, stats.accepted_tokens) == (2, 2, 2)
+
+
+def test_a_request_that_finds_no_free_row_gets_no_drafts_and_is_counted():
+    with adapter_for(f"tcp://127.0.0.1:{free_port()}") as adapter:
+        engine = QueuingEngine(adapter, "abcde")
+        engine.step()
+        engine.read_verdict()
+        adapter.do_chores()
+        assert (list(adapter.requests), adapter.stats.generated_tokens) == (list("abcd"), 5)

@@ -2,20 +2,46 @@ import numpy as np
 import pytest
 import torch
 
-from spectre.integrations.vllm.choosing import chosen, flattened
-from spectre.speculation.arrays import BranchOffer, key_of
+from spectre.integrations.adapter import Proposed
+from spectre.integrations.vllm import choosing
+from spectre.integrations.vllm.branches import PADDING, BranchTable
+from spectre.speculation.arrays import NO_BRANCH, Branches, Offer, Proposal
+from spectre.speculation.selection import follow
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-@pytest.mark.parametrize(("branches", "depth"), [(1, 1), (4, 3), (16, 16)])
-def test_the_device_chooses_the_branch_that_the_host_makes_masks_for(branches, depth):
-    rng, count = np.random.default_rng(branches), 200
-    # So few keys that some requests match no branch, and others several.
-    keys = key_of(*rng.integers(100, 104, (2, count, branches + 1)))
-    tokens = rng.integers(1, 1 << 17, (count, branches, depth))
-    offer, verdicts = BranchOffer(np.full(count, depth), keys[:, 1:], tokens), keys[:, 0]
-    table = torch.tensor(flattened(offer), device=DEVICE)
-    drafts = chosen(table, torch.tensor(verdicts, device=DEVICE), branches).tolist()
-    assert drafts == [offer.choose(row, key, depth) for row, key in enumerate(verdicts)]
-    assert 0 < sum(map(any, drafts)) < count
+@pytest.mark.parametrize(("branches", "length", "slots"), [(1, 3, 1), (4, 5, 7), (16, 18, 16)])
+def test_the_device_follows_the_branch_that_the_host_makes_masks_for(branches, length, slots):
+    rng, count = np.random.default_rng(branches), 60
+    # So few tokens that some requests have no valid branch, and others several.
+    texts, lengths = rng.integers(1, 4, (count + 5, 64), np.int32), rng.integers(4, 40, count + 5)
+    rows = rng.permutation(count + 5)[:count]
+    starts = lengths[rows, None] - rng.integers(0, 5, (count, branches))
+    starts[rng.random(starts.shape) < 0.1] = NO_BRANCH
+    tokens = rng.integers(1, 4, (count, branches, length), np.int32)
+    table = BranchTable([""] * count, starts, tokens)
+    drafts = torch.full((count + 5, slots), -1, device=DEVICE)
+    arrays = choosing.flattened(table, rows), texts, lengths.astype(np.int32)
+    lines, *states = (torch.tensor(each, device=DEVICE) for each in arrays)
+    choosing.follow(lines, branches, *states, drafts)
+
+    chosen = drafts[rows].tolist()
+    own_texts = [texts[row, : lengths[row]].tolist() for row in rows]
+    assert chosen == [table.follow(place, text, slots) for place, text in enumerate(own_texts)]
+    assert 0 < sum(map(any, chosen)) < count
+    assert (drafts == -1).all(dim=1).sum() == 5
+    # The speculator, which tells the drafter what is being verified, comes to the same drafts.
+    offered = Branches(starts, tokens, np.ones(tokens.shape))
+    _, rest, chances = follow(offered, texts, rows, lengths[rows])
+    width = min(slots, length - 1)
+    expected = np.where(chances > 0, rest, PADDING)[:, 0, :width]
+    assert [each[:width] for each in chosen] == expected.tolist()
+
+
+def test_an_id_that_the_model_lacks_never_reaches_the_device():
+    branches = Branches(np.array([[0]]), np.array([[[5, -1, 99, 100]]], np.int32), None)
+    offer = Offer(np.array([1]), np.array([0]), branches, 2, np.ones((1, 2)))
+    proposal = Proposal.nothing(2)._replace(offers=[offer])
+    table = BranchTable.of(Proposed(["a", "b"], np.arange(2), proposal, None), vocab_size=100)
+    assert (table.names, table.tokens.tolist()) == (["b"], [[[5, PADDING, 99, PADDING]]])

@@ -4,6 +4,7 @@ On a GPU, run it with a Python that has vLLM. On a CPU, Triton's interpreter is 
 """
 
 import base64
+import hashlib
 import io
 import random
 from collections import Counter
@@ -109,6 +110,22 @@ def test_penalties_grammars_prefixes_and_preemption_change_no_answer(policy, tmp
         pattern = {"structured_outputs": {"regex": "[a-m]{6}-[0-9]{9}"}, "ignore_eos": False}
         for answer in check(*pair, tolerance, **pattern):
             assert byte_tokenizer().decode(answer.tokens[:-1]).partition("-")[2].isdigit()
+
+
+def test_auto_with_asynchronous_scheduling_drafts_ahead_and_changes_no_answer(tmp_path):
+    folder, tolerance = save(tiny_model(), tmp_path), TOLERANCES["float32"]
+    with scripted_pair(folder, "auto", "--dtype", "float32") as pair:
+        stock, target, drafter = pair
+
+        def drafts_ahead():
+            check(*pair, tolerance, PROMPTS[: len(PROMPTS) // 2], at_once=1, cache_salt="ours")
+            return target.metric("rounds_total", mode="parallel")
+
+        wait_until(drafts_ahead, "a step verifies drafts that were made during the last", 200)
+        assert drafter.salts == {hashlib.sha256(b"ours").digest()}
+        check(*pair, tolerance, at_once=len(PROMPTS))
+        expected, drafter.scripts = ask_all(stock, PROMPTS, COUNT), {}  # now it is useless
+        assert_same_but_for_near_ties(expected, ask_all(target, PROMPTS, COUNT), tolerance)
 
 
 @pytest.mark.parametrize(

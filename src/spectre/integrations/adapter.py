@@ -2,19 +2,19 @@
 
     add ... propose -> launched -> do_chores -> commit ... remove
 
-For a step that queues behind the last, `propose_branches` takes the place of `propose`, and
-`chosen` follows the last step's `commit`.
-
-It only turns the engine's requests and lists into slots and arrays. A request is any object of
-the engine's that hashes by identity.
+A step may be proposed for and launched before the last one's `commit`. The adapter turns the
+engine's requests and lists into rows and arrays. A request is anything that can be hashed.
 """
 
+import hashlib
 import logging
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from itertools import compress, islice, repeat
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,6 +22,7 @@ import zmq
 
 from spectre.engine.commands import Stats
 from spectre.errors import SetupError
+from spectre.integrations.counting import Verdict, count
 from spectre.integrations.predictions import Predictions
 from spectre.link import address
 from spectre.link.keys import load_key
@@ -32,36 +33,51 @@ from spectre.metrics.shared import SharedMetrics
 from spectre.models.checkpoint import hello_of
 from spectre.protocol.messages import Sampling
 from spectre.settings import Settings
-from spectre.speculation.arrays import BranchOffer, Ints, PassedOver, StepTime, TokenRows
+from spectre.speculation.arrays import (
+    NO_ORIGIN,
+    NO_ROWS,
+    Branches,
+    Ints,
+    Offer,
+    Proposal,
+    Selection,
+    TokenRows,
+)
 from spectre.speculation.policy.cost import CostCurve
-from spectre.speculation.policy.estimates import ONE_STEP_AT_A_TIME, Stepping
-from spectre.speculation.policy.mixing import Origin
-from spectre.speculation.sources.lookups import Hints
-from spectre.speculation.target.speculator import Speculator
+from spectre.speculation.policy.estimates import Stepping
+from spectre.speculation.requests import Hints, Size
+from spectre.speculation.selection import follow, select
+from spectre.speculation.speculator import Speculator, Timing
 
 R = TypeVar("R")
-T = TypeVar("T")
 BACKGROUND_SECONDS = 0.2
 GREEDY = Sampling()
-# Following a step takes the host about a millisecond, which a quick model would feel. So while
-# nothing drafts, steps are passed over for up to so many seconds and rounds at a time.
-PASSING_SECONDS, PASSING_ROUNDS = 0.05, 16
 
 
-class Timing(NamedTuple):
-    """What an engine has measured of a step, in seconds."""
+class Proposed(NamedTuple, Generic[R]):
+    """What the proposers have for the next step."""
 
-    device: float
-    lead: float  # that the host took to prepare it
+    requests: list[R]
+    rows: Ints
+    proposal: Proposal
+    # None if the drafts depend on a verdict that is still to come. Then the proposal has one offer,
+    # and the engine's device follows its branches.
+    selection: Selection | None
+
+    @classmethod
+    def nothing(cls) -> "Proposed[R]":
+        return cls([], NO_ROWS, Proposal.nothing(0), Selection.nothing(0))
 
 
-class _Step(NamedTuple, Generic[R]):
-    verifying: Mapping[R, list[int]]
-    origins: Mapping[R, int]  # of the drafts
-    tokens: int
-    prefill: int
-    began: float
-    followed: bool = True  # whether the speculator was told of it
+@dataclass(slots=True)
+class _Step(Generic[R]):
+    """One that is under way."""
+
+    proposed: Proposed[R]
+    rows: Ints  # that get a verdict
+    slots: Ints  # how many drafts the engine has made room for, in each of those rows
+    selection: Selection | None = None  # for those rows, once the step has started
+    started_at: float = math.inf
 
 
 class Adapter(Generic[R]):
@@ -69,42 +85,49 @@ class Adapter(Generic[R]):
         self,
         settings: Settings,
         tokenizer: Any,
-        vocab_size: int,
-        ending: Callable[[R], bool | None],
-        depths: Mapping[int, float] | None = None,
-        stepping: Stepping = ONE_STEP_AT_A_TIME,
-        largest_graph: int = 0,
+        size: Size,
+        cost: CostCurve,
+        stepping: Stepping,
+        ending: Callable[[R], bool | None] | None = None,
     ) -> None:
         """`ending` finds the ends that an engine does not report.
 
         It gives None for a request that is running, and otherwise whether its answer was finished.
-        `depths` and `largest_graph` describe the engine's steps, as `CostCurve` takes them.
+        An engine on a CPU sets `shares_cores`, which holds only if the drafters are on this host.
         """
         if tokenizer is None:
             raise SetupError("Spectre pairs models by tokenizer: leave out --skip-tokenizer-init")
         configure_logging()
         logging.getLogger("spectre").propagate = False  # or SGLang would log each line again
+        drafters = [address.checked(text, settings) for text in settings.drafter]
+        shares_cores = stepping.shares_cores and all(each.loopback for each in drafters)
+        stepping = stepping._replace(selects=False, shares_cores=shares_cores)
         hello = hello_of(settings.model, tokenizer)
-        cost = CostCurve(depths=depths, largest_graph=largest_graph)
-        self.speculator = Speculator(settings, hello, vocab_size, cost, stepping=stepping)
-        resolver = Resolver([address.checked(text, settings) for text in settings.drafter])
+        self.speculator = Speculator(settings, hello, size, cost, stepping)
         key = load_key(settings.link_key) if settings.link_key else None
-        self._link = TargetLink(self.speculator, resolver, key)
-        self._ending, self._predictions = ending, Predictions(tokenizer, vocab_size)
-        self._slots: dict[R, int] = {}
-        self.requests = self._slots.keys()  # those that have been added
-        self._unstarted: set[R] = set()  # those that have no token of their answer yet
-        self._steps: deque[_Step[R]] = deque()  # those under way
-        self._uncounted: list[tuple[_Step[R], Mapping[R, list[int]]]] = []
-        self._followed_at, self._passed = -math.inf, PassedOver()
-        self._untold: dict[R, list[int]] = {}  # the tokens of the steps that were passed over
+        self._link = TargetLink(self.speculator.drafters, Resolver(drafters), key)
+        self._settings, self._ending = settings, ending
+        self._predictions = Predictions(tokenizer, size.vocab)
+        self._rows: dict[R, int] = {}
+        self._free_rows = list(reversed(range(size.rows)))
+        self.requests = self._rows.keys()  # those that have been added
+        self._steps: deque[_Step[R]] = deque()
+        self._uncounted: list[Verdict] = []
         self.stats = Stats()
+        self.waited_seconds = 0.0  # for drafters, in all
         # An idle engine calls nothing, so a thread keeps up pings and metrics. The lock also
         # hands the sockets from one thread to the other.
         self.lock = threading.RLock()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._background, name="spectre", daemon=True)
         self._thread.start()
+
+    # Requests
+
+    @property
+    def has_a_drafter(self) -> bool:
+        with self.lock:
+            return any(each.usable for each in self.speculator.drafters.connections.values())
 
     def add(
         self,
@@ -114,164 +137,204 @@ class Adapter(Generic[R]):
         limit: int,
         sampling: Sampling = GREEDY,
         extras: object = None,
+        cache_salt: str | None = None,
     ) -> None:
         """A request starts or resumes. It ends at `limit` tokens, its prompt included.
 
         `extras` are the parameters that the engine passes on unread, which may hold a prediction.
         """
-        hints = Hints(self._predictions.tokens_in(extras) if self.speculator.lookups else ())
+        prediction = self._predictions.tokens_in(extras) if self._settings.lookup else ()
+        hints = Hints(sampling, prediction, salt=_digest(cache_salt))
         with self.lock:
-            self._slots[request] = self.speculator.add(list(tokens), prompt, limit, sampling, hints)
-            if len(tokens) == prompt:
-                self._unstarted.add(request)
+            if self._free_rows:  # or else the request has no drafts
+                self._rows[request] = row = self._free_rows.pop()
+                self.speculator.add(row, tokens, prompt, limit, hints)
 
     def remove(self, request: R, *, finished: bool) -> None:
         with self.lock:
-            self._untold.pop(request, None)
-            if (slot := self._slots.pop(request, None)) is not None:
-                self.speculator.remove(slot, finished=finished)
+            if (row := self._rows.pop(request, None)) is not None:
+                table = self.speculator.requests
+                answer_tokens = int(table.length[row] - table.prompt[row])
+                self.speculator.remove(row, answer_tokens if finished else None)
+                self._free_rows.append(row)
 
     def remove_ended(self) -> None:
         with self.lock:
-            for request in list(self._slots):
-                if (finished := self._ending(request)) is not None:
+            for request in list(self._rows):
+                if self._ending and (finished := self._ending(request)) is not None:
                     self.remove(request, finished=finished)
 
-    def _catch_up(self) -> None:
-        if (passed := self._passed).rounds:
-            untold, self._untold, self._passed = self._untold, {}, PassedOver()
-            slots = np.fromiter(map(self._slots.__getitem__, untold), np.int64, len(untold))
-            self.speculator.catch_up(slots, TokenRows.of(list(untold.values())), passed)
+    def _known(self, requests: list[R]) -> tuple[list[R], Ints]:
+        """Those of the requests that have a row, and their rows."""
+        try:
+            return requests, np.fromiter(map(self._rows.__getitem__, requests), np.int64)
+        except KeyError:
+            return self._known(list(filter(self._rows.__contains__, requests)))
 
-    def _known(self, requests: Iterable[R]) -> tuple[list[R], Ints]:
-        """Brings the speculator up to date too, since slots are wanted only to call it."""
-        self._catch_up()
-        known = list(filter(self._slots.__contains__, requests))
-        return known, np.fromiter(map(self._slots.__getitem__, known), np.int64, len(known))
+    # A round
 
-    def propose(self, requests: Iterable[R], prefill: int = 0) -> dict[R, list[int]]:
-        """Waits as long as the plan says, then gives the drafts that each should verify."""
+    def propose(self, requests: list[R], prefill: int = 0) -> Proposed[R] | None:
+        """Waits as long as the plan says. The step will also have `prefill` tokens of prompts.
+
+        With a step under way, None means that this one should be held back until that verdict.
+        """
         with self.lock:
-            known, slots = self._known(requests)
-            drafts = self._wait(lambda now: self.speculator.propose(slots, now, prefill))
-            return dict(zip(known, drafts.lists(), strict=True))
+            speculator = self.speculator
+            requests, rows = self._known(requests)
+            room = np.maximum(np.minimum(speculator.requests.room(rows), self._settings.depth), 0)
+            self._link.receive(time.monotonic())
+            while True:
+                proposal = speculator.propose(rows, room, now := time.monotonic(), prefill)
+                if not isinstance(proposal, float):
+                    break
+                self._link.send(now)
+                if not self._wait(proposal):
+                    return None
+            if not proposal.offers:
+                return Proposed(requests, rows, proposal, Selection.nothing(len(rows)))
+            if _has_starts(proposal.offers[-1].branches):
+                return Proposed(requests, rows, proposal, None)
+            table = speculator.requests
+            selection = select(proposal, table.tokens, rows, table.length[rows], table.size.vocab)
+            return Proposed(requests, rows, proposal, selection)
 
-    def propose_branches(
-        self, requests: Iterable[R], prefill: int = 0
-    ) -> tuple[list[R], BranchOffer | None]:
-        """The request of each row, and the offer. With no offer, the step should not queue."""
-        with self.lock:
-            known, slots = self._known(requests)
-            offer = self._wait(lambda now: self.speculator.propose_branches(slots, now, prefill))
-            return known, offer
+    def _expects_a_reply(self) -> bool:
+        sessions = self.speculator.drafters.sessions
+        return bool(sessions.count and sessions.owes.any())
 
-    def _wait(self, propose: Callable[[float], T | float]) -> T:
-        while True:
-            self._link.receive(now := time.monotonic())
-            if not isinstance(proposal := propose(now), float):
-                return proposal
-            self._link.send(now)
-            watched = [(socket, zmq.POLLIN) for socket in self._link.sockets]
-            zmq.zmq_poll(watched, math.ceil(max(proposal - time.monotonic(), 0) * 1000))
+    def _wait(self, until: float) -> bool:
+        """Waits for a message, or until then. Returns False if the verdict should be read first.
 
-    def pass_over(self, verifying: Mapping[R, list[int]], tokens: int, prefill: int) -> bool:
-        """For a queued step with no drafts. If True, `chosen` and `launched` are not needed."""
-        with self.lock:
-            now = time.monotonic()
-            due = now > self._followed_at + PASSING_SECONDS or self._passed.rounds >= PASSING_ROUNDS
-            if passes := self.speculator.resting and not due:
-                self._steps.append(_Step(verifying, {}, tokens, prefill, now, followed=False))
-            return passes
-
-    def chosen(self, counts: Mapping[R, int]) -> dict[R, list[int]]:
-        """The drafts that a queued step found for these, which have so many places each."""
-        with self.lock:
-            known, slots = self._known(counts)
-            places = np.fromiter(map(counts.__getitem__, known), np.int64, len(known))
-            return dict(zip(known, self.speculator.chosen(slots, places).lists(), strict=True))
+        A launch after `launch_by` leaves the device idle, but for less time than a step that is
+        held back would. So a reply is waited for until the verdict is due.
+        """
+        speculator, began = self.speculator, time.monotonic()
+        due = speculator.launch_by + speculator.estimates.launch.mean
+        if verdict_first := bool(self._steps) and (until > due or math.isinf(due)):
+            if math.isinf(due) or not self._expects_a_reply():
+                return False
+            milliseconds = int((due - began) * 1000)
+        else:
+            milliseconds = math.ceil((until - began) * 1000)
+        watched = [(socket, zmq.POLLIN) for socket in self._link.sockets]
+        arrived = zmq.zmq_poll(watched, max(milliseconds, 0))
+        self._link.receive(now := time.monotonic())
+        self.waited_seconds += now - began
+        return bool(arrived) or not verdict_first
 
     def launched(
-        self, verifying: Mapping[R, list[int]], tokens: int, prefill: int, began: float = 0
+        self,
+        proposed: Proposed[R],
+        requests: list[R],
+        slots: Mapping[R, Sized],
+        tokens: int,
+        prefill: int,
     ) -> None:
-        """A step of `tokens` tokens begins, and `prefill` of them are prompts.
+        """A step of `tokens` tokens, of which `prefill` are prompts, samples for these requests.
 
-        `verifying` has each request that it samples for, with its drafts.
+        `slots` has an item for each draft that the step has room for.
         """
         with self.lock:
-            if not tokens:
-                return
-            now = self._followed_at = time.monotonic()
-            known, slots = self._known(verifying)
-            origins = dict(zip(known, self.speculator.table.origin[slots].tolist(), strict=True))
-            self._steps.append(_Step(verifying, origins, tokens, prefill, began or now))
-            drafts = TokenRows.of([verifying[request] for request in known])
-            self.speculator.launched(slots, drafts, tokens, now)
-            self._link.send(now)
+            requests, rows = self._known(requests)
+            counts = np.fromiter(map(len, map(slots.get, requests, repeat(()))), np.int64)
+            self.speculator.launched(rows, tokens, prefill)
+            self._steps.append(_Step(proposed, rows, counts))
+            self._start_steps()
 
-    def commit(self, committed: Mapping[R, list[int]], timing: Timing | None = None) -> None:
-        """The oldest step's new tokens, with those of the requests that it has ended.
+    def _start_steps(self) -> None:
+        """A step's drafts are known, and drafters are told them, once its rows await no verdict."""
+        for index, step in enumerate(self._steps):
+            if step.selection is not None:
+                continue
+            awaited = (set(earlier.rows.tolist()) for earlier in islice(self._steps, index))
+            if not all(rows.isdisjoint(step.rows.tolist()) for rows in awaited):
+                return
+            step.selection, step.started_at = self._verified_by(step), time.monotonic()
+            self.speculator.started(step.selection, step.started_at)
+            self._link.send(step.started_at)
+
+    def _verified_by(self, step: _Step[R]) -> Selection:
+        """The drafts that are in the step. The engine may have changed its rows, or cut it."""
+        _, rows, proposal, selection = step.proposed
+        if not proposal.offers:
+            return Selection.nothing(len(step.rows))
+        if selection is None:
+            [offer] = proposal.offers
+            rows = rows[offer.places]
+            selection = self._followed(offer, rows)
+        if len(rows) != len(step.rows) or (rows != step.rows).any():
+            places = np.full(self.speculator.requests.size.rows, -1)
+            places[rows] = np.arange(len(rows))
+            selection = selection.take(places := places[step.rows])
+            selection.drafts.counts[places < 0], selection.origins[places < 0] = 0, NO_ORIGIN
+        counts, tokens = selection.drafts
+        return Selection(TokenRows(np.minimum(counts, step.slots), tokens), selection.origins)
+
+    def _followed(self, offer: Offer, rows: Ints) -> Selection:
+        """A device fills every slot from the valid branch, so there is no budget to apply."""
+        assert isinstance(offer.branches, Branches)
+        table = self.speculator.requests
+        _, tokens, chances = follow(offer.branches, table.tokens, rows, table.length[rows])
+        tokens = tokens[:, 0]
+        usable = np.logical_and.accumulate((chances[:, 0] > 0) & (tokens < table.size.vocab), 1)
+        counts = np.minimum(usable.sum(axis=1), np.maximum(table.room(rows), 0))
+        return Selection(TokenRows(counts, tokens), np.where(counts, offer.origins, NO_ORIGIN))
+
+    def commit(self, requests: list[R], new: list[list[int]], timing: Timing | None = None) -> None:
+        """The oldest step's new tokens, before the requests that they end are removed.
 
         The engine may still cut a list at its request's stop, for as long as it holds `lock`.
+        With no `timing`, the step is taken to have lasted from its start until now.
         """
         with self.lock:
-            if not self._steps:
-                return
-            now, step = time.monotonic(), self._steps.popleft()
-            seconds, lead = timing or (now - step.began, 0.0)
-            self._uncounted.append((step, committed))
-            if not step.followed:
-                for request in self._slots.keys() & committed.keys():
-                    self._untold.setdefault(request, []).extend(committed[request])
-                self._passed = PassedOver(
-                    self._passed.rounds + 1, self._passed.seconds + seconds, now
-                )
-                return
+            step, now, table = self._steps.popleft(), time.monotonic(), self.speculator.requests
+            assert step.selection is not None
             self._link.receive(now)  # what came during the step was not late
-            known, slots = self._known(committed)
-            new = TokenRows.of([committed[request] for request in known])
-            took = StepTime(step.tokens, step.prefill, seconds, 0.0 if step.prefill else lead)
-            self.speculator.commit(slots, new, took, now)
+            known, rows = self._known(requests)
+            own = new
+            if known is not requests:
+                own = list(compress(new, map(self._rows.__contains__, requests)))
+            first = table.length[rows] == table.prompt[rows]
+            timing = timing or Timing(now - step.started_at)
+            self.speculator.commit(rows, committed := TokenRows.of(own), timing, now)
+            self._start_steps()
+            verdict = Verdict(new, own, rows, committed.tokens, first, step.rows, step.selection)
+            self._uncounted.append(verdict)
+
+    # What can wait
 
     def do_chores(self) -> None:
         """Call it while the device is busy."""
         with self.lock:
-            if self._passed.rounds:
-                return  # they can wait for the next step that is followed
-            if self.speculator.tick(now := time.monotonic()):
-                self._link.send(now)
-            for step, committed in self._uncounted:
-                self._count(step, committed)
+            self._link.receive(now := time.monotonic())  # or a reply that has come would seem late
+            self.speculator.tick(now)
+            self._link.send(now)
+            for verdict in self._uncounted:
+                count(verdict, self.stats, self.speculator.requests.size.rows)
             self._uncounted.clear()
-
-    def _count(self, step: _Step[R], committed: Mapping[R, list[int]]) -> None:
-        stats, starting = self.stats, self._unstarted.intersection(committed)
-        self._unstarted -= starting
-        stats.request_rounds += len(committed) - len(starting)
-        stats.generated_tokens += sum(map(len, committed.values()))
-        for request, drafts in step.verifying.items():
-            if drafts and (new := committed.get(request)):
-                stopped_in_drafts = new == drafts[: len(new)]
-                drafted = len(new) if stopped_in_drafts else len(drafts)
-                # An engine that pads its drafts may accept the padding too, which is not counted.
-                accepted = min(len(new) - (not stopped_in_drafts), len(drafts))
-                stats.count_drafts(step.origins.get(request, Origin.DRAFTER), drafted, accepted)
 
     def _background(self) -> None:
         metrics = SharedMetrics(self.stats)
         while not self._stop.wait(BACKGROUND_SECONDS):
             with self.lock:
                 self.remove_ended()
-                self._catch_up()
-                self._link.receive(time.monotonic())
                 self.do_chores()
-                self._unstarted &= set(self._slots).union(*(s.verifying for s in self._steps))
                 self.stats.follow(self.speculator)
-                metrics.publish()
+            metrics.publish()
 
     def shutdown(self) -> None:
         self._stop.set()
         self._thread.join()
-        for request in list(self._slots):
+        for request in list(self._rows):
             self.remove(request, finished=False)
         self._link.send(time.monotonic())
         self._link.close()
+
+
+def _has_starts(branches: Any) -> bool:
+    return branches.starts is not None
+
+
+def _digest(cache_salt: str | None) -> bytes:
+    # JSON can spell half of a character, which strict UTF-8 has no bytes for.
+    return hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest() if cache_salt else b""

@@ -4,12 +4,14 @@ import random
 import threading
 import time
 
+import numpy as np
+
 from benchmarks.rigs.servers import free_port
 from spectre.link.address import parse
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.models.checkpoint import hello_of
 from spectre.protocol import messages as wire
-from spectre.protocol.packing import NO_BRANCHES, Branches
+from spectre.speculation.drafter.branches import Branch, to_arrays
 from spectre.speculation.drafter.lender import Lender, Terms
 
 MISTAKES = 0.1
@@ -20,6 +22,7 @@ class ScriptedDrafter:
         self.link = f"tcp://127.0.0.1:{free_port()}"
         self.scripts = {}  # from a prompt to its answer
         self.prompts = set()  # that it has been sent
+        self.salts = set()  # of its sessions
         self.delay = 0.0  # before each reply with drafts
         hello = hello_of("scripted", tokenizer)
         welcome = wire.Welcome(hello.version, hello.model, hello.fingerprint, 4096)
@@ -37,30 +40,30 @@ class ScriptedDrafter:
 
     def _lend(self):
         lender, listener = self._lender, Listener(parse(self.link), None)
-        link, due = DrafterLink(lender, listener), {}
+        link, jobs = DrafterLink(lender, listener), []
         while not self._stop.is_set():
             listener.socket.poll(5)
             link.receive(now := time.monotonic())
             lender.tick(now)
-            lender.released.clear()
-            for session in lender.asked:
-                due[session] = now + (self.delay if session.job and session.job.depth else 0)
-            lender.asked.clear()
-            for session in [each for each, at in due.items() if at <= now]:
-                del due[session]
-                if session.job:
-                    lender.answer(session, self._branches(session, session.job))
+            jobs += [(now + self.delay * bool(job.length), job) for job in lender.take_jobs()]
+            for job in (job for due, job in jobs if due <= now):
+                rows = job.rows[lender.table.awaiting(job, job.rows)].tolist()
+                branches = [self._branches(row, job) for row in rows]
+                lender.answer(job, to_arrays(np.array(rows, np.int64), branches))
+            jobs = [(due, job) for due, job in jobs if due > now]
             link.send(now)
         listener.close()
 
-    def _branches(self, session, job):
-        prompt = tuple(session.tokens[: session.opening.answer_start])
+    def _branches(self, row, job):
+        table, session = self._lender.table, self._lender.table.open[row]
+        prompt = tuple(table.tokens[row, : session.answer_start].tolist())
         self.prompts.add(prompt)
-        if not job.depth:
-            return NO_BRANCHES
-        start = len(session.tokens) - len(prompt) + len(job.pending)
-        count = job.depth + bool(job.outcomes)
-        script = self.scripts.get(prompt, [])[start : start + count]
-        script += [1] * (count - len(script))
-        new = job.pending + [token ^ (self._rng.random() < MISTAKES) for token in script]
-        return Branches.single(new[: -job.depth], new[-job.depth :], [1 - MISTAKES] * job.depth)
+        self.salts.add(session.salt)
+        if not job.length:
+            return []
+        trunk = int(table.trunk[row])
+        start = trunk - len(prompt)
+        script = self.scripts.get(prompt, [])[start : start + job.length]
+        script += [1] * (job.length - len(script))
+        tokens = [token ^ (self._rng.random() < MISTAKES) for token in script]
+        return [Branch(trunk - int(table.committed[row]), tokens, [1 - MISTAKES] * job.length)]

@@ -5,7 +5,9 @@ vLLM's other processes import this module again as they start, so they get the s
 
 from vllm.platforms.cpu import CpuPlatform
 
-stock_update = CpuPlatform.check_and_update_config
+from spectre.integrations.vllm import stepping
+
+stock_update, real_stepping = CpuPlatform.check_and_update_config, stepping.of
 
 
 def update(config):
@@ -14,6 +16,8 @@ def update(config):
 
 
 CpuPlatform.check_and_update_config = staticmethod(update)
+# As on a GPU, the policy may then draft during a step, which is what gives a queued step branches.
+stepping.of = lambda config: real_stepping(config)._replace(shares_cores=False)
 
 if __name__ == "__main__":
     from spectre.cli import main

@@ -86,6 +86,7 @@ INTERFACES: dict[str, tuple[str, ...]] = {
     f"{_RESULT}.next_draft_input": (),
     f"{_RESULT}.next_token_ids": (),
     # Requests
+    f"{_REQUEST}.cache_salt": (),
     f"{_REQUEST}.eos_token_ids": (),
     f"{_REQUEST}.finished": (),
     f"{_REQUEST}.finished_reason": (),

@@ -8,11 +8,16 @@ import math
 import time
 from typing import Any, NamedTuple
 
+import torch
 from sglang.srt.managers.req import Req
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from spectre.integrations.adapter import Adapter
+from spectre.integrations.adapter import Adapter, Proposed
 from spectre.settings import Settings
+from spectre.speculation.policy.cost import CostCurve
+from spectre.speculation.policy.estimates import Stepping
+from spectre.speculation.requests import Size
+from spectre.speculation.speculator import Timing
 
 PROCESS_RESULT = "sglang.srt.managers.scheduler.Scheduler.process_batch_result"
 
@@ -21,6 +26,7 @@ class Step(NamedTuple):
     """A step whose verdict the adapter has not had."""
 
     requests: list[Req]  # one for each row of the result
+    proposed: Proposed[Req]
     sampled: dict[Req, list[int]]  # those that get tokens, with their drafts
     tokens: int
     prefill: int  # how many of those tokens are prompts
@@ -28,9 +34,13 @@ class Step(NamedTuple):
 
 
 class Rounds:
-    def __init__(self, settings: Settings, tokenizer: Any, model_config: Any, width: int) -> None:
-        vocab_size, depths = model_config.vocab_size, {width - 1: math.inf}
-        self._adapter = Adapter[Req](settings, tokenizer, vocab_size, _ending, depths)
+    def __init__(
+        self, settings: Settings, tokenizer: Any, model_config: Any, most_requests: int, device: str
+    ) -> None:
+        # A request that has ended can keep its row for a step after another has taken its place.
+        size = Size(2 * most_requests, model_config.context_len, model_config.vocab_size)
+        cost, width = CostCurve(depths={settings.depth: math.inf}), settings.depth + 1
+        self._adapter = Adapter[Req](settings, tokenizer, size, cost, _stepping(device), _ending)
         self._width, self._window = width, model_config.context_len
         self._chunked: Req | None = None
         self._under_way: tuple[Step, Any] | None = None  # with its result
@@ -44,16 +54,18 @@ class Rounds:
         self._commit()
         adapter.remove_ended()  # SGLang tells a worker of neither a retraction nor an abort
         if batch.forward_mode.is_decode():
-            drafts = adapter.propose(requests)
+            proposed = adapter.propose(requests)
+            assert proposed and proposed.selection  # no step is under way
+            drafts = dict(zip(proposed.requests, proposed.selection.drafts.lists(), strict=True))
             sampled = {each: drafts.get(each, []) for each in requests}
             width = self._width if any(drafts.values()) else 1
-            return Step(requests, sampled, len(requests) * width, 0, time.monotonic())
+            return Step(requests, proposed, sampled, len(requests) * width, 0, time.monotonic())
         for request in requests:
             if request is not self._chunked and request.input_embeds is None:
                 self._add(request)
         self._chunked, tokens = batch.chunked_req, batch.extend_num_tokens
         sampled = {each: [] for each in requests if each is not self._chunked}
-        return Step(requests, sampled, tokens, tokens, time.monotonic())
+        return Step(requests, Proposed.nothing(), sampled, tokens, tokens, time.monotonic())
 
     def _add(self, request: Req) -> None:
         # It is still there if it was retracted and resumed with no step between.
@@ -61,10 +73,12 @@ class Rounds:
         prompt = request.origin_input_ids_unpadded
         limit = min(len(prompt) + request.sampling_params.max_new_tokens, self._window)
         tokens, extras = [*prompt, *request.output_ids], request.sampling_params.custom_params
-        self._adapter.add(request, tokens, len(prompt), limit, extras=extras)
+        salt = request.cache_salt
+        self._adapter.add(request, tokens, len(prompt), limit, extras=extras, cache_salt=salt)
 
     def launched(self, step: Step) -> None:
-        self._adapter.launched(step.sampled, step.tokens, step.prefill, step.began)
+        requests = list(step.sampled)
+        self._adapter.launched(step.proposed, requests, step.sampled, step.tokens, step.prefill)
         self._adapter.do_chores()
 
     def expect(self, step: Step, result: Any) -> None:
@@ -89,9 +103,17 @@ class Rounds:
                 committed[request], ends = _kept(request, row[:count])
                 if ends:
                     ended.append(request)
+        timing = Timing(time.monotonic() - step.began)
+        self._adapter.commit(list(committed), list(committed.values()), timing)
         for request in ended:  # now, or the next round would wait for their drafts
             self._adapter.remove(request, finished=True)
-        self._adapter.commit(committed)
+
+
+def _stepping(device: str) -> Stepping:
+    on_cpu, uuid = device == "cpu", ""
+    if device == "cuda":
+        uuid = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    return Stepping(overlaps=not on_cpu, uuid=uuid, shares_cores=on_cpu)
 
 
 def _ending(request: Req) -> bool | None:

@@ -34,8 +34,8 @@ class Worker(NGRAMWorker):
         self._rounds: Rounds | None = None
         if self._ranks.rank_in_group == 0:
             settings = settings_of(get_model().model_path, self._width)
-            config = self.model_runner.model_config
-            self._rounds = Rounds(settings, target_worker.tokenizer, config, self._width)
+            config, most = self.model_runner.model_config, server_args.max_running_requests
+            self._rounds = Rounds(settings, target_worker.tokenizer, config, most, self.device)
 
     def alloc_memory_pool(self, **pools: Any) -> None:
         BaseSpecWorker.alloc_memory_pool(self, **pools)  # without NGRAMWorker's buffers for trees

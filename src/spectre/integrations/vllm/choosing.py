@@ -1,20 +1,58 @@
-"""What `BranchOffer.choose` does for one request, done for all on the device, with no wait."""
+"""The rule of `selection.follow` on vLLM's own tensors, in one launch that waits for nothing."""
 
 import numpy as np
-import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
+from triton.language import constexpr, tensor
 
-from spectre.speculation.arrays import PADDING, BranchOffer, Ints
-
-
-def flattened(offer: BranchOffer) -> Ints:
-    """A row for each request, so that one copy takes it all: its keys, and then its branches."""
-    return np.hstack([offer.keys, offer.tokens.reshape(len(offer.keys), -1)])
+from spectre.integrations.vllm.branches import PADDING, BranchTable
+from spectre.protocol.messages import MAX_BRANCHES
+from spectre.speculation.arrays import MAX_DRAFTS, Ints
 
 
-def chosen(table: Tensor, keys: Tensor, branches: int) -> Tensor:
-    """[request, draft]: from each row of a flattened offer, the first branch that has its key."""
-    tokens = table[:, branches:].unflatten(1, (branches, -1))
-    found, branch = (table[:, :branches] == keys[:, None]).max(dim=1, keepdim=True)
-    places = branch[:, :, None].expand(-1, 1, tokens.shape[2])
-    return torch.where(found, tokens.gather(1, places)[:, 0], PADDING)
+def flattened(table: BranchTable, rows: Ints) -> NDArray[np.int32]:
+    """A line for each request, so that one copy takes it all: its row, its starts, its tokens."""
+    columns = rows[:, None], table.starts, table.tokens.reshape(len(rows), -1)
+    return np.concatenate(columns, axis=1, dtype=np.int32, casting="unsafe")
+
+
+def follow(lines: Tensor, branches: int, texts: Tensor, lengths: Tensor, drafts: Tensor) -> None:
+    """Writes the rest of each request's first valid branch to its row of `drafts`."""
+    length = (lines.shape[1] - 1) // branches - 1
+    sizes = texts.stride(0), drafts.shape[1], branches, length
+    _follow[(len(lines),)](lines, texts, lengths, drafts, *sizes, PADDING, MAX_BRANCHES, MAX_DRAFTS)
+
+
+# One program is compiled for all sizes, so that no new size stalls a step.
+@triton.jit(do_not_specialize=["branches", "length"])  # type: ignore[untyped-decorator]
+def _follow(
+    lines: tensor,
+    texts: tensor,
+    lengths: tensor,
+    drafts: tensor,
+    text_stride: tensor,
+    depth: tensor,
+    branches: tensor,
+    length: tensor,
+    PAD: constexpr,
+    BRANCHES: constexpr,
+    PLACES: constexpr,
+) -> None:
+    line = lines + tl.program_id(0) * (1 + branches * (1 + length))
+    row, tokens = tl.load(line).to(tl.int64), line + 1 + branches
+    branch, place = tl.arange(0, BRANCHES), tl.arange(0, PLACES)
+    starts = tl.load(line + 1 + branch, mask=branch < branches, other=-1)
+    used = tl.load(lengths + row) - starts
+    in_reach = (starts >= 0) & (used > 0) & (used < length)
+    known = in_reach[:, None] & (place[None, :] < used[:, None])
+    expected = tl.load(tokens + branch[:, None] * length + place[None, :], mask=known, other=0)
+    text = texts + row * text_stride
+    committed = tl.load(text + starts[:, None] + place[None, :], mask=known, other=0)
+    valid = in_reach & (tl.sum((expected != committed).to(tl.int32), axis=1) == 0)
+    first = tl.min(tl.where(valid, branch, BRANCHES), axis=0)
+    rest = tl.sum(tl.where(branch == first, used, 0), axis=0) + place
+    present = rest < tl.where(first < BRANCHES, length, 0)
+    chosen = tl.load(tokens + first * length + rest, mask=present, other=PAD)
+    tl.store(drafts + row * depth + place, chosen.to(tl.int64), mask=place < depth)

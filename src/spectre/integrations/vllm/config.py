@@ -9,6 +9,7 @@ from spectre.integrations.options import settings_from
 from spectre.integrations.versions import check_version
 from spectre.integrations.vllm import METHOD
 from spectre.integrations.vllm.fields import pass_predictions_on
+from spectre.integrations.vllm.graphs import leave_room_for_drafts
 from spectre.settings import Settings
 
 WORKER = f"{__package__}.worker.Worker"
@@ -55,6 +56,7 @@ class Config(SpeculatorConfig):
             spec.num_speculative_tokens = _default_depth(spec)
         settings_of(spec)
         pass_predictions_on()
+        leave_room_for_drafts()
         spec.num_speculative_tokens_per_batch_size = list(NO_PLANNED_DRAFTS)
         parallel = spec.target_parallel_config
         if parallel.worker_cls not in ("auto", WORKER):

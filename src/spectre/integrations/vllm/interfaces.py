@@ -37,15 +37,21 @@ INTERFACES: dict[str, tuple[str, ...]] = {
         "speculator_options target_model_config target_parallel_config",
     ),
     "vllm.config.VllmConfig.num_speculative_tokens": (),
-    **_members("vllm.platforms.interface.Platform", "is_cpu is_cuda_alike"),
+    **_members("vllm.platforms.interface.Platform", "get_device_uuid is_cpu is_cuda_alike"),
     "vllm.tokenizers.cached_tokenizer_from_config": (),
     # Graphs
     **_members(
         "vllm.config.compilation",
         "CUDAGraphMode.has_full_cudagraphs CUDAGraphMode.separate_routine "
-        "CompilationConfig.max_decode_cudagraph_capture_requests "
-        "decode_cudagraph_capture_max_tokens",
+        "CUDAGraphMode.has_piecewise_cudagraphs decode_cudagraph_capture_max_tokens",
     ),
+    **_members(
+        "vllm.config.compilation.CompilationConfig",
+        "cudagraph_capture_sizes max_cudagraph_capture_size max_decode_cudagraph_capture_requests "
+        "max_decode_cudagraph_capture_tokens max_prefill_cudagraph_capture_tokens "
+        "prefill_cudagraph_capture_token_sizes",
+    ),
+    "vllm.config.VllmConfig._set_cudagraph_sizes": (),
     f"{_GPU}.cudagraph_utils.ModelCudaGraphManager": (
         *("decode_query_lens", "lora_capture_cases", "ubatch_runner"),
     ),
@@ -66,15 +72,15 @@ INTERFACES: dict[str, tuple[str, ...]] = {
     **_members(
         _STEP,
         "has_structured_output_requests has_structured_output_spec_decode num_scheduled_tokens "
-        "scheduled_spec_decode_tokens total_num_scheduled_tokens",
+        "pending_structured_output_tokens scheduled_spec_decode_tokens total_num_scheduled_tokens",
     ),
     **_members("vllm.v1.outputs.ModelRunnerOutput", "req_ids sampled_token_ids"),
     **_members("vllm.v1.outputs.AsyncModelRunnerOutput", "get_kv_connector_output get_output"),
     # Requests
     **_members(
         _REQUEST,
-        "all_token_ids is_finished is_prefill_chunk max_tokens mm_features "
-        "next_decode_eligible_step num_computed_tokens num_output_placeholders num_prompt_tokens "
+        "all_token_ids cache_salt is_finished is_prefill_chunk max_tokens mm_features "
+        "next_decode_eligible_step num_computed_tokens num_prompt_tokens "
         "num_stale_output_tokens num_tokens prompt_embeds resumable sampling_params "
         "spec_token_ids status use_structured_output",
     ),
@@ -96,7 +102,7 @@ INTERFACES: dict[str, tuple[str, ...]] = {
         "lora_capture_cases rejection_sampler req_states sample sample_tokens sampler step_timing "
         "ubatch_runner use_pp",
     ),
-    **_members(_STATES, "draft_tokens last_sampled_tokens req_id_to_index total_len"),
+    **_members(_STATES, "all_token_ids draft_tokens req_id_to_index total_len"),
     f"{_GPU}.async_utils.StepTimingCollector.forward_start": (),
     "vllm.utils.torch_utils.async_tensor_h2d": ("device",),
     # Sampling

@@ -5,14 +5,30 @@ import secrets
 
 from vllm.v1.request import Request, RequestStatus
 
+from spectre.integrations.adapter import Adapter
 from spectre.protocol.messages import VLLM_NOISE, Sampling
 
 UNANSWERED = RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR
 KEY_BITS = 63
 
 
-def ending(request: Request) -> bool | None:
-    return request.status not in UNANSWERED if request.is_finished() else None
+def was_answered(request: Request) -> bool:
+    return bool(request.is_finished()) and request.status not in UNANSWERED
+
+
+def add(adapter: Adapter[str], request: Request, window: int) -> None:
+    """Tells the adapter of a request that has been scheduled, if it can have drafts."""
+    if can_have_drafts(request):
+        prompt = request.num_prompt_tokens
+        adapter.add(
+            request.request_id,
+            request.all_token_ids[:],
+            prompt,
+            min(prompt + request.max_tokens, window),
+            sampling_of(request),
+            request.sampling_params.extra_args,
+            request.cache_salt,
+        )
 
 
 def can_have_drafts(request: Request) -> bool:

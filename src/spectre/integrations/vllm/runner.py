@@ -1,21 +1,23 @@
 """vLLM's model runner, with the scheduler's drafts, graphs for each depth, and timed steps."""
 
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from spectre.integrations.vllm.choosing import chosen, flattened
+from spectre.integrations.vllm import choosing
+from spectre.integrations.vllm.branches import PADDING, BranchTable
 from spectre.integrations.vllm.graphs import captured_depths
 from spectre.integrations.vllm.matching import MatchingSampler
-from spectre.integrations.vllm.steps import Branches
 from spectre.integrations.vllm.stopwatch import Stopwatch
-from spectre.speculation.arrays import PADDING, TokenRows, key_of
+from spectre.speculation.arrays import NO_BRANCH, TokenRows
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu.model_runner import CPUModelRunner as StockRunner
@@ -30,8 +32,7 @@ class Runner(StockRunner):
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         super().__init__(vllm_config, device)
-        # A stage of a pipeline sees only its own share of a step, so there the scheduler times it.
-        self.step_timing = Stopwatch(runs=not (current_platform.is_cpu() or self.use_pp))
+        self.step_timing = Stopwatch(on_gpu=not current_platform.is_cpu())
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -53,10 +54,13 @@ class Runner(StockRunner):
         )
         if self.fast_prefill is not None:
             self.fast_prefill = type(self.fast_prefill)(self.cudagraph_manager, self.max_num_tokens)
+        self._follow(np.array([[0, NO_BRANCH, PADDING]], np.int32), 1)  # compiles the kernel
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        self.step_timing.host_start()
-        return super().execute_model(*args, **kwargs)
+        self.step_timing.begin()
+        output = super().execute_model(*args, **kwargs)
+        self.step_timing.pause()
+        return output
 
     def prepare_inputs(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         """Puts the drafts where vLLM looks for those of its own speculator."""
@@ -74,16 +78,17 @@ class Runner(StockRunner):
         staged = async_tensor_h2d(np.column_stack([rows, tokens]), device=self.device)
         states.draft_tokens[staged[:, 0], : tokens.shape[1]] = staged[:, 1:]
 
-    def _choose(self, branches: Branches) -> None:
-        states = self.req_states
+    def _choose(self, table: BranchTable) -> None:
+        row_of = self.req_states.req_id_to_index.get
+        rows = np.fromiter(map(row_of, table.names, repeat(-1)), np.int64)
         # A request that this step has preempted has no row any more.
-        rows = np.array([states.req_id_to_index.get(name, -1) for name in branches.names])
-        table = np.column_stack([rows, flattened(branches.offer)])[rows >= 0]
-        staged = async_tensor_h2d(table, device=self.device)
-        own = staged[:, 0]
-        keys = key_of(states.total_len.gpu[own].long(), states.last_sampled_tokens[own, 0])
-        drafts = chosen(staged[:, 1:], keys, branches.offer.keys.shape[1])
-        states.draft_tokens[own, : drafts.shape[1]] = drafts
+        if len(lines := choosing.flattened(table, rows)[rows >= 0]):
+            self._follow(lines, table.starts.shape[1])
+
+    def _follow(self, lines: NDArray[np.int32], branches: int) -> None:
+        states, staged = self.req_states, async_tensor_h2d(lines, device=self.device)
+        texts, lengths = states.all_token_ids.gpu, states.total_len.gpu
+        choosing.follow(staged, branches, texts, lengths, states.draft_tokens)
 
     def _get_num_drafted_and_verified(self, input_batch: Any) -> tuple[None, None]:
         """With no counts from the device, vLLM's metrics take the scheduler's."""
@@ -91,10 +96,12 @@ class Runner(StockRunner):
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         sampled = super().sample(*args, **kwargs)
-        self.step_timing.stop()
+        self.step_timing.sampled()
         return sampled
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        self.step_timing.resume()
         output = super().sample_tokens(*args, **kwargs)
-        pending = isinstance(output, AsyncModelRunnerOutput)
-        return self.step_timing.added_to(output) if pending else output
+        # A stage of a pipeline sees only its own share of a step, so there the scheduler times it.
+        timed = isinstance(output, AsyncModelRunnerOutput) and not self.use_pp
+        return self.step_timing.added_to(output) if timed else output

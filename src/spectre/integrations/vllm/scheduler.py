@@ -1,205 +1,177 @@
 """vLLM's scheduler, with drafts from the link. There is one however many ranks there are.
 
 vLLM schedules a step while the last one still runs. Such a step is queued: it carries the drafter's
-branches, and the device chooses among them when it has the verdict. If the plan would rather see
-the verdict first, the step is held back until then.
+branches, and the device follows one when it has the verdict. If the plan would rather see the
+verdict first, the step is held back until then.
 """
 
 import itertools
 import time
-from collections import deque
 from typing import Any
 
-from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
-from spectre.integrations.adapter import Adapter, Timing
-from spectre.integrations.vllm import requests
+from spectre.integrations.adapter import Adapter, Proposed
+from spectre.integrations.vllm import requests, stepping
+from spectre.integrations.vllm.branches import PADDING, BranchTable
 from spectre.integrations.vllm.config import settings_of
 from spectre.integrations.vllm.graphs import captured_depths, largest_graph
-from spectre.integrations.vllm.steps import Branches, Step, TimedOutput
-from spectre.speculation.arrays import PADDING, BranchOffer, key_of
-from spectre.speculation.policy.estimates import Stepping
+from spectre.integrations.vllm.timing import RoundTimer
+from spectre.speculation.policy.cost import CostCurve
+from spectre.speculation.requests import Size
 
 
 class Scheduler(AsyncScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        config, parallel = self.vllm_config, self.parallel_config
-        # With no worker process and no GPU, dispatching a step returns only when it is over.
-        self._overlaps = (
-            parallel.distributed_executor_backend != "uni" or not current_platform.is_cpu()
+        config, most_requests = self.vllm_config, self.scheduler_config.max_num_seqs
+        self._stepping = stepping.of(config)
+        self._size = Size(most_requests, self.max_model_len, config.model_config.get_vocab_size())
+        self._graphs = CostCurve(
+            depths=captured_depths(config), largest_graph=largest_graph(config)
         )
-        stages = parallel.pipeline_parallel_size
-        self._stepping = Stepping(
-            queues=bool(config.scheduler_config.async_scheduling) and stages == 1,
-            # Replicas that do not step together are each told that they are the only one.
-            may_wait=parallel.data_parallel_size == 1,
-            stages=stages,
-        )
-        self._adapter = Adapter[Request](
+        self._adapter = Adapter[str](
             settings_of(config.speculative_config),
             cached_tokenizer_from_config(config.model_config),
-            config.model_config.get_vocab_size(),
-            requests.ending,
-            captured_depths(config),
+            self._size,
+            self._graphs,
             self._stepping,
-            largest_graph(config),
         )
-        self.dynamic_sd_lookup = [0] * (self.scheduler_config.max_num_seqs + 1)
-        self._steps: deque[Step] = deque()  # those that have no verdict yet, the oldest first
-        # What `should_schedule` has found, for `schedule`. No offer means that no step would queue.
-        self._offer: tuple[list[Request], BranchOffer] | None = None
-        self.held_back = False
+        self._timer = RoundTimer(config, overlaps=self._stepping.overlaps)
+        self.dynamic_sd_lookup = [0] * (most_requests + 1)
+        # What `should_schedule` has found, for `schedule`.
+        self._decoding: list[Request] = []
+        self._names: list[str] = []
+        self._prefill, self._proposing_seconds = 0, 0.0
+        self._proposed: Proposed[str] | None = None
+        self.held_back = self._has_chores = False
 
     def add_request(self, request: Request) -> None:
-        if any(source.usable for source in self._adapter.speculator.sources.values()):
+        if self._adapter.has_a_drafter:
             requests.give_seed(request)
         super().add_request(request)
 
     # Scheduling a step
 
-    def _decoding(self) -> list[Request]:
-        """Those that the next step will decode for, unless it runs out of room."""
+    def should_schedule(self) -> bool:
+        self._proposed, self.held_back = None, False
+        if not super().should_schedule():
+            return False
+        if self._has_chores:
+            self._do_chores()
+        if self._timer.steps_under_way:
+            self._proposed = self._propose()
+            self.held_back = self._proposed is None
+        return not self.held_back
+
+    def _propose(self) -> Proposed[str] | None:
+        adapter, stages = self._adapter, self._stepping.stages
+        began = time.monotonic() - adapter.waited_seconds
         decoding = [
             request
             for request in self.running
             if not (request.is_prefill_chunk or self._needs_no_more_steps(request))
         ]
-        if self._stepping.stages == 1:
-            return decoding
-        step = self.current_step + 1
-        return [request for request in decoding if request.next_decode_eligible_step <= step]
-
-    def should_schedule(self) -> bool:
-        self._offer, self.held_back = None, False
-        if not super().should_schedule():
-            return False
-        if not self._steps:
-            return True
-        self._offer = [], BranchOffer.empty(0)
-        if not self._adapter.speculator.drafting:
-            return True
-        offer, decoding = None, self._decoding()
-        if self._steps[-1].told:
-            if not any(request.num_output_placeholders for request in decoding):
-                self._offer = None
-                return True
-            rows, offer = self._adapter.propose_branches(decoding, self._prefill_tokens())
-        if offer is not None:
-            self._offer = rows, offer
+        self._prefill = self._prefill_tokens(all_decode=len(decoding) == len(self.running))
+        if stages > 1:
+            step = self.current_step + 1
+            decoding = [each for each in decoding if each.next_decode_eligible_step <= step]
+        self._decoding, self._names = decoding, [request.request_id for request in decoding]
+        proposed = adapter.propose(self._names, self._prefill)
+        self._proposing_seconds = time.monotonic() - adapter.waited_seconds - began
+        if proposed and proposed.selection is None and stages > 1:
+            proposed = None  # only the last stage has the verdict as soon as it is made
         # Other replicas would stall behind a step that is held back, so there it has no drafts.
-        self.held_back = offer is None and self._stepping.may_wait
-        return not self.held_back
+        return proposed or (None if self._stepping.may_wait else Proposed.nothing())
 
-    def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        queued, self._offer, prefill = self._offer, None, self._prefill_tokens()
-        if queued is None:
-            offered = self._adapter.propose(self._decoding(), prefill)
-        else:
-            counts = zip(queued[0], queued[1].counts.tolist(), strict=True)
-            offered = {request: [PADDING] * count for request, count in counts}
-        began = time.monotonic()
-        decoding = [request for request in self.running if not request.is_prefill_chunk]
-        self._give_drafts(offered, decoding, even=not prefill)
-        output = super().schedule(*args, **kwargs)
-        # Otherwise vLLM would fetch its speculator's drafts from the workers, for the grammars.
-        output.has_structured_output_spec_decode = False
-        if output.total_num_scheduled_tokens:
-            self._steps.append(step := self._describe(output, offered, decoding, began))
-            if queued is not None:
-                step.queued = True
-                if output.scheduled_spec_decode_tokens:
-                    names = [request.request_id for request in queued[0]]
-                    output.spectre_branches = Branches(names, queued[1])
-            self._tell_drafters()
-            if not self._overlaps:
-                self._adapter.do_chores()
-        return output
-
-    def _prefill_tokens(self) -> int:
+    def _prefill_tokens(self, *, all_decode: bool) -> int:
         """About how many prompt tokens the next step will have."""
         places = max(self.max_num_running_reqs - len(self.running), 0)
         prompts = list(itertools.islice(self.waiting, places))
-        prompts += (request for request in self.running if request.is_prefill_chunk)
+        if not all_decode:
+            prompts += (request for request in self.running if request.is_prefill_chunk)
         tokens = sum(request.num_tokens - request.num_computed_tokens for request in prompts)
         return int(min(tokens, self.max_num_scheduled_tokens))
 
-    def _give_drafts(
-        self, offered: dict[Request, list[int]], decoding: list[Request], *, even: bool
-    ) -> None:
-        """An `even` step is padded to the next depth that has a full graph, if there is one."""
-        deepest = max(map(len, offered.values()), default=0)
-        graphs = self._adapter.speculator.estimates.cost.even_depths(len(offered)) if even else []
-        padding = [PADDING] * next((depth for depth in graphs if depth >= deepest), 0)
-        for request in decoding:
-            drafts = offered.get(request, [])
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        proposed, self._proposed = self._proposed or self._propose() or Proposed.nothing(), None
+        began = time.monotonic()
+        if has_drafts := proposed.proposal.drafts:
+            self._give_drafts(proposed)
+        output = super().schedule(*args, **kwargs)
+        if has_drafts:
+            for request in self._decoding:  # one that was left out would keep its drafts
+                request.spec_token_ids = []
+        # Otherwise vLLM would fetch its speculator's drafts from the workers, for the grammars.
+        output.has_structured_output_spec_decode = False
+        if output.total_num_scheduled_tokens:
+            if proposed.selection is None and output.scheduled_spec_decode_tokens:
+                output.spectre_branches = BranchTable.of(proposed, self._size.vocab)
+                # vLLM then reads the last verdict before it dispatches this step's sampling, as it
+                # does for a grammar. So the drafter is asked sooner, and works meanwhile.
+                output.pending_structured_output_tokens = True
+            self._launch(output, proposed)
+            self._timer.scheduled(self._proposing_seconds, time.monotonic() - began)
+            if not self._stepping.overlaps:
+                self._adapter.do_chores()
+        return output
+
+    def _give_drafts(self, proposed: Proposed[str]) -> None:
+        """With no prefill, a step is padded to the next depth that has a full graph, if any has."""
+        selection = proposed.selection
+        counts = (selection.drafts.counts if selection else proposed.proposal.most).tolist()
+        depths = [] if self._prefill else self._graphs.even_depths(len(self._decoding))
+        deepest = max(counts)
+        padding = [PADDING] * next((depth for depth in depths if depth >= deepest), 0)
+        if padding and not selection:
+            for request in self._decoding:
+                request.spec_token_ids = padding
+            return
+        lists = selection.drafts.lists() if selection else [[PADDING] * each for each in counts]
+        offered = dict(zip(proposed.requests, lists, strict=True))
+        for request in self._decoding:
+            drafts = offered.get(request.request_id, [])
             request.spec_token_ids = drafts + padding[len(drafts) :]
 
-    def _describe(
-        self, output: Any, offered: dict[Request, list[int]], decoding: list[Request], began: float
-    ) -> Step:
-        sizes, verifying = output.num_scheduled_tokens, {}
-        for name, size in sizes.items():
-            if not (request := self.requests[name]).is_prefill_chunk:
-                # The step's budget may have cut the drafts.
-                verifying[request] = offered.get(request, [])[: size - 1]
-        tokens = output.total_num_scheduled_tokens
-        decoded = sum(sizes.get(request.request_id, 0) for request in decoding)
-        return Step(output, verifying, tokens - decoded, began, time.monotonic() - began)
-
-    def _tell_drafters(self) -> None:
-        """Tells them of each step as soon as the verdicts before it are there for its requests."""
-        awaited: set[Request] = set()
-        for step in self._steps:
-            if not step.told:
-                if not awaited.isdisjoint(step.verifying):
-                    return
-                self._tell_of(step)
-            if step is not self._steps[-1]:
-                awaited.update(step.verifying)
-
-    def _tell_of(self, step: Step) -> None:
-        adapter, sizes, step.told = self._adapter, step.output.num_scheduled_tokens, True
-        if len(sizes) > len(step.verifying) or not adapter.requests >= step.verifying.keys():
-            for request in filter(None, map(self.requests.get, sizes)):
-                if request not in adapter.requests and requests.can_have_drafts(request):
-                    prompt = request.num_prompt_tokens
-                    limit = min(prompt + request.max_tokens, self.max_model_len)
-                    tokens, sampling = request.all_token_ids, requests.sampling_of(request)
-                    extras = request.sampling_params.extra_args
-                    adapter.add(request, tokens, prompt, limit, sampling, extras)
-        tokens = step.output.total_num_scheduled_tokens
-        if step.queued:
-            plain = not step.output.scheduled_spec_decode_tokens
-            if plain and adapter.pass_over(step.verifying, tokens, step.prefill):
-                return
-            counts = {request: len(places) for request, places in step.verifying.items()}
-            step.verifying |= adapter.chosen(counts)
-        adapter.launched(step.verifying, tokens, step.prefill, 0 if step.queued else step.began)
+    def _launch(self, output: Any, proposed: Proposed[str]) -> None:
+        adapter, sizes = self._adapter, output.num_scheduled_tokens
+        if not adapter.requests >= sizes.keys():
+            for name in itertools.filterfalse(adapter.requests.__contains__, sizes):
+                requests.add(adapter, self.requests[name], self.max_model_len)
+        sampling, tokens, prefill = list(sizes), output.total_num_scheduled_tokens, 0
+        if sampling != self._names:
+            sampling = [name for name in sizes if not self.requests[name].is_prefill_chunk]
+            prefill = tokens - sum(map(sizes.get, self._names, itertools.repeat(0)))
+        adapter.launched(proposed, sampling, output.scheduled_spec_decode_tokens, tokens, prefill)
 
     # While the device works
 
     def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
         """vLLM calls this once it has dispatched each step.
 
-        If the step has grammars, it also waits for the verdicts before it. So the masks can follow
-        the drafts that the device has chosen.
+        If the step has grammars, it also waits for their verdicts. So the masks can follow the
+        drafts that the device has chosen.
         """
         drafts = scheduler_output.scheduled_spec_decode_tokens
-        branches = getattr(scheduler_output, "spectre_branches", None)
-        if branches and scheduler_output.has_structured_output_requests:
-            for row, name in enumerate(branches.names):
+        table = getattr(scheduler_output, "spectre_branches", None)
+        if table and scheduler_output.has_structured_output_requests:
+            for place, name in enumerate(table.names):
                 request = self.requests.get(name)
                 if request and request.use_structured_output and name in drafts:
-                    key = key_of(request.num_tokens, request.all_token_ids[-1])
-                    drafts[name] = branches.offer.choose(row, key, len(drafts[name]))
-        if self._steps and self._steps[0].output is scheduler_output:
-            self._adapter.do_chores()
+                    drafts[name] = table.follow(place, request.all_token_ids, len(drafts[name]))
+        if table:  # the device will soon need this step's sampling, so that is dispatched first
+            self._has_chores = True
+        else:
+            self._do_chores()
         return super().get_grammar_bitmask(scheduler_output)
+
+    def _do_chores(self) -> None:
+        began, self._has_chores = time.monotonic(), False
+        self._adapter.do_chores()
+        self._timer.did_chores(time.monotonic() - began)
 
     def update_draft_token_ids(self, draft_token_ids: object) -> None:
         """Ignores the speculator's placeholders."""
@@ -209,35 +181,24 @@ class Scheduler(AsyncScheduler):
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         if not scheduler_output.total_num_scheduled_tokens:
             return super().update_from_output(scheduler_output, model_runner_output)
+        began, new = time.monotonic(), model_runner_output.sampled_token_ids or []
+        names = model_runner_output.req_ids[: len(new)]
+        if not all(there := list(map(self.requests.__contains__, names))):
+            # A request can end while a step of it is queued.
+            names, new = (list(itertools.compress(each, there)) for each in (names, new))
         with self._adapter.lock:
-            # The drafters are asked first, because the next step will wait for their replies.
-            self._commit(self._steps.popleft(), model_runner_output)
-            self._tell_drafters()
+            # This asks the drafters, so it comes first: the next step will wait for their replies.
+            self._adapter.commit(names, new, self._timer.ended(model_runner_output))
             outputs = super().update_from_output(scheduler_output, model_runner_output)
-            if self._steps:
-                self._adapter.do_chores()
+        self._timer.handled_verdict(time.monotonic() - began)
         return outputs
 
-    def _commit(self, step: Step, result: Any) -> None:
-        sampled = dict(zip(result.req_ids, result.sampled_token_ids or (), strict=False))
-        committed = {
-            request: new
-            for request in step.verifying
-            if (new := sampled.get(request.request_id))
-            # A request can be preempted, or end, while a step of it is queued.
-            if not request.num_stale_output_tokens and request.request_id in self.requests
-        }
-        timing = None
-        if isinstance(result, TimedOutput):
-            timing = Timing(result.device_seconds, step.host_seconds + result.host_seconds)
-        self._adapter.commit(committed, timing)
-
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
-        self._adapter.remove(request, finished=False)
+        self._adapter.remove(request.request_id, finished=False)
         super()._preempt_request(request, *args, **kwargs)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        self._adapter.remove(request, finished=bool(requests.ending(request)))
+        self._adapter.remove(request.request_id, finished=requests.was_answered(request))
         return super()._free_request(request, *args, **kwargs)
 
     def shutdown(self) -> None:

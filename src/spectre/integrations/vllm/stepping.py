@@ -1,0 +1,28 @@
+"""How vLLM runs its steps, as the policy needs to know it."""
+
+from typing import Any
+
+from vllm.platforms import current_platform
+
+from spectre.speculation.policy.estimates import Stepping
+
+
+def of(config: Any) -> Stepping:
+    parallel, on_cpu = config.parallel_config, bool(current_platform.is_cpu())
+    return Stepping(
+        # With no worker process and no GPU, dispatching a step returns only when it is over.
+        overlaps=parallel.distributed_executor_backend != "uni" or not on_cpu,
+        # Replicas that do not step together are each told that they are the only one.
+        may_wait=parallel.data_parallel_size == 1,
+        stages=parallel.pipeline_parallel_size,
+        uuid="" if on_cpu else _first_gpu(),
+        shares_cores=on_cpu,
+    )
+
+
+def _first_gpu() -> str:
+    """Its UUID, as PyTorch spells it. vLLM asks NVML, which creates no CUDA context."""
+    try:
+        return str(current_platform.get_device_uuid(0)).removeprefix("GPU-")
+    except Exception:  # not every platform can tell, and each has errors of its own
+        return ""

@@ -1,0 +1,42 @@
+"""Prints the graphs that vLLM would capture for the model in a folder, in a few set-ups, as JSON.
+
+vLLM turns graphs off on a CPU, so each set-up turns them on again and has vLLM size them anew.
+"""
+
+import json
+import sys
+
+from vllm import EngineArgs
+from vllm.config import CompilationConfig, CUDAGraphMode
+
+from spectre.integrations.vllm import METHOD, SCHEDULER
+from spectre.integrations.vllm.graphs import captured_depths, largest_graph
+
+PLUGIN = {"method": METHOD, "speculator_options": {"lookup": True}}
+
+
+def graphs(*, plugin, requests=256, **chosen):
+    arguments = {"scheduler_cls": SCHEDULER, "speculative_config": dict(PLUGIN)} if plugin else {}
+    config = EngineArgs(
+        sys.argv[1], max_num_seqs=requests, max_num_batched_tokens=2048, **arguments
+    ).create_engine_config()
+    mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    config.compilation_config = compilation = CompilationConfig(cudagraph_mode=mode, **chosen)
+    config.model_config.enforce_eager = False
+    config._set_cudagraph_sizes()
+    sizes = list(compilation.prefill_cudagraph_capture_token_sizes)
+    config._set_cudagraph_sizes()  # as it does for a copy of its configuration
+    assert compilation.prefill_cudagraph_capture_token_sizes == sizes
+    depths = captured_depths(config) if plugin else {}
+    full = max((most * (1 + depth) for depth, most in depths.items()), default=0)
+    return {"with_prompts": sizes, "largest": largest_graph(config), "largest_full": full}
+
+
+if __name__ == "__main__":
+    set_ups = {
+        "plugin": graphs(plugin=True),
+        "stock": graphs(plugin=False),
+        "chosen": graphs(plugin=True, max_prefill_cudagraph_capture_tokens=512),
+        "small": graphs(plugin=True, requests=8),
+    }
+    print(json.dumps(set_ups))
