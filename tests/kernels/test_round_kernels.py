@@ -16,7 +16,7 @@ from spectre.speculation.arrays import MAX_DRAFTS, NO_BRANCH, Branches, Offer, P
 from tests.support.steps import DEVICE
 
 pytest.importorskip("triton")
-LANES, WINDOW, VOCAB = 7, 100, 5
+LANES, WINDOW, VOCAB = 7, 200, 5
 
 
 def both(rng):
@@ -59,12 +59,18 @@ def real_tokens(batch):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_a_round_selects_lays_out_and_commits_as_numpy_does(seed):
+def test_rounds_select_lay_out_and_commit_as_numpy_does(seed):
     rng = np.random.default_rng(seed)
     tables, (host, device) = both(rng)
+    for offers in (seed % 4, 1):
+        tables[0].all[:, FOLDED] = tables[1].all[:, FOLDED].cpu()
+        check_a_round(rng, offers, tables, host, device)
+
+
+def check_a_round(rng, offers, tables, host, device):
     lanes = rng.permutation(LANES)[: rng.integers(1, LANES + 1)]
     lengths, most = tables[0].all[lanes, LENGTH].numpy(), rng.choice([0, 3, 32, 32], len(lanes))
-    offers = [random_offer(rng, origin, lanes, tables[0]) for origin in range(seed % 4)]
+    offers = [random_offer(rng, origin, lanes, tables[0]) for origin in range(offers)]
     drafts = min(int(rng.choice([0, 5, 40, 300], p=[0.1, 0.3, 0.3, 0.3])), int(most.sum())) * bool(
         offers
     )

@@ -130,3 +130,10 @@ def test_the_fixed_part_of_a_job_is_told_from_its_steps():
         time.add(0.003 + 0.002 * steps, steps, 32, branches)
     for steps, branches in (2, 1), (8, 2):
         assert time(steps, 32, branches) == pytest.approx(0.003 + 0.002 * steps, rel=0.1)
+
+
+def test_a_plugins_plain_step_keeps_its_time_while_only_drafted_ones_run():
+    cost = LearnedCost(CostCurve())
+    for tokens, seconds in [(64, 0.008)] * 5 + [(128, 0.009)] * 5 + [(192, 0.01)] * 500:
+        cost.add(tokens, seconds)
+    assert (cost(64), cost(128)) == pytest.approx((0.008, 0.009), rel=0.05)

@@ -189,7 +189,7 @@ class DraftModel(Proposer):
             _Job(upcoming, rows, self._requests.serial[rows], reads_a_prompt, download(drafted))
         )
         self._drafted_in[rows] = upcoming.number
-        tokens, bits = drafted.permute(1, 2, 0).contiguous()[:, :, None]
+        tokens, bits = drafted.permute(1, 2, 0)[:, :, None]
         scores = (bits.view(torch.float32) * TOP_SCORE).round().long().clamp(0, TOP_SCORE)
         found = upload(by_score, drafted.device, torch.float32)[scores]
         return (

@@ -13,75 +13,77 @@ from spectre.engine.device.transfer import download, upload
 from spectre.engine.step import Decodes, Spans
 from spectre.kernels.cuda.programs import rounds
 from spectre.kernels.layout import FIELDS, Tables
-from spectre.speculation.arrays import MAX_DRAFTS, Branches, Offer, Selection, TokenRows
+from spectre.speculation.arrays import MAX_DRAFTS, Selection, TokenRows
 
 RECORD = rounds.RECORD.value
 
 
 class CudaRounds:
+    """Each call into torch or Triton takes about 50 µs, which a late drafter's round waits for. So
+    one copy brings all of a round's inputs, and its working memory is made once.
+    """
+
     def __init__(self, tables: Tables, vocab_size: int) -> None:
         self._device, self._vocab_size = tables.all.device, vocab_size
-        self._tables = tables.all, tables.width
-        self._tokens_at = tables.tokens_at
-        self._no_drafts = tuple(
-            torch.zeros(1, dtype=kind, device=self._device) for kind in (torch.float32, torch.int64)
-        )
+        self._tables, self._tokens_at = (tables.all, tables.width), tables.tokens_at
+        lanes = tables.padding_lane
+        self._chosen, self._verdicts = tables.all.new_zeros(2, lanes, RECORD)
+        self._chances, self._products = torch.zeros(2, lanes * MAX_DRAFTS, device=self._device)
+        self._all_places = torch.arange(lanes * MAX_DRAFTS, device=self._device)
 
     def _upload(self, array: Any) -> Tensor:
-        return upload(array, self._device, torch.int32)
+        return upload(array.astype(np.int32), self._device, torch.int32)
 
     def select(self, decodes: Decodes) -> Chosen:
         lanes, _, (offers, most, limits, _) = decodes
-        drafts = decodes.proposal.drafts
-        requests = self._upload(np.column_stack([lanes, most, limits]))
-        if not offers:
-            chosen = requests.new_empty(len(lanes), RECORD)
-            return Chosen([], (requests, chosen, *self._no_drafts), len(lanes))
-        chosen = requests.new_zeros(len(lanes), RECORD)
-        chances = torch.zeros(2, len(lanes), MAX_DRAFTS, device=self._device).unbind()
-        for offer in offers:
-            source = offer.branches
-            if branches := source(most[offer.places]) if callable(source) else source:
-                width = 0 if branches.starts is None else branches.starts.shape[1]
-                rounds.match[(len(offer.places),)](
-                    chosen, *chances, requests, *self._on_device(offer, branches), *self._tables,
-                    self._tokens_at, self._vocab_size, width, branches.tokens.shape[2], num_warps=1,
-                )  # fmt: skip
-        top = chances[1].view(-1).topk(drafts, sorted=False) if drafts else self._no_drafts
-        return Chosen([], (requests, chosen, *top), len(lanes), drafts, offered=True)
-
-    def _on_device(self, offer: Offer, branches: Branches) -> list[Tensor]:
-        """The offer's places and origins, and the three parts of its branches, in one copy."""
-        starts, tokens, chances = branches
-        parts = [offer.places, offer.origins, offer.places if starts is None else starts.ravel()]
-        if on_host := not isinstance(tokens, Tensor):
-            parts += [tokens.ravel(), chances.astype(np.float32).view(np.int32).ravel()]
-        there = self._upload(np.concatenate(parts)).split_with_sizes(list(map(len, parts)))
-        return [*there[:4], there[4].view(torch.float32)] if on_host else [*there, tokens, chances]
+        parts, found = [np.column_stack([lanes, most, limits]).ravel()], []
+        for places, origins, source, *_ in offers:
+            if branches := source(most[places]) if callable(source) else source:
+                starts, tokens, chances = branches
+                offer_at = sum(map(len, parts))
+                parts += [places, origins] if starts is None else [places, origins, starts.ravel()]
+                found.append((branches, offer_at, sum(map(len, parts))))
+                if not isinstance(tokens, Tensor):
+                    parts += [tokens.ravel(), chances.astype(np.float32).view(np.int32).ravel()]
+        requests = self._upload(np.concatenate(parts))
+        for (starts, tokens, chances), offer_at, branches_at in found:
+            where = requests, branches_at
+            if isinstance(tokens, Tensor):
+                where = torch.stack([tokens, chances.view(torch.int32)]), 0
+            rounds.match[(len(tokens),)](
+                self._chosen, self._chances, self._products, requests, offer_at, *where,
+                *self._tables, self._tokens_at, self._vocab_size,
+                0 if starts is None else starts.shape[1], tokens.shape[2], num_warps=1,
+            )  # fmt: skip
+        drafts, candidates = decodes.proposal.drafts, len(lanes) * MAX_DRAFTS
+        top = self._products, self._all_places, candidates * bool(drafts)
+        if 0 < drafts < most.sum():
+            likeliest = self._products[:candidates].topk(drafts, sorted=False)
+            top = likeliest.values, likeliest.indices, drafts
+        return Chosen([], (requests, *top), len(lanes), drafts, offered=bool(offers))
 
     def lay_out(self, chosen: Chosen, prepared: Pass) -> None:
-        requests, records, top_chances, top_places = chosen.state
+        requests, top_chances, top_places, count = chosen.state
         shape = prepared.batch.shape
         state_rows_at = (FIELDS * shape.tokens + 1) * shape.recurrent
         rounds.lay_out[(chosen.rows,)](
-            records, requests, top_places, top_chances, prepared.described, prepared.picks,
-            *self._tables, self._tokens_at, chosen.drafts, shape.tokens, shape.tile, state_rows_at,
+            self._chosen, requests, top_places, top_chances, prepared.described, prepared.picks,
+            *self._tables, self._tokens_at, count, shape.tokens, shape.tile, state_rows_at,
             num_warps=1,
         )  # fmt: skip
         if chosen.offered:
-            host = download(records)
+            host = download(self._chosen[: chosen.rows])
             chosen.read = lambda: Selection(
                 TokenRows(host[:, 1].astype(np.int64), host[:, 3 : 3 + host[:, 1].max()]),
                 host[:, 2] - 1,
             )
 
     def commit(self, chosen: Chosen, samples: Tensor) -> Tensor:
-        requests, records, *_ = chosen.state
-        verdicts: Tensor = torch.empty_like(records)
         rounds.commit[(chosen.rows,)](
-            verdicts, records, requests, samples, *self._tables, samples.shape[1], num_warps=1
-        )
-        return verdicts
+            self._verdicts, self._chosen, self._chances, self._products, chosen.state[0], samples,
+            *self._tables, samples.shape[1], num_warps=1,
+        )  # fmt: skip
+        return self._verdicts[: chosen.rows]
 
     def fork(self, survey: Spans, first_sample: int, samples: Tensor) -> Tensor:
         ranked = samples.new_empty(3, len(survey.lanes), survey.width)

@@ -102,7 +102,7 @@ class LearnedCost(CostCurve):
         discounted = self._shape * (1 - UNTRIED_DISCOUNT * (self._sizes <= self.padded_to))
         self._untried_shape = np.maximum(discounted, self._shape[0])
         self._samples = np.zeros(len(self._sizes))
-        self._unused_steps = np.full(len(self._sizes), np.inf)
+        self._unused_steps, self._quickest = np.full((2, len(self._sizes)), np.inf)
 
     def _weights(self, tokens: int) -> Floats:
         """The say that each size has in the time of such a step."""
@@ -128,6 +128,7 @@ class LearnedCost(CostCurve):
         self._seconds = np.maximum(self._seconds + own_gains * error, 1e-6)
         self._unused_steps += 1
         self._unused_steps[nearest] = 0
+        self._quickest[nearest] = min(self._quickest[nearest], seconds)
         self._forget(nearest)
 
     def _forget(self, in_use: int) -> None:
@@ -142,14 +143,15 @@ class LearnedCost(CostCurve):
             self._seconds = np.maximum(seconds, 1e-6)
             return
         # With no shape to go by, only the neighbours of a size in use drift, since a far larger
-        # step is dear to try. The larger may be no slower, and the smaller quicker in proportion.
+        # step is dear to try. The larger may be no slower, and the smaller as quick as it ever was.
         tried = np.flatnonzero(~untried)
         lower, upper = tried[:-1], tried[1:]
         over = stale[upper] & ~stale[lower]
         seconds[upper[over]] += (seconds[lower] - seconds[upper])[over] / FRESH_STEPS
-        under = np.flatnonzero(stale[:-1] & ~stale[1:])
+        under = np.flatnonzero(stale[:in_use])
         in_proportion = seconds[under + 1] * self._sizes[under] / self._sizes[under + 1]
-        seconds[under] += (in_proportion - seconds[under]) / FRESH_STEPS
+        hoped = np.where(untried[under], in_proportion, self._quickest[under])
+        seconds[under] += (hoped - seconds[under]) / FRESH_STEPS
         # More tokens never take less time, and an untried size may be as quick as any below it.
         seconds[untried] = np.inf
         seconds[: in_use + 1] = _rising(seconds[: in_use + 1])

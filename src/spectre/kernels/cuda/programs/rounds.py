@@ -40,11 +40,9 @@ def match(
     chances: tensor,
     products: tensor,
     requests: tensor,
-    places: tensor,
-    origins: tensor,
-    starts: tensor,
-    branch_tokens: tensor,
-    branch_chances: tensor,
+    offer_at: tensor,
+    branches: tensor,
+    branches_at: tensor,
     tables: tensor,
     lane_stride: tensor,
     tokens_at: tensor,
@@ -54,9 +52,14 @@ def match(
 ) -> None:
     """Makes the first valid branch a request's candidates, if it beats those that it has.
 
-    Each has `width` branches of `size` tokens, or with a `width` of 0 one that is all drafts.
+    Each has `width` branches of `size` tokens, or with a `width` of 0 one that is all drafts. From
+    `offer_at`, `requests` has the offer's places, origins and starts. From `branches_at`, `branches`
+    has its tokens and then the bits of their chances.
     """
-    own = tl.program_id(0)
+    own, count = tl.program_id(0), tl.num_programs(0)
+    places, branch_tokens = requests + offer_at, branches + branches_at
+    origins, starts = places + count, places + 2 * count
+    branch_chances = branch_tokens + count * tl.maximum(width, 1) * size
     row = tl.load(places + own)
     lane = tables + tl.load(requests + 3 * row).to(tl.int64) * lane_stride
     length = tl.load(lane + LENGTH)
@@ -77,7 +80,8 @@ def match(
     first = tl.where(width == 0, own, own * width + branch) * size + skipped
     present = d < tl.where((branch < BRANCHES) | (width == 0), tl.minimum(size - skipped, room), 0)
     tokens = tl.load(branch_tokens + first + d, present, other=0)
-    new = tl.load(branch_chances + first + d, present & (tokens >= 0) & (tokens < vocab), other=0.0)
+    bits = tl.load(branch_chances + first + d, present & (tokens >= 0) & (tokens < vocab), other=0)
+    new = bits.to(tl.float32, bitcast=True)
 
     # As far as the two chains agree, a draft has the higher of their chances.
     record = chosen + row * RECORD
@@ -110,7 +114,7 @@ def lay_out(
     tile: tensor,
     state_rows_at: tensor,
 ) -> None:
-    """Gives a request its share of the batch's likeliest `drafts`, and describes its row.
+    """Gives a request its share of the `drafts` candidates that won, and describes its row.
 
     `described` has the fields of a `Batch`, and from `state_rows_at`, unless that is 0, those of
     its `StateRows`. Whatever no row writes there is padding.
@@ -159,6 +163,8 @@ def lay_out(
 def commit(
     verdicts: tensor,
     chosen: tensor,
+    chances: tensor,
+    products: tensor,
     requests: tensor,
     samples: tensor,
     tables: tensor,
@@ -180,6 +186,10 @@ def commit(
     tl.store(record + 2 + t, tokens, t <= DRAFTS)
     length = tables + tl.load(requests + 3 * row).to(tl.int64) * lane_stride + LENGTH
     tl.store(length, tl.load(length) + accepted + 1)
+    # The next round begins with no candidates.
+    tl.store(chosen + row * RECORD + 2, 0)
+    tl.store(chances + row * DRAFTS + t, tl.zeros([2 * DRAFTS], tl.float32), t < DRAFTS)
+    tl.store(products + row * DRAFTS + t, tl.zeros([2 * DRAFTS], tl.float32), t < DRAFTS)
 
 
 @_kernel

@@ -15,7 +15,7 @@ from spectre.speculation.selection import likeliest
 # A search takes about half a millisecond. While copying does not pay, one is made this often.
 SEARCH_SECONDS = 0.015
 # A larger batch takes longer to search, and one copy gains it less, so it is searched less often.
-SMALL_BATCH = 16
+SMALL_BATCH = 8
 # Rounds wait for verdicts as soon as a copy begins, and for a few searches after it has ended.
 GAIN_MEMORY = 4
 
