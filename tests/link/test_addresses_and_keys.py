@@ -4,7 +4,7 @@ import pytest
 
 from spectre.errors import SetupError
 from spectre.link.address import checked, parse
-from spectre.link.keys import load_key, make_keys
+from spectre.link.keys import load_key, make_keys, revoke_keys
 from spectre.settings import Settings
 
 
@@ -45,6 +45,18 @@ def test_keys_are_private_and_never_overwritten(tmp_path):
         make_keys(tmp_path / "keys", ["one"])
     make_keys(tmp_path / "keys", ["two"])
     assert (load_key(drafter).secret, list(load_key(drafter).targets)) == (secret, ["one", "two"])
+
+
+def test_revoking_is_all_or_nothing_and_frees_the_name(tmp_path):
+    drafter, one = make_keys(tmp_path, ["one"])
+    with pytest.raises(SetupError, match=r"no target 'two'\. It lists one"):
+        revoke_keys(tmp_path, ["one", "two"])
+    old = load_key(one).public.decode()
+    assert load_key(drafter).targets == {"one": old}
+    revoke_keys(tmp_path, ["one"])
+    assert load_key(drafter).targets == {}
+    make_keys(tmp_path, ["one"])
+    assert load_key(drafter).targets["one"] != old
 
 
 @pytest.mark.parametrize("name", ["drafter", "../up", "", ".hidden"])

@@ -7,8 +7,10 @@ from contextlib import ExitStack
 
 import pytest
 import zmq
+from typer.testing import CliRunner
 
 from benchmarks.rigs.servers import free_port, wait_until
+from spectre.cli import app
 from spectre.errors import SetupError
 from spectre.link.address import parse
 from spectre.link.drafter import DrafterLink, Listener
@@ -169,13 +171,34 @@ def test_a_wrong_key_is_refused_with_the_cause(fleet, tcp, tmp_path, caplog, cas
     assert ("is not in" in caplog.text) == (case == "revoked")
 
 
-def test_a_key_file_that_an_edit_has_broken_is_reported_once(fleet, tcp, tmp_path, caplog):
-    drafter, target = make_keys(tmp_path, ["one"])
+def test_a_revoked_target_is_cut_off_and_the_others_are_not(fleet, tcp, tmp_path, caplog):
+    drafter, kept, revoked = make_keys(tmp_path, ["kept", "gone"])
     lender = fleet.drafter(tcp, drafter)
-    drafter.write_text(drafter.read_text().replace('"\n  }', '",\n  }'))
-    fleet.target(tcp, target), fleet.target(tcp, target)
+    for key in (kept, revoked, revoked):
+        fleet.target(tcp, key)
+    fleet.until(lambda: lender.session_count == 3)
+    assert CliRunner().invoke(app, ["keygen", str(tmp_path), "--revoke", "gone"]).exit_code == 0
+    fleet.until(lambda: caplog.text.count("no longer admits this --link-key") == 2)
+    assert "Revoked the target 'gone'" in caplog.text
+    assert [peer.trust for peer in lender.peers.values()] == [load_key(kept).public.decode()]
+    assert (lender.session_count, len(lender.released)) == (1, 2)
+
+
+@pytest.mark.parametrize("damage", ["a stray comma", "deleted"])
+def test_a_key_file_that_cannot_be_read_admits_nobody_new(fleet, tcp, tmp_path, caplog, damage):
+    drafter, target = make_keys(tmp_path, ["one"])
+    lender, sound = fleet.drafter(tcp, drafter), drafter.read_text()
+    fleet.target(tcp, target)
+    fleet.until(lambda: lender.session_count)
+    drafter.write_text(sound.replace('"\n  }', '",\n  }'))
+    if damage == "deleted":
+        drafter.unlink()
+    fleet.target(tcp, target)
+    fleet.until(lambda: "does not admit this --link-key" in caplog.text)
+    assert len(lender.peers) == 1
+    assert caplog.text.count("No new connection is admitted") == 1
+    drafter.write_text(sound)
     fleet.until(lambda: len(lender.peers) == 2)
-    assert caplog.text.count("is not a key file") == 1
 
 
 def test_garbage_and_oversized_frames_cost_other_targets_nothing(fleet, tcp):

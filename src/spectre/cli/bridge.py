@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import signal
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -51,6 +52,7 @@ def bridge(
     if context.args:
         raise SetupError("`spectre bridge` takes one URL, and one --server-api-key")
     base = _base_of(url)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the link's keys are read again without it
     from spectre.integrations.bridge import service
     from spectre.integrations.bridge.vocabulary import Spellings
     from spectre.link import address

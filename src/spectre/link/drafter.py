@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import logging
 import os
 import stat
 from collections.abc import Sequence
@@ -13,53 +12,26 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from spectre.errors import SetupError
 from spectre.link.address import Address, Ipc, Tcp
-from spectre.link.keys import load_key
+from spectre.link.admission import Admission
 from spectre.link.resolver import lookup_host
 from spectre.link.sockets import Socket, drain, make_socket, offer
-from spectre.protocol.messages import encode
+from spectre.protocol.messages import Refuse, encode
 from spectre.speculation.drafter.lender import Lender
 
-log = logging.getLogger(__name__)
-
-
-class _Admission:
-    """Rereads the key file for each new connection, so that adding a target needs no restart."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self.key = load_key(path, lending=True)
-        # A target tries again several times a second, so each problem is logged only once.
-        self._last_refused, self._last_problem = b"", ""
-
-    def _reread(self) -> None:
-        try:
-            self.key, self._last_problem = load_key(self._path, lending=True), ""
-        except SetupError as error:
-            if str(error) != self._last_problem:
-                log.warning("%s. The targets that it last listed are still admitted", error)
-            self._last_problem = str(error)
-
-    def callback(self, domain: str, public: bytes) -> bool:
-        """Whether to admit a target with this public key. ZeroMQ's authenticator calls it."""
-        self._reread()
-        admitted = public.decode() in (self.key.drafter, *self.key.targets.values())
-        if not admitted and public != self._last_refused:
-            log.warning("Refused a target: its key %r is not in %s", public.decode(), self._path)
-            self._last_refused = public
-        return admitted
+_REVOKED = Refuse("it no longer admits this --link-key")
 
 
 class Listener:
     """A bound address. It is taken before the model loads, so that a clash is reported at once."""
 
     def __init__(self, address: Address, key_path: str | None) -> None:
-        self.keyed = key_path is not None
         self.local = address.loopback
         with contextlib.ExitStack() as stack:
             context: zmq.Context[Socket] = zmq.Context()
             stack.callback(context.term)
-            admission = None if key_path is None else _Admission(key_path)
+            self.admission = admission = None if key_path is None else Admission(key_path)
             if admission:
+                stack.callback(admission.close)
                 # It must outlive the socket, because with no authenticator ZeroMQ admits any key.
                 authenticator = ThreadAuthenticator(context)
                 authenticator.start()
@@ -68,7 +40,7 @@ class Listener:
             self.socket = stack.enter_context(make_socket(context, zmq.ROUTER))
             self.socket.router_handover = True  # a target that reconnects keeps its sessions
             if admission:
-                self.socket.curve_secretkey = admission.key.secret.encode()
+                self.socket.curve_secretkey = admission.secret.encode()
                 self.socket.curve_server = True
             try:
                 if isinstance(address, Ipc):
@@ -108,9 +80,16 @@ class DrafterLink:
         return [self._socket]
 
     def receive(self, now: float) -> None:
+        # ZeroMQ cannot close one peer's connection, so a revoked target is cut off here.
+        admission = self._listener.admission
+        while admission and admission.revoked:
+            self._lender.drop_peers(admission.revoked.popleft())
         for address, body, *_ in drain(self._socket):
-            trust = str(body.get("User-Id")) if self._listener.keyed else ""
-            self._lender.receive(address.bytes, trust, body.bytes, now)
+            trust = str(body.get("User-Id")) if admission else ""
+            if admission and trust not in admission.listed:
+                offer(self._socket, address.bytes, encode(_REVOKED))
+            else:
+                self._lender.receive(address.bytes, trust, body.bytes, now)
 
     def send(self, now: float) -> None:
         for address, message in self._lender.take_messages(now):

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -74,6 +74,23 @@ def make_keys(folder: Path, targets: Iterable[str]) -> list[Path]:
     except OSError as error:
         raise SetupError(f"Cannot write keys in {folder}: {error.strerror}") from None
     return [own, *paths.values()]
+
+
+def revoke_keys(folder: Path, targets: Collection[str]) -> Path:
+    """Takes targets out of the drafters' key, and deletes their own. Returns the drafters' file."""
+    own = folder / f"{DRAFTER}.key"
+    drafter = load_key(own, lending=True)
+    if unknown := set(targets) - drafter.targets.keys():
+        listed = ", ".join(drafter.targets) or "none"
+        raise SetupError(f"{own} has no target {min(unknown)!r}. It lists {listed}")
+    drafter.targets = {name: key for name, key in drafter.targets.items() if name not in targets}
+    try:
+        _write(own, drafter)
+        for name in targets:
+            (folder / f"{name}.key").unlink(missing_ok=True)
+    except OSError as error:
+        raise SetupError(f"Cannot write keys in {folder}: {error.strerror}") from None
+    return own
 
 
 def _write(path: Path, key: Key) -> None:

@@ -318,6 +318,13 @@ class Lender:
         self.end(_newest(max(self.peers.values(), key=lambda peer: peer.tokens)), cause)
         return True
 
+    def drop_peers(self, trust: str) -> None:
+        """Ends the sessions of every peer that has this key, and forgets those peers."""
+        for peer in [peer for peer in self.peers.values() if peer.trust == trust]:
+            for session in list(peer.sessions.values()):
+                self._release(session)
+            del self.peers[peer.address]
+
     def answer(self, session: Session, branches: Branches) -> None:
         pending = session.job.pending if session.job else []
         if translation := session.translation:
