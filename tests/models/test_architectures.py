@@ -27,6 +27,11 @@ def rope(kind, **more):
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 SLIDING = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
+MINISTRAL = {
+    "head_dim": 16,
+    "sliding_window": 20,
+    "layer_types": ["full_attention", "sliding_attention"],
+}
 VARIANTS = {
     "llama tied": ("llama", {"tie_word_embeddings": True}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -35,6 +40,7 @@ VARIANTS = {
     "dynamic rope": ("llama", rope("dynamic")),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 16}),
     "mistral sliding": ("mistral", {"sliding_window": 20}),
+    "ministral": ("ministral", MINISTRAL),
     "qwen2": ("qwen2", {}),
     "qwen2 sliding": ("qwen2", SLIDING),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
@@ -57,6 +63,17 @@ def test_greedy_answers_equal_transformers(variant, tmp_path):
         assert rig.answers(prompts[1:2], 30) == expected[1:2]
         assert rig.answers(prompts, 30) == expected
         assert (engine.stats.accepted_tokens > 0) == (policy != "off")
+
+
+def test_a_mistral_config_with_layer_types_slides_only_in_those_layers(tmp_path):
+    model, prompt = random_model("ministral", **MINISTRAL), random_prompt(random.Random(0), 70)
+    save(model, tmp_path)
+    config = tmp_path / "config.json"
+    as_published = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | as_published))
+    checkpoint, rig = open_checkpoint(str(tmp_path)), Rig()
+    rig.pair(checkpoint, checkpoint, policy="off")
+    assert rig.answers([prompt], 30) == [greedy_answer(model, prompt, 30)]
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,11 @@ import json
 import pickle
 
 import pytest
-from transformers import AutoTokenizer, MistralCommonBackend
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from transformers import AutoTokenizer, MistralCommonBackend, PreTrainedTokenizerFast
 
 from spectre.models.checkpoint import hello_of, open_checkpoint
+from spectre.models.tokenizer import open_tokenizer
 from spectre.protocol.fingerprint import fingerprint
 from tests.support.models import random_model
 
@@ -56,3 +58,24 @@ def test_it_is_served_with_mistrals_ids_and_one_fingerprint(tmp_path, beside):
     assert checkpoint.eos == {2}
     assert checkpoint.hello.fingerprint == expected
     assert hello_of(str(tmp_path), mistrals).fingerprint == expected  # as a plugin calls it
+
+
+@pytest.mark.parametrize(
+    ("special", "pieces"),
+    [
+        ("[INST]", ["get", "User", "Name", "Ġ", *"2026"]),
+        ("<|eot|>", ["getUserName", "Ġ", "202", "6"]),
+    ],
+    ids=["Mistral's vocabulary", "another vocabulary"],
+)
+def test_the_wrong_pattern_is_corrected_only_in_mistrals_own_vocabulary(tmp_path, special, pieces):
+    # transformers corrects only a vocabulary of over 100,000 tokens.
+    backend = Tokenizer(models.BPE({f"t{at}": at for at in range(100_001)}, []))
+    wrong = pre_tokenizers.Split(Regex(r" ?\p{L}+|\p{N}{1,3}|\s+"), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([wrong, as_bytes])
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=special).save_pretrained(tmp_path)
+    config = {"model_type": "mistral", "transformers_version": "4.50.0"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    splitter = open_tokenizer(str(tmp_path)).backend_tokenizer.pre_tokenizer
+    assert [piece for piece, _ in splitter.pre_tokenize_str("getUserName 2026")] == pieces

@@ -79,6 +79,7 @@ FORMATS = {
     "modelopt": Format(
         {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "block of four sides"
     ),
+    "modelopt with no method": Format({"quant_algo": "FP8"}, "all", others=("input_scale",)),
     "early modelopt": Format(_OLD_MODELOPT, "all", others=("input_scale", "k_scale")),
 }
 

@@ -40,11 +40,15 @@ def load_tokenizer(files: ModelFiles) -> Any:
     usual = files.find("tokenizer.json")
     tekken = None if usual else files.find(TEKKEN)
     found = usual or tekken or [file for file in _OLDER_FORMATS if files.find(file)]
+    # Some of Mistral's tokenizer.json files split text by another vocabulary's pattern. Asked to
+    # correct that, transformers goes by the model's type alone, so the vocabulary is checked here.
+    is_mistrals = usual is not None and b'"[INST]"' in usual.read_bytes()
     try:
         if tekken and not configured:
             tokenizer = _from_tekken(str(tekken))
         else:
-            tokenizer = _from_pretrained(files, by_name=bool(files.commit and not tekken))
+            by_name = bool(files.commit and not tekken)
+            tokenizer = _from_pretrained(files, by_name=by_name, is_mistrals=is_mistrals)
     except Exception as error:  # transformers raises a dozen kinds for a bad file
         cause = one_line(error) if found else str(files.missing("tokenizer files"))
         if found == ["tokenizer.model"]:
@@ -55,7 +59,7 @@ def load_tokenizer(files: ModelFiles) -> Any:
     return tokenizer
 
 
-def _from_pretrained(files: ModelFiles, *, by_name: bool) -> Any:
+def _from_pretrained(files: ModelFiles, *, by_name: bool, is_mistrals: bool) -> Any:
     """transformers corrects some tokenizers by name, but finds tekken.json only in a folder."""
     from transformers import AutoTokenizer
 
@@ -67,6 +71,7 @@ def _from_pretrained(files: ModelFiles, *, by_name: bool) -> Any:
         # Otherwise the class, and with it the fingerprint, would depend on whether the package
         # mistral_common is installed.
         mistral_format=False,
+        fix_mistral_regex=is_mistrals,
     )
 
 

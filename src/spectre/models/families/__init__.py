@@ -18,6 +18,8 @@ _GELU = ("gelu_pytorch_tanh",)
 FAMILIES = {
     "llama": Family("llama:Llama", "Llama"),
     "mistral": Family("llama:Llama", "Mistral"),
+    # transformers reads a `mistral` config that has `layer_types` as one of these.
+    "ministral": Family("llama:Llama", "Ministral"),
     "qwen2": Family("llama:Llama", "Qwen2"),
     "qwen3": Family("llama:Llama", "Qwen3"),
     "qwen3_moe": Family("llama:Llama", "Qwen3Moe"),

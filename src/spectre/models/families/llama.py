@@ -70,7 +70,7 @@ def _attention(
     family = config.model_type
     qk_norm = layers.load_qk_norm(weights, name, heads) if family.startswith("qwen3") else None
     attention = Attention(heads, qk_norm, needs.cache(heads), needs.rotary(heads, None))
-    biased = family not in ("mistral", "qwen2") and config.attention_bias
+    biased = family not in ("mistral", "ministral", "qwen2") and config.attention_bias
     return layers.load_attention(
         weights,
         name,

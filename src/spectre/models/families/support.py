@@ -40,7 +40,8 @@ def problem_with(config: Json, quantized: Json | None) -> str | None:
 
 
 def _unknown_storage(config: Json) -> str | None:
-    method = str(config.get("quant_method"))
+    # Some releases of ModelOpt state only their algorithm.
+    method = str(config.get("quant_method", "modelopt" if "quant_algo" in config else None))
     if method in ("fp8", "fbgemm_fp8"):
         if (block := config.get("weight_block_size")) not in (None, _BLOCK):
             return f"fp8 in blocks of {block}"
