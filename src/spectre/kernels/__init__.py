@@ -88,11 +88,6 @@ class Ops(Protocol):
         """
 
 
-def is_hopper(device: torch.device) -> bool:
-    """A Blackwell for data centres counts too, because it has as much shared memory."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
-
-
 def ops_for(
     size: Dimensions, device: torch.device, dtype: torch.dtype, drafts: bool = False
 ) -> Ops:

@@ -53,6 +53,9 @@ def hello_of(name: str, tokenizer: Any) -> wire.Hello:
 
 def open_models(settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
     """The model, and its private drafter if it is to have one."""
+    from spectre.kernels.devices import find_device
+
+    find_device(settings.device)  # a GPU that cannot be used is refused before any download
     draft = settings.draft_model if settings.borrows else None
     access, tokenizer_of = HubAccess.of(settings), partial(chosen_tokenizer, settings)
     model = open_checkpoint(settings.model, access, settings.revision, tokenizer_of)

@@ -5,7 +5,7 @@ import torch
 from spectre.engine.device import sizing
 from spectre.engine.device.runner import Runner
 from spectre.errors import SetupError
-from spectre.kernels import is_hopper
+from spectre.kernels.devices import is_hopper
 from spectre.models.checkpoint import Checkpoint
 from spectre.models.decoder import Model
 from spectre.settings import Settings

@@ -9,6 +9,7 @@ from spectre.engine.device.interface import Capacity
 from spectre.engine.device.states import TARGET_RING
 from spectre.errors import SetupError
 from spectre.kernels.cpu.ops import compiled_ops
+from spectre.kernels.devices import find_device
 from spectre.kernels.layout import BRANCHING_RING, PAGE, pages_for
 from spectre.kernels.reference.ops import cpu_has_bfloat16
 from spectre.models.checkpoint import Checkpoint
@@ -28,17 +29,10 @@ SNAPSHOT_LANES = 64  # beside those of running sequences, if there is room
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, number = name.partition(":")
-    if name == "cpu":
-        return torch.device(name)
-    if kind != "cuda" or not (name == kind or number.isdecimal()):
-        raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if (index := int(number or 0)) >= torch.cuda.device_count():
-        raise SetupError(f"--device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
-    torch.cuda.set_device(index)
-    return torch.device(kind, index)
+    device = find_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
 
 
 def choose_dtype(name: str, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
@@ -51,8 +45,7 @@ def choose_dtype(name: str, checkpoint: Checkpoint, device: torch.device) -> tor
             cpu_has_bfloat16() or compiled_ops(dimensions_of(checkpoint.config))
         )
         return torch.bfloat16 if fits else torch.float32
-    fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if fast and stored is not torch.float16 else torch.float16
+    return torch.float16 if stored is torch.float16 else torch.bfloat16
 
 
 def _step_bytes(model: Model, tokens: int, samples: int, lanes: int, window: int) -> int:

@@ -25,8 +25,11 @@ class Narrowed(NamedTuple):
 
 
 class Fp8Products:
-    def __init__(self, size: Dimensions, tiled: TiledProducts, *, overlap: bool) -> None:
+    def __init__(
+        self, size: Dimensions, tiled: TiledProducts, *, overlap: bool, library_takes_blocks: bool
+    ) -> None:
         self._size, self._tiled, self._overlap = size, tiled, overlap
+        self._library_takes_blocks = library_takes_blocks
 
     def narrowed(
         self, x: Tensor, linear: Fp8Linear, norm: Tensor | None = None, *, gated: bool = False
@@ -48,7 +51,7 @@ class Fp8Products:
         return out
 
     def multiply(self, out: Tensor, x: Narrowed, linear: Fp8Linear, *, adds: bool) -> Tensor:
-        if _suits_library(out, linear):
+        if (self._library_takes_blocks or not linear.blocked) and _suits_library(out, linear):
             return _library_product(out, x, linear, adds=adds)
         return self._tiled.multiply(out, *x, linear, adds=adds)
 

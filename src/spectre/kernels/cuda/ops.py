@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from spectre.kernels import Attend, Memory, is_hopper
+from spectre.kernels import Attend, Memory
 from spectre.kernels.cuda.attention import CudaAttention
 from spectre.kernels.cuda.delta import delta_net
 from spectre.kernels.cuda.experts import CudaExperts
@@ -18,6 +18,7 @@ from spectre.kernels.cuda.fp8 import Fp8Products
 from spectre.kernels.cuda.programs import fused, sampling
 from spectre.kernels.cuda.programs.product import product
 from spectre.kernels.cuda.tiled import TiledProducts, scales_of
+from spectre.kernels.devices import has_block_scaled_gemm, is_hopper
 from spectre.kernels.layout import Batch, Rows, States, Tables
 from spectre.kernels.weights import DeltaNet, Dimensions, Experts, Fp8Linear, Linear, Mlp
 from spectre.speculation.drafter.outcomes import CANDIDATES
@@ -41,7 +42,9 @@ class TritonOps:
         self.fused_tokens = FUSED_TOKENS if fuses else 0
         self.tiled_tokens = TILED_TOKENS if hopper and dtype is not torch.float32 else 0
         self._tiled = TiledProducts(device, overlap=hopper)
-        self.fp8 = Fp8Products(size, self._tiled, overlap=hopper)
+        self.fp8 = Fp8Products(
+            size, self._tiled, overlap=hopper, library_takes_blocks=has_block_scaled_gemm(device)
+        )
         self._attention = CudaAttention(size, device, dtype, hopper=hopper)
         self._experts = CudaExperts(size, device, self.fp8, overlap=hopper)
         self.workers = self._attention.workers

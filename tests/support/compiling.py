@@ -1,0 +1,129 @@
+"""Compiles the CUDA kernels for one GPU, with no GPU: `python -m tests.support.compiling 8 6`.
+
+The real operations choose the block sizes, on the shapes that need the most shared memory. Each
+launch is compiled in place of being run, and printed as a line of JSON. This needs a process of its
+own, because in the tests' process Triton is an interpreter.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from spectre.kernels import Memory, devices
+from spectre.kernels.cuda.ops import TritonOps
+from spectre.kernels.layout import BRANCHING_RING, PAGE, StateRows, States
+from spectre.kernels.weights import (
+    FP8,
+    SCALE_BLOCK,
+    Attention,
+    DeltaHeads,
+    DeltaNet,
+    Experts,
+    Fp8Linear,
+    Linear,
+    Mlp,
+)
+from tests.support.steps import DEVICE, WINDOW, heads_of, make_step, size_of
+
+DTYPE = torch.bfloat16
+# Those of Qwen3, Qwen3.5 and Gemma 4's global layers.
+HEADS = heads_of(32, 4, 128), heads_of(16, 2, 256, rotated=64, gated=True), heads_of(8, 1, 512)
+VERIFICATION, PREFILL = [(100, 8, None)] * 2, [(0, 256, None)]
+
+
+class Driver:
+    """All that Triton asks of a GPU in order to compile for it."""
+
+    def __init__(self, major, minor):
+        self.get_current_target = lambda: GPUTarget("cuda", 10 * major + minor, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def empty(*shape, dtype=DTYPE):
+    return torch.empty(shape, dtype=dtype, device=DEVICE)
+
+
+def floats(*shape):
+    return empty(*shape, dtype=torch.float32)
+
+
+def linear_of(rows, inputs, storage):
+    if storage == "16 bits":
+        return Linear(empty(rows, inputs))
+    blocked = storage == "blocks"
+    scales = floats(rows // SCALE_BLOCK, inputs // SCALE_BLOCK) if blocked else floats(rows, 1)
+    return Fp8Linear(empty(rows, inputs, dtype=FP8), scales=scales, blocked=blocked)
+
+
+def storages(ops):
+    return ["16 bits", "rows", "blocks"] if ops.has_fp8 else ["16 bits"]
+
+
+def attend(heads, spans, dtype=DTYPE):
+    ops = TritonOps(size_of(heads), DEVICE, dtype)
+    batch, tables, pages, _ = make_step(spans, ops)
+    cache = empty(pages * PAGE, 2, heads.kv, heads.width, dtype=dtype)
+    memory = Memory(tables, [cache], [floats(WINDOW, 2, heads.rotated // 2)])
+    layer = Attention(heads, floats(heads.queries + heads.kv, heads.width), 0, 0)
+    ops.attention(batch, memory)(empty(batch.shape.tokens, heads.inputs, dtype=dtype), layer)
+
+
+def multiply(hidden, tokens):
+    ops = TritonOps(size_of(hidden=hidden), DEVICE, DTYPE)
+    for storage in storages(ops):
+        mlp = Mlp(linear_of(2 * hidden, hidden, storage), linear_of(hidden, hidden, storage))
+        ops.add_mlp(empty(tokens, hidden), floats(hidden), mlp)
+
+
+def route(tokens, hidden=1024, count=16):
+    ops = TritonOps(size_of(hidden=hidden), DEVICE, DTYPE)
+    x, real = empty(tokens, hidden), empty(tokens, dtype=torch.bool)
+    for storage in storages(ops):
+        gate_up, down = (linear_of(n * count * hidden, hidden, storage) for n in (2, 1))
+        ops.add_experts(x, x, empty(tokens, count), Experts(count, 2, True, gate_up, down), real)
+
+
+def scan_and_sample():
+    ops, heads = TritonOps(size_of(), DEVICE, DTYPE), DeltaHeads(16, 48, 128, 128, 4)
+    batch, tables, _, picks = make_step(VERIFICATION, ops)
+    tokens = batch.shape.tokens
+    ops.sample(empty(tokens, 151_936), picks, batch, tables)
+    batch = batch._replace(rows=StateRows(*[batch.lane] * len(StateRows._fields)))
+    gates = floats(heads.values)
+    net = DeltaNet(heads, floats(4, heads.convolved), gates, gates, floats(heads.value_width), 0)
+    inputs, rates = empty(tokens, heads.convolved + heads.outputs), empty(tokens, 2 * heads.values)
+    ops.delta_net(inputs, rates, net, batch, States(heads, 1, 2, BRANCHING_RING, DEVICE, DTYPE))
+
+
+def main(capability):
+    run = JITFunction.run
+
+    def compile_only(function, *args, warmup, **options):
+        kernel = run(function, *args, warmup=True, **options)
+        print(json.dumps([kernel.name, kernel.metadata.shared]), flush=True)
+
+    def library_gemm(x, weight, x_scales, scales, **_):
+        print(json.dumps(["library GEMM by " + ("rows" if len(scales) == 1 else "blocks"), 0]))
+
+    triton.runtime.driver.set_active(Driver(*capability))
+    devices.capability = lambda device: capability
+    JITFunction.run, torch._scaled_mm = compile_only, library_gemm
+    for heads in HEADS:
+        attend(heads, VERIFICATION)
+        attend(heads, PREFILL)
+    attend(HEADS[0], PREFILL, torch.float32)
+    multiply(1024, 16)  # a small model's, which are fused
+    for tokens in (8, 64, 128):
+        multiply(2048, tokens)
+    for tokens in (8, 64, 512):
+        route(tokens)
+    scan_and_sample()
+
+
+if __name__ == "__main__":
+    main(tuple(map(int, sys.argv[1:])))
