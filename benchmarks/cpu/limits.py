@@ -25,9 +25,14 @@ from benchmarks.rigs.servers import Server
 from spectre.serving import limits
 
 WINDOW = 131_072
-REFUSAL_SECONDS = 1.0
+REFUSAL_SECONDS = WAIT_SECONDS = 1.0
 PROSE = "The quick brown fox jumps over the lazy dog. "
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+# Gemma 4's template looks through all the messages for each one. With `quadratic`, so does ours.
+QUADRATIC = (
+    "{% for a in messages if quadratic %}{% for b in messages %}"
+    "{% if a.role != b.role %}?{% endif %}{% endfor %}{% endfor %}"
+)
 
 
 class Call(NamedTuple):
@@ -42,6 +47,7 @@ class Limit(NamedTuple):
     call: Callable[[int], Call]
     at: int | None  # None if serving that much would measure the model
     past: int | None
+    holds_up_nobody: bool = False  # another user must wait under WAIT_SECONDS
 
 
 def complete(**fields: Any) -> Call:
@@ -72,6 +78,11 @@ def tool(name: str, **fields: Any) -> dict[str, Any]:
 def tokenize_turns(count: int, role: str) -> Call:
     """/tokenize renders a chat as it is rendered for an answer, with no prefill to wait for."""
     return Call("/tokenize", {"messages": [{"role": role, "content": "Hi"}] * count})
+
+
+def slow_turns(count: int) -> Call:
+    body = tokenize_turns(count, "user").body | {"chat_template_kwargs": {"quadratic": True}}
+    return Call("/tokenize", body)
 
 
 def nested(depth: int) -> Call:
@@ -136,7 +147,14 @@ LIMITS = [
         None,
         MOST_TEXT - 1000,
     ),
-    Limit("tokens of a prompt", lambda size: complete(prompt=[5] * size), None, WINDOW),
+    Limit(
+        "tokens of a prompt",
+        lambda size: complete(prompt=[5] * size),
+        100_000,
+        WINDOW,
+        holds_up_nobody=True,
+    ),
+    Limit("messages, under a quadratic template", slow_turns, 1400, None, holds_up_nobody=True),
     Limit("bytes of a prompt", lambda size: complete(prompt=prose(size)), None, MOST_TEXT),
     Limit(
         "bytes of a prompt, to /tokenize",
@@ -190,6 +208,7 @@ def save_model(folder: str, tokenizer_name: str) -> None:
     )  # fmt: skip
     torch.manual_seed(0)
     LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.chat_template = QUADRATIC + tokenizer.chat_template
     tokenizer.save_pretrained(folder)
 
 
@@ -254,6 +273,8 @@ def run(server: Server) -> list[str]:
                 print(f"| {limit.name} | {size:,} | {figures} |", flush=True)
                 if size == limit.at and status != 200:
                     faults.append(f"{size:,} {limit.name}: not served")
+                if limit.holds_up_nobody and wait >= WAIT_SECONDS:
+                    faults.append(f"{size:,} {limit.name}: another user waited {wait:.1f} s")
                 if size == limit.past and (status // 100 != 4 or seconds >= REFUSAL_SECONDS):
                     faults.append(f"{size:,} {limit.name}: not refused in {REFUSAL_SECONDS} s")
     return faults

@@ -5,8 +5,8 @@ import importlib
 __version__ = "0.1.0"
 # Imported on first use, because the command's --help should not wait for transformers.
 _HOMES = {
-    "LLM": "spectre.serving.llm",
-    "Completion": "spectre.serving.llm",
+    "LLM": "spectre.llm",
+    "Completion": "spectre.llm",
     "SetupError": "spectre.errors",
 }
 __all__ = list(_HOMES)

@@ -1,5 +1,5 @@
 from spectre.errors import SetupError as SetupError
-from spectre.serving.llm import LLM as LLM
-from spectre.serving.llm import Completion as Completion
+from spectre.llm import LLM as LLM
+from spectre.llm import Completion as Completion
 
 __version__: str

@@ -48,7 +48,7 @@ class Settings:
     api_key: tuple[str, ...] = option(
         (),
         "Server",
-        "Require this bearer token, except at /health and /metrics. Give two to rotate. "
+        "Require this bearer token, except at /health and /metrics. Keys share no cache. "
         "Default: VLLM_API_KEY.",
         secret=True,
     )
@@ -198,6 +198,19 @@ class Settings:
         (0, 1 << 20),
     )
 
+    operator_key: tuple[str, ...] = option(
+        (),
+        "Operator",
+        "The bearer token that PUT /policy and PUT /lending need. Give two to rotate.",
+        secret=True,
+    )
+
+    seed: int | None = option(
+        None,
+        "Sampling",
+        "Draw the seeds of requests that have none from this one, so that a run can be repeated.",
+    )
+
     revision: str | None = option(None, "Files", "The model's branch, tag or commit on the hub.")
     tokenizer: str | None = option(None, "Files", "Take the tokenizer of this model or folder.")
     tokenizer_revision: str | None = option(None, "Files", "The tokenizer's. Default: --revision.")
@@ -241,6 +254,10 @@ class Settings:
             raise SetupError("--lookup-history-tokens cannot be used with --no-lookup")
         for key in self.api_key:
             check_secret(key, "--api-key")
+        for key in self.operator_key:
+            check_secret(key, "--operator-key", "SPECTRE_OPERATOR_KEY")
+        if set(self.operator_key) & set(self.api_key):
+            raise SetupError("--operator-key must differ from every --api-key")
         if not all(name and name.isprintable() for name in self.served_model_name):
             raise SetupError("--served-model-name must be printable, and not empty")
         if self.hf_token is not None:

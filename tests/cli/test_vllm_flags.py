@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
+import huggingface_hub
 import pytest
 from typer.testing import CliRunner
 
@@ -50,6 +51,12 @@ def following(message, folder, **variables):
         return to_vllm(arguments)
 
 
+@pytest.fixture(autouse=True)
+def _no_hub(monkeypatch):
+    """A refusal looks for the config of each model, and these are made up."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
 @pytest.fixture
 def config(tmp_path):
     def write(text):
@@ -68,6 +75,7 @@ def config(tmp_path):
         ("--tool-call-parser qwen3_xml --reasoning-parser qwen3", {}),
         ("--language-model-only --limit-mm-per-prompt.image 0 --task generate", {}),
         ("--kv-cache-dtype auto --enable-chunked-prefill --tensor-parallel 1", {}),
+        ("--seed 42 --scheduling-policy priority", {"seed": 42}),
         ("-q fp8", {"quantization": "fp8"}),
         ("--dtype half", {"dtype": "float16"}),
         ("--dtype=float", {"dtype": "float32"}),
@@ -129,7 +137,6 @@ def test_the_model_is_found_among_lists(line, model, names, keys):
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        ("--seed 42", "--seed has no effect on Spectre's engine. Send `seed`"),
         ("-O3", "-O has no effect"),
         ("--no-enable-chunked-prefill", "always chunked"),
         ("--enable-reasoning", "no effect any more"),
@@ -301,6 +308,22 @@ def test_the_command_leaves_out_and_names_what_vllm_cannot_take(config, tmp_path
     assert "--api-key hunter2 --max-num-seqs 7 --tensor-parallel-size 2" in " ".join(arguments)
     expected = {"method": "draft_model", "model": "d", "num_speculative_tokens": 3}
     assert after(arguments, "--speculative-config") == expected
+
+
+@pytest.mark.parametrize("vocab_size", [100, 101])
+def test_vllm_is_given_a_draft_model_only_of_the_same_vocabulary(tmp_path, vocab_size):
+    large, small = tmp_path / "large", tmp_path / "small"
+    configs = {large: {"text_config": {"vocab_size": 100}}, small: {"vocab_size": vocab_size}}
+    for folder, content in configs.items():
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(content))
+    message = refusal(f"{large} -tp 2 --draft-model {small}")
+    arguments, _ = following(message, tmp_path)
+    assert ("--speculative-config" in arguments) == (vocab_size == 100)
+    if vocab_size != 100:
+        lender, _ = read(message.split("`")[1].removeprefix("spectre serve "))
+        assert (lender.model, lender.lend_tokenizer) == (str(small), (str(large),))
+        assert f"--drafter {lender.lend}" in message
 
 
 def test_the_command_keeps_a_drafter_unless_vllm_drafts_by_itself(tmp_path):

@@ -41,7 +41,7 @@ def test_a_usual_command_line_starts_a_server_that_answers(source, folder, tmp_p
         if source == "docs: tool calling":  # its template shows only the text
             assert answer.json()["usage"]["prompt_tokens"] == 40
         if source == "docs: draft models":
-            assert "--seed has no effect" in server.log
+            assert "--seed" not in server.log
             server.connected()
         assert "Traceback" not in server.log
 

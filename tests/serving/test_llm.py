@@ -6,8 +6,10 @@ import psutil
 import pytest
 
 import spectre
+from spectre.cli.inputs.keywords import settings_of
+from spectre.llm import ChatOptions, GenerateOptions
 from spectre.serving.dialects.schemas import ChatRequest, CompletionRequest
-from spectre.serving.llm import ChatOptions, GenerateOptions
+from spectre.settings import Settings
 from tests.support.models import greedy_answer, save
 from tests.support.taught import TOOLS, taught_model, tokenizer_for
 
@@ -63,9 +65,44 @@ def test_a_script_needs_no_main_guard_and_no_close(folder, tmp_path):
     )
 
 
-def test_a_bad_setting_is_a_setup_error(folder):
-    with pytest.raises(spectre.SetupError, match="--dtype must be one of"):
-        spectre.LLM(folder, dtype="int4")
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"dtype": "int4"}, "dtype: Input should be 'auto', 'bfloat16'"),
+        ({"max_modle_len": 9}, "Did you mean max_model_len"),
+        ({"tensor_parallel_size": 2}, "Only vLLM can honour --tensor-parallel-size"),
+        ({"engine": "vllm"}, "only Spectre's own engine"),
+    ],
+)
+def test_a_bad_setting_is_a_setup_error(folder, keywords, cause):
+    with pytest.raises(spectre.SetupError, match=cause):
+        spectre.LLM(folder, **keywords)
+
+
+def test_keywords_mean_what_their_flags_do(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_API_KEY", "not read")
+    keywords = {
+        "model": tmp_path,
+        "kv_cache_memory_bytes": "300M",
+        "max_model_len": 2e3,
+        "tensor_parallel_size": 1,
+        "trust_remote_code": True,
+        "enable_prefix_caching": False,
+        "dtype": "half",
+        "drafter": "ipc://a",
+        "revision": None,
+        "speculative_config": {"model": "small", "num_speculative_tokens": 5},
+    }
+    assert settings_of(keywords) == Settings(
+        str(tmp_path),
+        kv_cache_memory_bytes=300 << 20,
+        max_model_len=2000,
+        enable_prefix_caching=False,
+        dtype="float16",
+        drafter=("ipc://a",),
+        draft_model="small",
+        num_speculative_tokens=5,
+    )
 
 
 def test_the_typed_options_are_request_fields():

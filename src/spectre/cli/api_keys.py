@@ -9,7 +9,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 POSSIBLE_KEYS = "spectre.possible_keys"
-_KEY_FLAG = re.compile(r"--[a-z_-]*api[_-]key(=.*)?")
+_KEY_FLAG = re.compile(r"--(?:[a-z_-]*api|operator)[_-]key(=.*)?")
 _HIDDEN = "[a word that follows the API key]"
 
 

@@ -4,11 +4,13 @@ import contextlib
 import logging
 import os
 import re
+from collections.abc import Sequence
 
 import typer
 
 from spectre.cli.flags import with_settings
 from spectre.cli.inputs.meaning import VLLM_KEY, Leftovers
+from spectre.cli.reloading import catch_hangups, reload_on
 from spectre.engine.process.child import spawned
 from spectre.errors import USE_VLLM, NeedsVllm, SetupError
 from spectre.logs import configure_logging
@@ -53,7 +55,7 @@ def serve(settings: Settings, leftovers: Leftovers) -> None:
         if leftovers.need_vllm:
             flags = ",\n".join(leftovers.need_vllm)
             raise NeedsVllm(f"Only vLLM can honour {flags}")
-        _run(settings)
+        _run(settings, leftovers.given.arguments)
     except SetupError as error:
         if not str(error).endswith(USE_VLLM):
             raise
@@ -63,19 +65,23 @@ def serve(settings: Settings, leftovers: Leftovers) -> None:
         raise SetupError(f"{error}:\n{command}") from None
 
 
-def _run(settings: Settings) -> None:
+def _run(settings: Settings, arguments: Sequence[str]) -> None:
     from spectre.serving.http.tls import check_tls
 
+    hangups = catch_hangups()
     check_tls(settings)
     with contextlib.suppress(KeyboardInterrupt), spawned(settings) as child:
         import uvloop
 
         from spectre.models.checkpoint import open_models
         from spectre.serving.http import server
+        from spectre.serving.http.keys import Keyring
 
+        keys = Keyring(settings)
+        reload_on(hangups, keys, arguments)
         with server.bind(settings) as listener:
             checkpoint, draft = open_models(settings)
-            if not uvloop.run(server.serve(settings, listener, checkpoint, draft, child)):
+            if not uvloop.run(server.serve(settings, keys, listener, checkpoint, draft, child)):
                 raise typer.Exit(1)
 
 

@@ -40,6 +40,7 @@ class Submit(msgspec.Struct, tag=True):
     prediction: list[int] = []
     cache_salt: bytes = b""  # requests share cached prefixes only under the same one
     tenant: bytes = b""  # and earlier answers only under the same one of these
+    priority: int = 0  # lower runs first
 
 
 class Abort(msgspec.Struct, tag=True):

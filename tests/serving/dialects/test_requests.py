@@ -113,7 +113,6 @@ BOOKKEEPING = {
     "safety_identifier": "a",
     "service_tier": "flex",
     "user": "a",
-    "priority": 3,
     "request_id": "a",
     "length_penalty": 1.0,
     "return_token_ids": False,

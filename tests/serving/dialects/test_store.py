@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -69,3 +70,34 @@ def test_stored_items_count_toward_the_limits_of_a_body():
     ):
         with pytest.raises(ApiError, match=r"^input: with what it refers to, it is over"):
             said(store, **fields)
+
+
+def test_the_tools_of_a_long_conversation_are_stored_once_and_freed_with_it():
+    def with_tools(previous, letter):
+        return Stored(
+            previous, [item("user", "a")], [], b'{"id":1}', [b'"tools":"%s"' % (letter * 400_000)]
+        )
+
+    store, latest = ResponseStore(1 << 20), None
+    for number in range(400):
+        store.add(f"resp_{number}", with_tools(latest, b"a"))
+        latest = f"resp_{number}"
+    assert len(said(store, previous_response_id=latest)) == 400
+    assert store.get("resp_0").repeated[0] is store.get(latest).repeated[0]
+    assert json.loads(store.get(latest).whole_response()) == {"id": 1, "tools": "a" * 400_000}
+    store.add("resp_b", with_tools(None, b"b"))
+    store.add("resp_c", with_tools(None, b"c"))
+    assert store.get("resp_b") and store.get("resp_c")
+    with pytest.raises(ApiError, match="no such response"):
+        store.get(latest)
+
+
+def test_a_request_takes_the_salt_of_what_it_refers_to_unless_it_has_its_own():
+    def salt(**fields):
+        body = ResponsesRequest.model_validate(fields)
+        return store.recall(body).put_into(body).cache_salt
+
+    store = ResponseStore(1 << 20)
+    store.add("resp_a", replace(turn(None, "a"), cache_salt="first"))
+    assert salt(previous_response_id="resp_a") == salt(input=[{"id": "msg_a_0"}]) == "first"
+    assert salt(previous_response_id="resp_a", cache_salt="own") == "own"

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +28,9 @@ class Leftovers:
     need_vllm: list[str] = field(default_factory=list)  # each a flag, and why
 
 
-def interpret(given: Given) -> tuple[Settings, Leftovers]:
+def interpret(
+    given: Given, variables: Mapping[str, str] = os.environ
+) -> tuple[Settings, Leftovers]:
     engine = "spectre"
     if chosen := given.entries.get("engine"):
         with _reading(chosen):
@@ -51,7 +53,7 @@ def interpret(given: Given) -> tuple[Settings, Leftovers]:
                 f"--engine {engine} cannot honour {flag(entry.name)}: "
                 f"pass {engine}'s own flags after `--`"
             )
-    return _settings_of(values), leftovers
+    return _settings_of(values, variables), leftovers
 
 
 @contextmanager
@@ -117,11 +119,11 @@ def _items(name: str, text: str, where: str) -> list[Any]:
         raise SetupError(f"""{where}: not a JSON list. Quote it, as in '["*"]'""") from None
 
 
-def _settings_of(values: dict[str, Any]) -> Settings:
+def _settings_of(values: dict[str, Any], variables: Mapping[str, str]) -> Settings:
     if not values.get("model"):
         raise SetupError("Name a model: `spectre serve MODEL`, or `model:` in the --config file")
     # As in vLLM, its variable holds one key, and counts only if no other is given.
-    if not values.get("api_key") and (key := os.environ.get(VLLM_KEY)) is not None:
+    if not values.get("api_key") and (key := variables.get(VLLM_KEY)) is not None:
         check_secret(key, VLLM_KEY)
         values = values | {"api_key": (key,)}
     if values.get("api_key") == ():

@@ -17,6 +17,7 @@ from spectre.settings import json_object
 class Given(NamedTuple):
     entries: dict[str, Entry]  # by name. Each overrides those before it
     engine_words: list[str]  # those after `--`
+    arguments: Sequence[str]  # from which it can all be gathered again
 
 
 def gather(arguments: Sequence[str]) -> Given:
@@ -27,7 +28,7 @@ def gather(arguments: Sequence[str]) -> Given:
     _lay_over(entries, read_environment())
     flags, engine_words = with_model(line, "model" in entries)
     _lay_over(entries, flags)
-    return Given(entries, engine_words)
+    return Given(entries, engine_words, arguments)
 
 
 def _lay_over(entries: dict[str, Entry], source: Iterable[Entry]) -> None:

@@ -34,7 +34,7 @@ def read_environment() -> list[Entry]:
             spelling = Spelling(name, takes_of(name))
             splits = spelling.takes in LISTS and not is_json_list(name, text)
             value = [part.strip() for part in text.split(",")] if splits else text
-            entries.append(_entry(spelling, value, variable))
+            entries.append(entry_of(spelling, value, variable))
         elif variable != CONFIG_VARIABLE:
             raise SetupError(unknown("The environment", variable, [*names, CONFIG_VARIABLE]))
     return entries
@@ -64,14 +64,14 @@ def read_file(path: Path) -> list[Entry]:
             if spelling.name != "api_key":
                 continue
             value = []  # other settings may be left blank, but this would open the server
-        entry = _entry(spelling, value, f"{where}: {key}")
+        entry = entry_of(spelling, value, f"{where}: {key}")
         # As in vLLM, `no-NAME: false` asks for nothing.
         if not (key.startswith(("no-", "no_")) and entry.value is True):
             entries[place] = entry
     return list(entries.values())
 
 
-def _entry(spelling: Spelling, value: Value, where: str) -> Entry:
+def entry_of(spelling: Spelling, value: Value, where: str) -> Entry:
     if spelling.takes in SWITCHES:
         value = converted(bool, value, where)
     elif spelling.takes in LISTS:

@@ -9,7 +9,9 @@ from spectre.cli.inputs.entries import FIELDS, SECRETS, Entry, Takes
 from spectre.cli.inputs.names import find
 from spectre.cli.inputs.stored import CONFIG_VARIABLE, variable_of
 from spectre.cli.inputs.vllm_table import ROWS
+from spectre.errors import SetupError
 from spectre.integrations.launch import honours
+from spectre.models.files import HubAccess, ModelFiles, read_json
 from spectre.settings import FIXED_DEPTH, Settings, flag
 
 # A password in a URL, or a key of a JSON object or of a URL's query whose name says that it is one.
@@ -19,6 +21,7 @@ _HOLDS_SECRET = re.compile(
     re.IGNORECASE,
 )
 _VLLMS_OWN_DRAFTS = ("speculative_config", "scheduler_cls")
+_LINK = "tcp://127.0.0.1:7100"
 
 
 def vllm_command(settings: Settings, given: dict[str, Entry]) -> str:
@@ -26,7 +29,8 @@ def vllm_command(settings: Settings, given: dict[str, Entry]) -> str:
 
     It spells out the settings file too, since that may hold settings that vLLM cannot take.
     """
-    entries, left_out = _for_vllm(settings, given)
+    other_vocabulary = bool(settings.draft_model) and _vocabularies_differ(settings)
+    entries, left_out = _for_vllm(settings, given, can_draft=not other_vocabulary)
     unset = [CONFIG_VARIABLE, *(variable_of(name) for name in given if name not in entries)]
     words = [word for name in unset if name in os.environ for word in ("-u", name)]
     variables: list[str] = []
@@ -43,10 +47,32 @@ def vllm_command(settings: Settings, given: dict[str, Entry]) -> str:
         lines.append(f"No secret is shown, so first set {', '.join(variables)}.")
     if left_out:
         lines.append(f"It leaves out what vLLM cannot take: {', '.join(map(flag, left_out))}.")
+    if other_vocabulary:
+        lend = ["spectre", "serve", str(settings.draft_model), "--port", "8001", "--lend", _LINK]
+        lend += ["--lend-tokenizer", settings.tokenizer or settings.model]
+        lines.append(
+            "vLLM takes no draft model whose vocabulary has another size. To use this one, start "
+            f"`{shlex.join(lend)}`, and add `--drafter {_LINK}` after `--engine vllm`. "
+            "If they share a GPU, give each a --gpu-memory-utilization."
+        )
     return "\n".join(lines).rstrip()
 
 
-def _for_vllm(settings: Settings, given: dict[str, Entry]) -> tuple[dict[str, Entry], list[str]]:
+def _vocabularies_differ(settings: Settings) -> bool:
+    def size(name: str, revision: str | None) -> object:
+        files = ModelFiles(name, access=HubAccess.of(settings), revision=revision)
+        config = read_json(files.folder / "config.json")
+        return (config.get("text_config") or config).get("vocab_size")
+
+    try:
+        return size(settings.model, settings.revision) != size(str(settings.draft_model), None)
+    except SetupError:  # vLLM will say itself why it cannot read a model
+        return False
+
+
+def _for_vllm(
+    settings: Settings, given: dict[str, Entry], *, can_draft: bool
+) -> tuple[dict[str, Entry], list[str]]:
     """The entries that --engine vllm takes, and the names of those whose effect is lost."""
     entries = {
         name: entry
@@ -54,7 +80,8 @@ def _for_vllm(settings: Settings, given: dict[str, Entry]) -> tuple[dict[str, En
         if name != "engine" and not (name in ROWS and ROWS[name].removed)
     }
     own_drafts = any(name in entries for name in _VLLMS_OWN_DRAFTS)
-    if "draft_model" in entries and settings.borrows and not (own_drafts or settings.drafter):
+    has_draft_model = can_draft and "draft_model" in entries and settings.borrows
+    if has_draft_model and not (own_drafts or settings.drafter):
         config = {"method": "draft_model", "model": entries.pop("draft_model").value}
         depth = {"num_speculative_tokens": settings.num_speculative_tokens or FIXED_DEPTH}
         entries.pop("num_speculative_tokens", None)

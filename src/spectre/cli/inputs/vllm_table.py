@@ -58,7 +58,7 @@ ALIKE = (
     "enable_prefix_caching", "max_num_queued_reqs", "revision", "tokenizer", "tokenizer_revision",
     "chat_template", "default_chat_template_kwargs", "download_dir", "ssl_certfile", "ssl_keyfile",
     "ssl_cert_reqs", "ssl_ca_certs", "ssl_ciphers", "allowed_origins", "allowed_methods",
-    "allowed_headers", "allow_credentials",
+    "allowed_headers", "allow_credentials", "seed",
 )  # fmt: skip
 # Flags that stand for one key of --speculative-config.
 SPECULATIVE_KEYS = {
@@ -137,11 +137,10 @@ CHECKED = (
     Row("--response-role", WORD, "Spectre answers as the assistant", ("assistant",)),
     Row("--max-logprobs", WORD, "Spectre's limit is fixed", ("20",)),
     Row("--logprobs-mode", WORD, "Spectre's logprobs are the model's own", ("raw_logprobs",)),
-    Row("--scheduling-policy", WORD, "Spectre's requests have no priority", ("fcfs",)),
+    Row("--scheduling-policy", WORD, "A request's priority always counts", ("fcfs", "priority")),
 )  # fmt: skip
 
 TUNING = (
-    _tuning("--seed", WORD, "Send `seed` with each request"),
     _tuning("--enable-auto-tool-choice", SWITCH, "Tool calls are always on", True),
     _tuning("--enable-chunked-prefill", SWITCH, "Long prompts are always chunked", True),
     _tuning("--enable-prompt-tokens-details", SWITCH, "Usage always has them", True),

@@ -12,11 +12,12 @@ from typing import NamedTuple
 from spectre.settings import Settings
 
 # Not multiprocessing, which would run the user's script again in the child. Ctrl-C and a service
-# manager's SIGTERM reach the whole process group, and the parent decides when the engine stops.
+# manager's signals reach the whole process group, and the parent decides when the engine stops.
 _BOOT = """
 import pickle, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
 def receive():
     try:
         return pickle.load(sys.stdin.buffer)

@@ -1,8 +1,9 @@
 """From a body in any dialect to the neutral request, and from that to what the engine takes."""
 
 import hashlib
-import secrets
-from collections.abc import Callable, Iterator
+import random
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -38,12 +39,22 @@ def model_defaults(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]
     return defaults.model_dump(exclude_unset=True)
 
 
+def _tenant(account_id: bytes, cache_salt: str | None) -> bytes:
+    """Requests share caches only if they have both the same API key and the same salt."""
+    if cache_salt is None:
+        return account_id
+    return hashlib.sha256(account_id + cache_salt.encode()).digest()
+
+
 class Prompter:
     """Safe to call from several threads."""
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, engine: Ready) -> None:
         self._window, self._vocab_size = engine.window, engine.vocab_size
         self._defaults = model_defaults(settings, checkpoint)
+        self._seeds = (
+            random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
+        )
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
         self.encoder = Encoder(self.vocabulary, engine)
         self._template = ChatTemplate(checkpoint.tokenizer)
@@ -52,25 +63,30 @@ class Prompter:
         self.grammars = Grammars(self.vocabulary.added, self._template.calls, self._tags)
 
     def prepare(self, body: Generation, new_id: Callable[[], int]) -> PreparedRequest:
-        """The two steps below at once. A server tries new schemas between them."""
-        return self.prepare_neutral(self.to_neutral(body), new_id, key_number=0)
+        """The three steps below at once. A server tries new schemas and bounds the rendering."""
+        request = self.to_neutral(body)
+        text = self.render(request.prompt) if isinstance(request.prompt, neutral.Chat) else ""
+        return self.prepare_neutral(request, text, new_id)
 
-    def to_neutral(self, body: Generation) -> neutral.Request:
+    def to_neutral(self, body: Generation, account_id: bytes = b"") -> neutral.Request:
         """What the body leaves unset comes from the model's defaults."""
         unset = {k: v for k, v in self._defaults.items() if k not in body.model_fields_set}
         if "max_tokens" in unset:  # what the request asks for outranks the model's default
             unset["max_tokens"] = max(unset["max_tokens"], body.min_tokens)
-        return body.model_copy(update=unset).to_neutral()
+        request = body.model_copy(update=unset).to_neutral()
+        return replace(request, tenant=_tenant(account_id, body.cache_salt))
+
+    def render(self, chat: neutral.Chat) -> str:
+        return self._template.render(chat)
 
     def prepare_neutral(
-        self, request: neutral.Request, new_id: Callable[[], int], key_number: int
+        self, request: neutral.Request, text: str, new_id: Callable[[], int]
     ) -> PreparedRequest:
-        """`key_number` says which of the server's API keys the request came with."""
+        """`text` is what `render` made of the request's chat, if it has one."""
         self.encoder.check_ids(request.logit_bias, "logit_bias")
         self.encoder.check_ids(request.stop_token_ids, "stop_token_ids")
         thinking, shown_tags = Thinking.OVER, {}
         if isinstance(chat := request.prompt, neutral.Chat):
-            text = self._template.render(chat)
             thinking = self._thinking(chat, text)
             if chat.tools.allowed or self._template.thinks:
                 shown_tags = self.vocabulary.special_tags
@@ -84,7 +100,7 @@ class Prompter:
         hidden = {text: token for text, token in specials if token not in shown_tags}
         return PreparedRequest(
             request,
-            self._submits(request, prompts, grammar, new_id, key_number),
+            self._submits(request, prompts, grammar, new_id),
             self.vocabulary,
             thinking,
             self._tags,
@@ -92,11 +108,6 @@ class Prompter:
             Stops.of(request.stop, hidden),
             shown_tags,
         )
-
-    def tokenize(self, prompt: neutral.Chat | str, special: bool) -> Iterator[list[int]]:
-        """In parts, since no window bounds this text."""
-        text = prompt if isinstance(prompt, str) else self._template.render(prompt)
-        return self.vocabulary.encode_in_parts(text, special)
 
     def _thinking(self, chat: neutral.Chat, text: str) -> Thinking:
         if not self._splits:
@@ -111,15 +122,13 @@ class Prompter:
         prompts: list[list[int]],
         grammar: str | None,
         new_id: Callable[[], int],
-        key_number: int,
     ) -> list[Submit]:
         prediction = self.encoder.prediction(request.prediction, len(prompts) * request.n)
-        salt = hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b""
         most = self._window if request.max_tokens is None else max(request.max_tokens, 1)
         top_k = request.top_k if 0 < request.top_k < self._vocab_size else 0
         submits: list[Submit] = []
         for prompt in prompts:
-            seed = secrets.randbits(64) if request.seed is None else request.seed
+            seed = self._seeds.getrandbits(64) if request.seed is None else request.seed
             room = self._window - len(prompt)
             for choice in range(request.n):
                 request_id, noise = new_id(), noise_key(seed, choice)
@@ -139,8 +148,9 @@ class Prompter:
                     score_prompt=request.scores_prompts and choice == 0,
                     group=submits[0].id if submits else request_id,
                     prediction=prediction,
-                    cache_salt=salt,
-                    tenant=b"%d:%s" % (key_number, salt),
+                    cache_salt=request.tenant,
+                    tenant=request.tenant,
+                    priority=request.priority,
                 )
                 submits.append(submit)
         return submits

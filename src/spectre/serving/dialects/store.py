@@ -1,11 +1,11 @@
 """Keeps responses in memory, so that a later request can go on from one."""
 
 import threading
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cachetools import LRUCache
 from pydantic import TypeAdapter
 
 from spectre.serving import limits
@@ -30,12 +30,19 @@ class Stored:
     previous_id: str | None
     inputs: Sequence[bytes]
     outputs: Sequence[bytes]
-    response: bytes
+    response: bytes  # without the members below
+    # Members of the response that are large and the same in turn after turn, such as `"tools":[…]`.
+    repeated: Sequence[bytes] = ()
+    cache_salt: str | None = None
+
+    def whole_response(self) -> bytes:
+        return b",".join([self.response.removesuffix(b"}"), *self.repeated]) + b"}"
 
     def size(self) -> int:
+        """Without the repeated members, which the store holds and counts once."""
         items = [*self.inputs, *self.outputs]
         overhead = _RESPONSE_OVERHEAD_BYTES + _ITEM_OVERHEAD_BYTES * len(items)
-        return overhead + sum(map(len, items)) + len(self.response)
+        return overhead + sum(map(len, items)) + len(self.response) + len(self.cache_salt or "")
 
 
 class Conversation(NamedTuple):
@@ -43,6 +50,7 @@ class Conversation(NamedTuple):
 
     earlier: list[bytes]
     new: list[bytes]
+    cache_salt: str | None  # the request's own, or else that of the turns that it builds on
 
     @property
     def size(self) -> int:
@@ -53,24 +61,38 @@ class Conversation(NamedTuple):
         items = list(map(_ITEM.validate_json, self.earlier))
         for item, stored in zip(body.input, self.new, strict=True):
             items.append(_ITEM.validate_json(stored) if isinstance(item, ItemReference) else item)
-        return body.model_copy(update={"input": items})
+        return body.model_copy(update={"input": items, "cache_salt": self.cache_salt})
 
 
 class ResponseStore:
     """Those of one API key. The least recently used go first. Safe to call from several threads."""
 
     def __init__(self, capacity_bytes: int) -> None:
-        self._responses: LRUCache[str, Stored] = LRUCache(capacity_bytes, Stored.size)
+        self._capacity, self._size = capacity_bytes, 0
+        self._responses: OrderedDict[str, Stored] = OrderedDict()
+        self._one_copy: dict[bytes, bytes] = {}  # of each repeated member
+        self._uses: Counter[bytes] = Counter()
         self._lock = threading.Lock()
 
     def add(self, response_id: str, stored: Stored) -> None:
-        if stored.size() <= self._responses.maxsize:
-            with self._lock:
-                self._responses[response_id] = stored
+        if stored.size() + sum(map(len, stored.repeated)) > self._capacity:
+            return
+        with self._lock:
+            self._size += stored.size() + sum(len(m) for m in stored.repeated if not self._uses[m])
+            shared = [self._one_copy.setdefault(member, member) for member in stored.repeated]
+            self._uses.update(shared)
+            self._responses[response_id] = replace(stored, repeated=shared)
+            self._trim()
+
+    def resize(self, capacity_bytes: int) -> None:
+        with self._lock:
+            self._capacity = capacity_bytes
+            self._trim()
 
     def get(self, response_id: str, param: str = "response_id") -> Stored:
         with self._lock:
-            stored = self._responses.get(response_id)
+            if stored := self._responses.get(response_id):
+                self._responses.move_to_end(response_id)
         if stored is None:
             problem = "no such response is stored, or part of its conversation has been dropped"
             code = "previous_response_not_found" if param == "previous_response_id" else None
@@ -80,7 +102,8 @@ class ResponseStore:
     def delete(self, response_id: str) -> None:
         self.get(response_id)
         with self._lock:
-            self._responses.pop(response_id, None)
+            if stored := self._responses.pop(response_id, None):
+                self._release(stored)
 
     def recall(self, body: ResponsesRequest) -> Conversation:
         """Reading a conversation's responses also makes them the last to be dropped."""
@@ -89,21 +112,37 @@ class ResponseStore:
             turns.append(stored := self.get(response_id, "previous_response_id"))
             response_id = stored.previous_id
         earlier = [item for turn in reversed(turns) for item in (*turn.inputs, *turn.outputs)]
-        new = [
-            self._item(item.id, f"input.{index}.id")
-            if isinstance(item, ItemReference)
-            else item.model_dump_json(by_alias=True, exclude_none=True).encode()
-            for index, item in enumerate(body.input)
-        ]
-        conversation = Conversation(earlier, new)
+        new = []
+        for index, item in enumerate(body.input):
+            if isinstance(item, ItemReference):
+                stored, output = self._item(item.id, f"input.{index}.id")
+                turns.append(stored)
+                new.append(output)
+            else:
+                new.append(item.model_dump_json(by_alias=True, exclude_none=True).encode())
+        salts = [body.cache_salt, *(turn.cache_salt for turn in turns)]
+        conversation = Conversation(earlier, new, next(filter(None, salts), None))
         if len(earlier) + len(new) > limits.MESSAGES or conversation.size > limits.BODY_BYTES:
             limit = f"{limits.MESSAGES} items or {limits.BODY_BYTES} bytes"
             raise ApiError.about("input", f"with what it refers to, it is over {limit}")
         return conversation
 
-    def _item(self, wanted_id: str, param: str) -> bytes:
+    def _item(self, wanted_id: str, param: str) -> tuple[Stored, bytes]:
+        """The response that has this output item, and the item."""
         response_part, _, index = wanted_id.partition("_")[2].partition("_")
-        outputs = self.get(f"resp_{response_part}", param).outputs
-        if not (index.isdecimal() and len(index) < 10 and int(index) < len(outputs)):
+        stored = self.get(f"resp_{response_part}", param)
+        if not (index.isdecimal() and len(index) < 10 and int(index) < len(stored.outputs)):
             raise ApiError(f"{param}: its response has no such item", param, 404)
-        return outputs[int(index)]
+        return stored, stored.outputs[int(index)]
+
+    def _trim(self) -> None:
+        while self._size > self._capacity:
+            self._release(self._responses.popitem(last=False)[1])
+
+    def _release(self, stored: Stored) -> None:
+        self._size -= stored.size()
+        for member in stored.repeated:
+            self._uses[member] -= 1
+            if not self._uses[member]:
+                self._size -= len(member)
+                del self._uses[member], self._one_copy[member]

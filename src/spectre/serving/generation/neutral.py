@@ -145,7 +145,8 @@ class Request:
     logprobs: int | None  # how many of the likeliest tokens to score beside each sample
     format: Format | None
     prediction: str | None
-    cache_salt: str | None
+    tenant: bytes = b""  # stands for the API key and the cache_salt. Tenants share no cache
+    priority: int
     stream: bool
 
     @property

@@ -18,14 +18,17 @@ from spectre.serving.errors import ApiError
 from spectre.serving.http import controls, openapi
 from spectre.serving.http.bodies import json_response
 from spectre.serving.http.gate import CLIENT_LEFT, Gate
+from spectre.serving.http.keys import Keyring
 from spectre.serving.http.missing import advice_for
 from spectre.serving.http.routes import ModelRoutes
 from spectre.settings import Settings
 
 
-def make_app(settings: Settings, checkpoint: Checkpoint, engine: EngineClient) -> FastAPI:
+def make_app(
+    settings: Settings, checkpoint: Checkpoint, engine: EngineClient, keys: Keyring
+) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Gate, settings.api_key)
+    app.add_middleware(Gate, keys, settings.allowed_origins)
     metrics = RequestMetrics(engine.ready.result().window)
 
     @app.exception_handler(ApiError)
@@ -51,7 +54,7 @@ def make_app(settings: Settings, checkpoint: Checkpoint, engine: EngineClient) -
 
     prompter = Prompter(settings, checkpoint, engine.ready.result())
     ModelRoutes(settings, prompter, engine, metrics).add_to(app)
-    _add_status(app, settings, engine, metrics)
+    _add_status(app, settings, engine, metrics, keys)
     if settings.lend:
         controls.add_lending(app, settings, engine)
     if settings.speculates:
@@ -60,12 +63,12 @@ def make_app(settings: Settings, checkpoint: Checkpoint, engine: EngineClient) -
 
 
 def _add_status(
-    app: FastAPI, settings: Settings, engine: EngineClient, requests: RequestMetrics
+    app: FastAPI, settings: Settings, engine: EngineClient, requests: RequestMetrics, keys: Keyring
 ) -> None:
     labels = {"model_name": settings.names[0], "engine": "0"}
     collectors = StatsCollector(lambda: engine.stats), requests
     labelled = LabelledCollector(collectors, settings.metrics_prefix, labels)
-    schema = cache(lambda: openapi.describe(app, keyed=bool(settings.api_key)))
+    schema = cache(lambda keyed: openapi.describe(app, keyed))
 
     @app.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)  # as in vLLM
     @app.get("/health")
@@ -89,4 +92,4 @@ def _add_status(
 
     @app.get("/openapi.json", include_in_schema=False)
     async def described() -> Response:
-        return json_response(schema())
+        return json_response(schema(keys.has_api_keys))

@@ -49,7 +49,7 @@ class LimitedConnection(HttpToolsProtocol):
         self._timer: asyncio.TimerHandle | None = None
         self._began_at = 0.0
         self._head_bytes = self._body_bytes = 0
-        self._in_head = self._in_body = False
+        self._in_head = self._in_body = self._closes = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -84,6 +84,9 @@ class LimitedConnection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._in_head, self._in_body, self._head_bytes = False, True, 0
         super().on_headers_complete()
+        # Closing while a body still arrives resets the connection, and the client would never
+        # read an early answer, such as a 413. So it stays open until the body has ended.
+        self._closes, self.cycle.keep_alive = not self.cycle.keep_alive, True
 
     def on_body(self, body: bytes) -> None:
         self._body_bytes += len(body)
@@ -92,6 +95,8 @@ class LimitedConnection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         super().on_message_complete()
         self._in_body = False
+        if self._closes:
+            self.shutdown()  # at once if the request has been answered, or else after its answer
         # If it was answered before it had all arrived, nothing else would close the connection.
         if not self.cycle.response_complete:
             self._stop_timer()

@@ -1,6 +1,5 @@
-"""The routes with which an operator changes a running server."""
+"""The routes with which an operator changes a running server. `access.py` says who may."""
 
-import ipaddress
 from typing import Annotated, Any
 
 import msgspec
@@ -11,7 +10,6 @@ from spectre.engine.commands import SetPolicy, SetTerms
 from spectre.engine.process.client import EngineClient
 from spectre.protocol.messages import MAX_DEPTH
 from spectre.serving.dialects.schemas.fields import Body, Integer, Number
-from spectre.serving.errors import ApiError
 from spectre.serving.http import bodies
 from spectre.settings import PolicyName, Settings
 from spectre.speculation.drafter.lender import Terms
@@ -38,7 +36,7 @@ def add_lending(app: FastAPI, settings: Settings, engine: EngineClient) -> None:
     @app.put("/lending")
     async def change(request: Request) -> dict[str, Any]:
         nonlocal terms
-        wanted = await _read_change(request, LendingChange, "Lending")
+        wanted = bodies.parse(await bodies.read(request), LendingChange)
         terms = msgspec.structs.replace(terms, **wanted.model_dump(exclude_none=True))
         engine.send(SetTerms(terms))
         return await show()
@@ -56,20 +54,6 @@ def add_policy(app: FastAPI, settings: Settings, engine: EngineClient) -> None:
     @app.put("/policy")
     async def change_policy(request: Request) -> dict[str, Any]:
         nonlocal current
-        current = await _read_change(request, PolicyChange, "The policy")
+        current = bodies.parse(await bodies.read(request), PolicyChange)
         engine.send(SetPolicy(current.policy, current.num_speculative_tokens))
         return current.model_dump()
-
-
-async def _read_change(request: Request, schema: type[bodies.B], subject: str) -> bodies.B:
-    if not _is_local(request):
-        raise ApiError(f"{subject} can be changed only from the server's own host", status=403)
-    return bodies.parse(await bodies.read(request), schema)
-
-
-def _is_local(request: Request) -> bool:
-    """A proxy on this host connects from loopback too, but says whom it speaks for."""
-    if request.client is None or {"forwarded", "x-forwarded-for"} & set(request.headers):
-        return False
-    address = ipaddress.ip_address(request.client.host)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

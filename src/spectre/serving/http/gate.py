@@ -1,24 +1,24 @@
 """What every request passes first: it gets an id, shows its key, and leaves a line in the log."""
 
 import asyncio
-import hmac
 import logging
 import re
 import time
 import uuid
-from collections.abc import Coroutine, Sequence
+from collections.abc import Collection, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from spectre.serving.errors import ApiError, speaks_anthropic
+from spectre.serving.http.access import OPEN_PATHS, admit
+from spectre.serving.http.keys import Keyring
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-OPEN_PATHS = ("/health", "/ping", "/metrics")
 _POLLED_PATHS = (*OPEN_PATHS, "/rounds")
 _ID = re.compile(rb"[\w.:-]{1,128}")
 CLIENT_LEFT = 499  # as nginx logs it
@@ -34,8 +34,8 @@ class RequestRecord:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app, self._keys = app, [key.encode() for key in keys]
+    def __init__(self, app: ASGIApp, keys: Keyring, allowed_origins: Collection[str]) -> None:
+        self._app, self._keys, self._allowed_origins = app, keys, allowed_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, headers, status = scope["path"], dict(scope["headers"]), CLIENT_LEFT
@@ -54,12 +54,10 @@ class Gate:
             await send(message)
 
         app = self._app
-        scope["key_number"] = key_number = self._key_number(headers)
-        if path not in OPEN_PATHS and key_number is None:
-            problem = (
-                "Send this server's API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
-            )
-            app = ApiError(problem, status=401, code="invalid_api_key").response(path)
+        try:
+            scope["account"] = admit(Request(scope), self._keys, self._allowed_origins)
+        except ApiError as refusal:
+            app = refusal.response(path)
         try:
             await app(scope, receive, send_named)
         except Exception:
@@ -73,20 +71,6 @@ class Gate:
             seconds = round(time.monotonic() - record.arrived_at, 3)
             fields = {"request_id": name, "route": route, "status": status, "seconds": seconds}
             log.info("Request", extra={"fields": fields | record.fields})
-
-    def _key_number(self, headers: dict[bytes, bytes]) -> int | None:
-        """Which of the keys it is; None if none. A server with no keys admits all as number 0."""
-        if not self._keys:
-            return 0
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        for shown in (
-            token if scheme.lower() == b"bearer" else b"",
-            headers.get(b"x-api-key", b""),
-        ):
-            matches = [hmac.compare_digest(shown.strip(), key) for key in self._keys]
-            if shown and any(matches):
-                return matches.index(True)
-        return None
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:

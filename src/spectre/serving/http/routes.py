@@ -9,7 +9,6 @@ from fastapi import FastAPI, Request, Response
 
 from spectre.engine.process.client import EngineClient
 from spectre.metrics.requests import RequestMetrics
-from spectre.serving import limits
 from spectre.serving.dialects.prompts import Prompter
 from spectre.serving.dialects.schemas import (
     ChatRequest,
@@ -33,6 +32,8 @@ from spectre.serving.http.admission import Admission
 from spectre.serving.http.answers import Answer
 from spectre.serving.http.bodies import JsonArray, json_response
 from spectre.serving.http.gate import while_connected
+from spectre.serving.http.keys import Account
+from spectre.serving.http.rendering import Renderer
 from spectre.settings import Settings
 
 M = TypeVar("M", bound=ModelRequest)
@@ -51,8 +52,7 @@ class ModelRoutes:
         self._engine, self._metrics = engine, metrics
         self._admission = Admission(settings, engine, metrics)
         self._window, self._started_at = engine.ready.result().window, int(time.time())
-        keys = max(len(settings.api_key), 1)
-        self._stores = [ResponseStore(limits.STORE_BYTES // keys) for _ in range(keys)]
+        self._renderer = Renderer(prompter.render)
 
     def add_to(self, app: FastAPI) -> None:
         app.post("/v1/chat/completions")(self.chat)
@@ -79,8 +79,10 @@ class ModelRoutes:
         return await self._answer_body(request, MessagesRequest, MessagesWriter)
 
     async def count_message(self, request: Request) -> Response:
-        count = await self._work_on(request, MessagesRequest, self._count)
-        return json_response({"input_tokens": count})
+        async def count(raw: bytes) -> int:
+            return await self._count(len(raw), partial(self._parse, raw, MessagesRequest))
+
+        return json_response({"input_tokens": await self._admit(request, count)})
 
     async def respond(self, request: Request) -> Response:
         store = self._store_of(request)
@@ -97,7 +99,7 @@ class ModelRoutes:
         async def count(raw: bytes) -> int:
             body, conversation = await self._recall(raw, self._store_of(request))
             size = max(len(raw), conversation.size)
-            return await self._admission.run(size, lambda: self._count(conversation.put_into(body)))
+            return await self._count(size, partial(conversation.put_into, body))
 
         tokens = await self._admit(request, count)
         return json_response({"object": "response.input_tokens", "input_tokens": tokens})
@@ -106,16 +108,20 @@ class ModelRoutes:
         if request.query_params.get("stream") == "true":
             raise ApiError.about("stream", "a stored response is returned only whole")
         stored = self._store_of(request).get(f"resp_{name}")
-        return Response(stored.response, media_type="application/json")
+        return Response(stored.whole_response(), media_type="application/json")
 
     async def delete_response(self, request: Request, name: str) -> Response:
         self._store_of(request).delete(f"resp_{name}")
         return json_response({"id": f"resp_{name}", "object": "response.deleted", "deleted": True})
 
     async def tokenize(self, request: Request) -> Response:
-        def work(body: TokenizeRequest) -> Response:
+        def translate(raw: bytes) -> tuple[TokenizeRequest, neutral.Chat | str, bool]:
+            body = self._parse(raw, TokenizeRequest)
+            return body, *body.to_prompt()
+
+        def encode(body: TokenizeRequest, text: str, special: bool) -> Response:
             tokens, pieces = JsonArray(), JsonArray()
-            for part in self._prompter.tokenize(*body.to_prompt()):
+            for part in self._prompter.vocabulary.encode_in_parts(text, special):
                 tokens.extend(part)
                 if body.return_token_strs:
                     pieces.extend(list(map(self._prompter.vocabulary.backend.id_to_token, part)))
@@ -123,14 +129,23 @@ class ModelRoutes:
             spelled = pieces.finish() if body.return_token_strs else None
             return json_response({**sizes, "tokens": tokens.finish(), "token_strs": spelled})
 
-        return await self._work_on(request, TokenizeRequest, work)
+        async def work(raw: bytes) -> Response:
+            body, prompt, special = await self._admission.run(len(raw), partial(translate, raw))
+            text = prompt if isinstance(prompt, str) else await self._renderer.render(prompt)
+            size = max(len(raw), len(text))
+            return await self._admission.run(size, partial(encode, body, text, special))
+
+        return await self._admit(request, work)
 
     async def detokenize(self, request: Request) -> Response:
-        def work(body: DetokenizeRequest) -> Response:
+        def decode(raw: bytes) -> Response:
+            body = self._parse(raw, DetokenizeRequest)
             self._prompter.encoder.check_ids(body.tokens, "tokens")
             return json_response({"prompt": self._prompter.vocabulary.decode(body.tokens)})
 
-        return await self._work_on(request, DetokenizeRequest, work)
+        return await self._admit(
+            request, lambda raw: self._admission.run(len(raw), partial(decode, raw))
+        )
 
     async def models(self) -> Response:
         cards = [self._card(name) for name in self._settings.names]
@@ -151,18 +166,20 @@ class ModelRoutes:
         return name or names[0]
 
     def _store_of(self, request: Request) -> ResponseStore:
-        key_number: int = request.scope["key_number"]
-        return self._stores[key_number]
+        account: Account = request.scope["account"]
+        return account.responses
 
     def _parse(self, raw: bytes, schema: type[M]) -> M:
         body = bodies.parse(raw, schema)
         self._served(body.model)
         return body
 
-    def _count(self, body: Generation) -> int:
-        chat = body.to_neutral().prompt
+    async def _count(self, size: int, load: Callable[[], Generation]) -> int:
+        chat = await self._admission.run(size, lambda: load().to_neutral().prompt)
         assert isinstance(chat, neutral.Chat)
-        return sum(map(len, self._prompter.tokenize(chat, special=False)))
+        text = await self._renderer.render(chat)
+        parts = partial(self._prompter.vocabulary.encode_in_parts, text, False)
+        return await self._admission.run(max(size, len(text)), lambda: sum(map(len, parts())))
 
     async def _admit(self, request: Request, work: Callable[[bytes], Awaitable[T]]) -> T:
         """Reads the body, and works on it while it holds a place and its client is still there."""
@@ -173,12 +190,6 @@ class ModelRoutes:
 
         self._admission.check()  # a full server does not even read the body
         return await while_connected(request.receive, in_place(await bodies.read(request)))
-
-    async def _work_on(self, request: Request, schema: type[M], work: Callable[[M], T]) -> T:
-        async def in_thread(raw: bytes) -> T:
-            return await self._admission.run(len(raw), lambda: work(self._parse(raw, schema)))
-
-        return await self._admit(request, in_thread)
 
     async def _recall(
         self, raw: bytes, store: ResponseStore
@@ -213,20 +224,22 @@ class ModelRoutes:
         load: Callable[[], G],
         writer_for: Callable[[G, PreparedRequest, str], Writer],
     ) -> Started:
-        prompter, key_number = self._prompter, request.scope["key_number"]
+        prompter, account = self._prompter, request.scope["account"]
 
         def translate() -> tuple[G, neutral.Request, bool]:
-            wanted = prompter.to_neutral(body := load())
+            wanted = prompter.to_neutral(body := load(), account.id)
             return body, wanted, prompter.grammars.needs_check(wanted)
 
         def prepare() -> Started:
-            prepared = prompter.prepare_neutral(wanted, self._engine.new_id, key_number)
+            prepared = prompter.prepare_neutral(wanted, text, self._engine.new_id)
             return prepared, writer_for(body, prepared, self._served(body.model))
 
         body, wanted, needs_check = await self._admission.run(size, translate)
         if needs_check:
             await self._admission.check_schemas(partial(prompter.grammars.check, wanted))
-        return await self._admission.run(size, prepare)
+        chat = wanted.prompt
+        text = await self._renderer.render(chat) if isinstance(chat, neutral.Chat) else ""
+        return await self._admission.run(max(size, len(text)), prepare)
 
     def _answer(self, request: Request, prepared: PreparedRequest, writer: Writer) -> Response:
         self._admission.check(len(prepared.submits))

@@ -21,6 +21,7 @@ from spectre.models.checkpoint import Checkpoint
 from spectre.serving.dialects.prompts import model_defaults
 from spectre.serving.http.app import make_app
 from spectre.serving.http.connections import LimitedConnection, OpenFiles
+from spectre.serving.http.keys import Keyring
 from spectre.serving.http.tls import stop_awaiting_peer
 from spectre.settings import Settings
 
@@ -129,6 +130,7 @@ class _DrainingServer(uvicorn.Server):
 
 async def serve(
     settings: Settings,
+    keys: Keyring,
     listener: socket.socket,
     checkpoint: Checkpoint,
     draft: Checkpoint | None,
@@ -141,7 +143,7 @@ async def serve(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     async with start_engine(settings, checkpoint, draft, child) as engine:
         config = uvicorn.Config(
-            with_cors(make_app(settings, checkpoint, engine), settings),
+            with_cors(make_app(settings, checkpoint, engine, keys), settings),
             http=partial(LimitedConnection, settings.upload_timeout, OpenFiles()),  # type: ignore[arg-type]
             log_config=None,
             log_level="warning",

@@ -1,7 +1,7 @@
 """The fields that all four dialects take: sampling, and vLLM's extensions."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 from pydantic_core import from_json
@@ -102,8 +102,8 @@ class Generation(Defaults, ModelRequest):
         # OpenAI's, for billing, tracing and its own cache.
         "metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
         "safety_identifier", "service_tier", "store", "user",
-        # vLLM's, for scheduling, tracing and media.
-        "media_io_kwargs", "mm_payload", "mm_processor_kwargs", "priority", "request_id",
+        # vLLM's, for tracing and media.
+        "media_io_kwargs", "mm_payload", "mm_processor_kwargs", "request_id",
         "session_id", "stream_interval",
     }  # fmt: skip
     harmless = {
@@ -126,6 +126,8 @@ class Generation(Defaults, ModelRequest):
         "vllm_xargs": {},
         "watermarking": False,
     }
+    # Whether `max_tokens: 0` asks only to put the prompt in the prefix cache.
+    prewarms_with_no_tokens: ClassVar[bool] = False
     min_tokens: Count = 0
     seed: Annotated[Integer, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     stop_token_ids: Annotated[list[Count], Field(max_length=limits.STOP_TOKENS)] = []
@@ -136,6 +138,7 @@ class Generation(Defaults, ModelRequest):
     structured_outputs: StructuredOutputs | None = None
     prediction: Prediction | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=limits.SALT_LENGTH)] | None = None
+    priority: Annotated[Integer, Field(ge=-(1 << 63), lt=1 << 63)] = 0
     stream: StrictBool = False
 
     def to_neutral(self) -> neutral.Request:
@@ -152,7 +155,8 @@ class Generation(Defaults, ModelRequest):
         logprobs: int | None = None,
     ) -> neutral.Request:
         """Takes what each dialect spells in its own way, and adds the fields that they share."""
-        if max_tokens == 0 and not (isinstance(prompt, neutral.Texts) and prompt.echo):
+        echoes = isinstance(prompt, neutral.Texts) and prompt.echo
+        if max_tokens == 0 and not (echoes or self.prewarms_with_no_tokens):
             raise ApiError.about("max_tokens", "it can be 0 only with echo")
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise ApiError.about("min_tokens", f"it is over max_tokens, {max_tokens}")
@@ -181,6 +185,6 @@ class Generation(Defaults, ModelRequest):
             logprobs=logprobs,
             format=form,
             prediction="".join(part.text for part in expected.content) if expected else None,
-            cache_salt=self.cache_salt,
+            priority=self.priority,
             stream=self.stream,
         )

@@ -52,15 +52,16 @@ ResultPart = Annotated[TextPart | ToolReference, by_type(TextPart | ToolReferenc
 
 
 class ToolResultBlock(_Block):
-    harmless = {"status": "completed"}
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[list[ResultPart], Field(fail_fast=True), text_or_parts(ResultPart)] = []
     is_error: StrictBool = False
+    status: Literal["completed", "failed"] = "completed"
 
     def to_neutral(self) -> neutral.Message:
         # A chat template has no flag for a failure, so it is said in words.
-        texts = ["The tool failed."] * self.is_error + [part.text for part in self.content]
+        failed = self.is_error or self.status == "failed"
+        texts = ["The tool failed."] * failed + [part.text for part in self.content]
         return neutral.Message("tool", texts, call_id=self.tool_use_id)
 
 

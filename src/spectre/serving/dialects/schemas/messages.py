@@ -8,9 +8,9 @@ from pydantic import Field, StrictBool
 from spectre.serving import limits
 from spectre.serving.dialects.schemas.fields import (
     Body,
+    Count,
     Name,
     Parts,
-    Positive,
     Stops,
     by_type,
 )
@@ -45,7 +45,7 @@ class ToolUseChoice(Body):
 
 class ThinkingOptions(Body):
     ignored = {"budget_tokens"}  # a target at Anthropic too; max_tokens is the limit
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     display: str = "summarized"
 
 
@@ -76,9 +76,10 @@ class ContextManagement(Body):
 class MessagesRequest(Generation):
     ignored = {"cache_control", "diagnostics", "inference_geo", "speed"}
     harmless = {"mcp_servers": []}
+    prewarms_with_no_tokens = True
     messages: Annotated[list[Turn], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
     system: Parts = []
-    max_tokens: Positive | None = None
+    max_tokens: Count | None = None
     stop_sequences: Stops = []
     tools: Annotated[
         list[Annotated[ClientTool, by_type(ClientTool, usual="custom")]],
@@ -103,7 +104,7 @@ class MessagesRequest(Generation):
             self._tools(),
             self.chat_template_kwargs,
             continues=continues,
-            thinks=self.thinking.type != "disabled",
+            thinks=self.thinking.type in ("enabled", "adaptive"),
             effort=self.output_config.effort,
             system_in_place=True,
         )

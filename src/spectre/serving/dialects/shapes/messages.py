@@ -91,7 +91,7 @@ class MessagesWriter(BlockWriter):
             self._stop["stop_reason"] = "tool_use"
         elif transcript.finish == "length":
             # A request that sets no limit has the window as its limit.
-            limit_was_reached = self._max_tokens in (None, transcript.submit.max_tokens)
+            limit_was_reached = self._max_tokens in (None, 0, transcript.submit.max_tokens)
             reason = "max_tokens" if limit_was_reached else "model_context_window_exceeded"
             self._stop["stop_reason"] = reason
         elif transcript.stop_string:

@@ -30,6 +30,7 @@ _ECHOED = {
     "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id",
     "reasoning", "store", "text", "tool_choice", "tools",
 }  # fmt: skip
+_REPEATED = ("instructions", "text", "tools")  # of those, the ones that the store keeps only once
 
 
 class ResponsesWriter(BlockWriter):
@@ -45,7 +46,7 @@ class ResponsesWriter(BlockWriter):
     ) -> None:
         super().__init__(body.stream)
         self._store, self._inputs = store if body.store else None, inputs
-        self._previous_id = body.previous_response_id
+        self._previous_id, self._cache_salt = body.previous_response_id, body.cache_salt
         self._packs_thoughts = "reasoning.encrypted_content" in body.include
         self._tools = {tool.function.name: tool for tool in body.declared_tools()}
         # The id is the only proof of a right to the response, so a client cannot choose it.
@@ -74,8 +75,7 @@ class ResponsesWriter(BlockWriter):
         response = msgspec.json.encode(self._response)
         # Stored before it is sent, since the client's next request may come at once.
         if self._store:
-            outputs = [msgspec.json.encode(item) for item in self._items]
-            self._store.add(self._id, Stored(self._previous_id, self._inputs, outputs, response))
+            self._store.add(self._id, self._stored())
         self._announce(f"response.{self._response['status']}", response=msgspec.Raw(response))
         return self._take_unsent() if self._streams else response
 
@@ -88,6 +88,14 @@ class ResponsesWriter(BlockWriter):
         self._response.update(status="failed", error={"code": code, "message": details["message"]})
         self._announce("response.failed", response=self._response)
         return self._take_unsent()
+
+    def _stored(self) -> Stored:
+        encode, own = msgspec.json.encode, dict(self._response)
+        repeated = [encode({name: own.pop(name)})[1:-1] for name in _REPEATED]
+        outputs = [encode(item) for item in self._items]
+        return Stored(
+            self._previous_id, self._inputs, outputs, encode(own), repeated, self._cache_salt
+        )
 
     def _announce(self, kind: str, **fields: Any) -> None:
         self._send({"type": kind, "sequence_number": next(self._numbers), **fields})

@@ -33,15 +33,17 @@ class Grammars:
 
     def needs_check(self, request: neutral.Request) -> bool:
         """Whether `write` would have to compile on trial, which can take seconds."""
-        if not self._schemas.knows(_schemas(request, self._calls)):
+        if not self._schemas.knows(_schemas(request, self._calls), request.tenant):
             return True
-        return not all(map(self._patterns.knows, _patterns(request)))
+        return not all(self._patterns.knows(each, request.tenant) for each in _patterns(request))
 
     def check(self, request: neutral.Request) -> list[str]:
         """The rule for each constrained function's arguments, then that for the format."""
         try:
-            rules = self._schemas.rules(_schemas(request, self._calls))
-            return rules + list(map(self._patterns.rule, _patterns(request)))
+            rules = self._schemas.rules(_schemas(request, self._calls), request.tenant)
+            return rules + [
+                self._patterns.rule(each, request.tenant) for each in _patterns(request)
+            ]
         except CannotEnforceError as error:
             raise grammar_error(request, str(error)) from None
 

@@ -25,12 +25,12 @@ class PatternChecker:
         self._trials, self._lock = trials, threading.Lock()
         self._results: LRUCache[bytes, Result] = LRUCache(REMEMBERED_CHARACTERS, _size)
 
-    def knows(self, pattern: Pattern) -> bool:
+    def knows(self, pattern: Pattern, tenant: bytes = b"") -> bool:
         """Whether `rule` would return without compiling."""
-        return _digest(pattern) in self._results
+        return _digest(pattern, tenant) in self._results
 
-    def rule(self, pattern: Pattern) -> str:
-        digest = _digest(pattern)
+    def rule(self, pattern: Pattern, tenant: bytes = b"") -> str:
+        digest = _digest(pattern, tenant)
         with self._lock:
             result = self._results.get(digest)
         if result is None:
@@ -57,8 +57,8 @@ class PatternChecker:
         return Result(problem) if problem else Result("", rule)
 
 
-def _digest(pattern: Pattern) -> bytes:
-    return hashlib.sha256(json.dumps(pattern).encode()).digest()
+def _digest(pattern: Pattern, tenant: bytes) -> bytes:
+    return hashlib.sha256(tenant + json.dumps(pattern).encode()).digest()
 
 
 def _size(result: Result) -> int:

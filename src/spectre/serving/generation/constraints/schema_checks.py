@@ -34,18 +34,19 @@ class SchemaChecker:
 
     def __init__(self, trials: Trials) -> None:
         self._try = trials.compile
-        self._verdicts: dict[bytes, list[_Enforced] | str] = {}
+        self._verdicts: dict[tuple[bytes, bytes], list[_Enforced] | str] = {}
         self._lock = threading.Lock()
 
-    def knows(self, schemas: Sequence[Schema]) -> bool:
+    def knows(self, schemas: Sequence[Schema], tenant: bytes = b"") -> bool:
         """Whether `rules` would return without compiling."""
-        return not schemas or _digest(schemas) in self._verdicts
+        return not schemas or (tenant, _digest(schemas)) in self._verdicts
 
-    def rules(self, schemas: Sequence[Schema]) -> list[str]:
+    def rules(self, schemas: Sequence[Schema], tenant: bytes = b"") -> list[str]:
         """The llguidance rule for each schema."""
         if not schemas:
             return []
-        digest = _digest(schemas)
+        # A verdict that was found at once would tell one tenant that another has these schemas.
+        digest = tenant, _digest(schemas)
         if (verdict := self._verdicts.get(digest)) is None:
             verdict = self._judge(schemas)
             with self._lock:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
+from spectre.cli.inputs.keywords import settings_of
 from spectre.engine.process.client import EngineClient, start_engine
-from spectre.errors import SetupError
 from spectre.models.checkpoint import open_models
 from spectre.serving.dialects.prompts import Prompter
 from spectre.serving.dialects.schemas import ChatRequest, CompletionRequest
@@ -23,7 +23,7 @@ from spectre.serving.generation.choices import Choices
 from spectre.serving.generation.events import Reasoning, Text
 from spectre.serving.generation.transcript import PreparedRequest, Transcript
 from spectre.serving.http.bodies import parse
-from spectre.settings import PolicyName, Settings
+from spectre.settings import PolicyName
 
 T = TypeVar("T")
 # A batch may be short, so a drafter gets this long to answer before the first one starts.
@@ -52,6 +52,7 @@ class Options(TypedDict, total=False):
     structured_outputs: Mapping[str, Any]
     prediction: Mapping[str, Any]
     cache_salt: str
+    priority: int
 
 
 class GenerateOptions(Options, total=False):
@@ -102,16 +103,13 @@ class LLM:
         num_speculative_tokens: int | None = None,
         **flags: Any,
     ) -> None:
-        settings = Settings(
-            os.fspath(model),
-            drafter=(drafter,) if isinstance(drafter, str) else tuple(drafter),
-            draft_model=os.fspath(draft_model) if draft_model else None,
-            policy=policy,
-            num_speculative_tokens=num_speculative_tokens,
-            **flags,
-        )
-        if settings.engine != "spectre":
-            raise SetupError("spectre.LLM runs only Spectre's own engine")
+        named: dict[str, Any] = {
+            "model": model,
+            "drafter": drafter,
+            "draft_model": draft_model or None,
+            "policy": policy,
+        }
+        settings = settings_of({**named, "num_speculative_tokens": num_speculative_tokens, **flags})
         checkpoint, draft = open_models(settings)
         # A loop of its own, so that it works where one is already running, as in a notebook.
         self._loop, stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
