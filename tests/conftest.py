@@ -27,6 +27,7 @@ LONG = {
     "test_a_model_alone_is_compared_with_its_lookups",
     "test_a_pair_is_started_compared_in_turns_and_stopped",
     "test_a_start_up_error_names_its_cause_with_no_traceback",
+    "test_another_users_drafts_are_not_counted_as_ours",
     "test_float32_answers_equal_transformers_under_every_policy",
     "test_freezing_killing_and_restarting_the_drafter_change_no_text",
     "test_no_asks_disturb_a_drafters_own_users",

@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import psutil
@@ -74,6 +75,7 @@ def test_a_pair_is_started_compared_in_turns_and_stopped(folders, tmp_path):
 
 def test_a_model_alone_is_compared_with_its_lookups(folders, tmp_path):
     flags = "--workload predicted-editing --requests 1 --repeats 1 --ignore-eos"
+    flags += " --api-key k --target-flags=--api-key=k"
     done, results = bench(tmp_path, "--model", folders[0], *flags.split())
     assert done.returncode == 0, done.stderr
     plain, looking = results["runs"]
@@ -97,9 +99,7 @@ def test_any_url_takes_each_kind_of_load_and_failures_are_counted(folders, tmp_p
 
         assert server.metric("policy_plan") == 1
         assert server.metric("policy_estimate", of="plain_step_seconds") > 0
-        assert server.http.put("/policy", json={"policy": "fast"}).status_code == 400
-        far = {"x-forwarded-for": "10.1.2.3"}
-        assert server.http.put("/policy", json={"policy": "off"}, headers=far).status_code == 403
+        assert server.http.put("/policy", json={"policy": "off"}).status_code == 403
         assert server.http.get("/policy").json() == {
             "policy": "auto",
             "num_speculative_tokens": None,
@@ -113,8 +113,27 @@ def test_any_url_takes_each_kind_of_load_and_failures_are_counted(folders, tmp_p
     )
     for run in results["runs"]:  # a private drafter takes no GPU
         assert run["benefit"] == pytest.approx(run["target"]["throughput"] / 1000)
+        assert run["modes"]  # no other request spoilt the server's counters
     assert results["runs"][1]["seconds"] >= 0.3  # the last request is not sent before its time
     assert "<img" not in (tmp_path / "report.html").read_text()
+
+
+def test_another_users_drafts_are_not_counted_as_ours(folders, tmp_path):
+    flags = ["--draft-model", folders[1], "--policy", "ordinary", "--num-speculative-tokens", 4]
+    # With this bias the target never writes what the drafter guessed.
+    other = {"prompt": "a", "max_tokens": 50, "n": 8, "logit_bias": {7: 100}}
+    load = ["--requests", 2, "--repeats", 1, "--max-tokens", 200, "--ignore-eos"]
+    with Server(folders[0], *flags) as server, ThreadPoolExecutor(1) as pool:
+        [alone] = bench(tmp_path, server.connected().url, *load)[1]["runs"]
+        measuring = pool.submit(bench, tmp_path, server.url, *load)
+        while not measuring.done():
+            server.http.post("/v1/completions", json=other).raise_for_status()
+    done, results = measuring.result()
+    [shared] = results["runs"]
+    assert alone["accepted_length"] > 2
+    assert shared["accepted_length"] == pytest.approx(alone["accepted_length"], rel=0.15)
+    assert (shared["modes"], shared["rollback_ratio"], shared["timeline"]) == ({}, None, [])
+    assert "served other requests too" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -130,6 +149,14 @@ def test_any_url_takes_each_kind_of_load_and_failures_are_counted(folders, tmp_p
         (f"127.0.0.1:{free_port()}", "Cannot reach"),
         (f"--api-key a name=localhost:{free_port()}", "Cannot reach"),
         ("--api-key a localhost --policy auto", "need --model"),
+        ("--model a --draft-model b --draft-model c", "--draft-model can be given only once"),
+        ("localhost:1 --workload chat --workload=agent", "--workload can be given only once"),
+        ("--model a --draft-model b --drafter-flags=--port=9", "cannot have --port"),
+        ("--model a --target-flags=--num_speculative_tokens=9", "cannot have --num-speculative"),
+        (
+            "--model a --draft-model b --private --drafter-flags=--enforce-eager",
+            "no server to take",
+        ),
     ],
     ids=lambda value: re.sub(r"\d{4,}", "PORT", value),
 )

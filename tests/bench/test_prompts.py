@@ -160,6 +160,18 @@ def test_a_trace_keeps_its_real_pace(tmp_path, fields, unit, seconds):
     assert read_prompts(path, unit) == [Prompt([], 40, seconds, 900)]
 
 
+def test_vidurs_trace_is_read(tmp_path):
+    content = "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,374,44\n4.5,396,109\n"
+    read_back = [
+        (each.at, each.length, each.max_tokens) for each in read(tmp_path, "a.csv", content)
+    ]
+    assert read_back == [(0, 374, 44), (4.5, 396, 109)]
+
+
+def test_a_word_for_totals_that_other_rows_have_too_is_data(tmp_path):
+    assert len(read(tmp_path, "a.csv", "task,prompt\nsum,a\nsum,b\n")) == 2
+
+
 def test_dates_are_times_too(tmp_path):
     content = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
     content += "2026-01-31 12:00:00,9,2\n2026-01-31 12:01:00.5,9,2"
@@ -196,6 +208,10 @@ def test_a_prompt_is_made_to_a_traces_length():
         ("a.csv", "5,472,18\n", "no header"),
         ("a.csv", "prompt\nWhy, and how?\n", "line 2 has more cells"),
         ("a.csv", "prompt,text\na,b\n", "two columns"),
+        ("a.csv", "prompt,max_tokens\na,5\nb,6\nTotal:,11\n\n", "line 4 begins with 'Total:'"),
+        ("a.csv", "id,Request tokens\n1,5\n2,6\nSUM,11\n", "line 4 begins with 'SUM'"),
+        ("a.csv", "```csv\nprompt\na\n```\nAnything else?\n", "line 4 is a Markdown fence"),
+        ("a.txt", "```text\na\n```\n", "line 1 is a Markdown fence"),
         ("a.csv", "Request tokens;Timestamp\n1.000;5\n", "line 2: '1.000' could be 1 or 1000"),
         ("a.csv", "Request tokens;Timestamp\n9;1,500\n", "decimal comma"),
         ("a.csv", "Request tokens,Timestamp\n9,01/02/2026\n", "neither seconds"),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,11 +12,21 @@ from typing import Any, NamedTuple
 from spectre.bench import pair as pairs
 from spectre.bench.load import Arrivals, Sender
 from spectre.bench.prompts import Prompt
-from spectre.bench.results import Measurement, source_shares, speculation, summarise, timeline
+from spectre.bench.results import (
+    Measurement,
+    own_accepted_length,
+    served_others,
+    source_shares,
+    speculation,
+    summarise,
+    timeline,
+)
 from spectre.bench.server import ServerUnderTest, open_client
 from spectre.errors import SetupError
 from spectre.planner.prices import Prices
 from spectre.speculation.journal import Round
+
+log = logging.getLogger(__name__)
 
 WARM_TOKENS = 24
 # Unless --requests is given, there are enough to refill a fixed concurrency a few times, or to
@@ -148,6 +159,13 @@ class Benchmark:
         borrowed = drafted and before["remote_drafters"]
         gpus = self.prices.target_gpus + self.prices.drafter_gpus * bool(borrowed or native)
         benefit = self.prices.benefit(target.throughput, native.throughput if native else 0, gpus)
+        figures, sources = speculation(counted), source_shares(counted)
+        if served_others(counted, sender.timings):
+            log.warning(
+                "%s served other requests too, so figures from its metrics are left out",
+                server.url,
+            )
+            figures, sources, rounds = (own_accepted_length(sender.timings), None, {}), {}, []
         return Measurement(
             variant.name,
             str(load),
@@ -155,8 +173,8 @@ class Benchmark:
             seconds,
             target,
             native,
-            *speculation(counted),
+            *figures,
             benefit,
             timeline(rounds),
-            source_shares(counted),
+            sources,
         )

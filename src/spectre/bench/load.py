@@ -36,6 +36,7 @@ class Timing:
     first: float | None = None
     last: float = 0.0
     tokens: int = 0
+    accepted: int | None = None  # how many of those were drafts, if the server says
     error: str = ""
 
 
@@ -61,6 +62,8 @@ class Sender:
                     timing.error = f"HTTP {response.status}: {text[:ERROR_CHARACTERS]}"
                 else:
                     await _read(response, timing)
+                    if prompt.prediction:  # the server then counts only the prediction's drafts
+                        timing.accepted = None
         except TimeoutError:
             timing.error = "The server went silent"
         except (aiohttp.ClientError, ValueError, TypeError, AttributeError) as error:
@@ -118,5 +121,7 @@ async def _read(response: aiohttp.ClientResponse, timing: Timing) -> None:
                 timing.tokens += 1  # a chunk may hold several; the usage corrects this
         if usage := event.get("usage"):
             timing.tokens = int(usage.get("completion_tokens"))
+            details = usage.get("completion_tokens_details") or {}
+            timing.accepted = details.get("accepted_prediction_tokens")
     if not finished:
         timing.error = "The stream ended before the answer did"

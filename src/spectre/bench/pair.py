@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import secrets
 import shlex
 import socket
 import sys
@@ -22,6 +23,8 @@ PAIRING_SECONDS = 30  # once both are up, a target that can use its drafter does
 TARGET_MEMORY, DRAFTER_MEMORY = "0.8", "0.15"
 LOG_CHARACTERS = 1500  # shown from the end of the log of a server that did not start
 _SECRET_FLAGS = ("--api-key", "--hf-token")
+# With it, the policy can be switched even on a target that has been given API keys.
+_OPERATOR_KEY = secrets.token_hex(16)
 
 
 class Pair(NamedTuple):
@@ -46,7 +49,7 @@ def parse_policy(text: str) -> tuple[str, int | None]:
 async def set_policy(target: ServerUnderTest, text: str) -> None:
     policy, depth = parse_policy(text)
     body = {"policy": policy, "num_speculative_tokens": depth}
-    async with target.request("PUT", "/policy", body) as response:
+    async with target.request("PUT", "/policy", body, {"x-api-key": _OPERATOR_KEY}) as response:
         if response.status != 200:
             raise SetupError(f"The target refused the policy {text}: {await response.text()}")
 
@@ -54,7 +57,7 @@ async def set_policy(target: ServerUnderTest, text: str) -> None:
 def without_secrets(flags: str) -> str:
     """A server's flags as a report may show them."""
     shown, secret = [], False
-    for word in _split(flags):
+    for word in split_flags(flags):
         name, equals, _ = word.partition("=")
         if name.replace("_", "-") in _SECRET_FLAGS:
             shown.append(f"{name}=***" if equals else name)
@@ -65,7 +68,7 @@ def without_secrets(flags: str) -> str:
     return " ".join(shown)
 
 
-def _split(flags: str) -> list[str]:
+def split_flags(flags: str) -> list[str]:
     try:
         return shlex.split(flags)
     except ValueError as error:
@@ -88,6 +91,7 @@ async def _serving(
         for name, value in os.environ.items()
         if not name.startswith(("SPECTRE_", "VLLM_API_KEY"))
     }
+    environment["SPECTRE_OPERATOR_KEY"] = _OPERATOR_KEY
     with tempfile.TemporaryFile() as log:
         process = await asyncio.create_subprocess_exec(
             *command, stdout=log, stderr=log, env=environment
@@ -114,7 +118,7 @@ async def started(
 ) -> AsyncIterator[tuple[ServerUnderTest, ServerUnderTest | None]]:
     """The target, and the drafter if it has a server of its own."""
     async with contextlib.AsyncExitStack() as stack:
-        given = _split(pair.target_flags)
+        given = split_flags(pair.target_flags)
         if pair.draft_model is None:
             yield await stack.enter_async_context(_serving(client, pair.model, given)), None
             return
@@ -123,7 +127,7 @@ async def started(
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="spectre-", dir="/tmp"))
             link = f"ipc://{folder}/link"
             lend = ["--lend", link, "--gpu-memory-utilization", DRAFTER_MEMORY]
-            serving = _serving(client, pair.draft_model, lend + _split(pair.drafter_flags))
+            serving = _serving(client, pair.draft_model, lend + split_flags(pair.drafter_flags))
             drafter, flags = await stack.enter_async_context(serving), ["--drafter", link]
             flags += ["--gpu-memory-utilization", TARGET_MEMORY]
         target = await stack.enter_async_context(_serving(client, pair.model, flags + given))

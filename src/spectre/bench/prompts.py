@@ -100,7 +100,13 @@ def _records(text: str, suffix: str) -> Iterator[tuple[str, Any]]:
         return _json_records(text)
     if suffix in (".csv", ".tsv") or tables.has_header(text):
         return tables.records(text)
-    return ((f"line {at}", line) for at, line in enumerate(text.split("\n"), 1))
+    return _lines(text)
+
+
+def _lines(text: str) -> Iterator[tuple[str, str]]:
+    for at, line in enumerate(text.split("\n"), 1):
+        tables.refuse_fence(f"line {at}", line.strip())
+        yield f"line {at}", line
 
 
 def _json_records(text: str) -> Iterator[tuple[str, Any]]:

@@ -16,6 +16,8 @@ MODES = ("plain", "ordinary", "parallel", "lookup")
 TIMELINE_ROUNDS = 24  # as many as can be told apart across the page
 TIMELINE_CANDIDATES = 500  # stretches that are compared to find one with little prefill
 KEPT_ERRORS = 5
+# Other requests may have this share of a server's tokens before its counters stop being ours.
+OTHERS_SHARE = 0.01
 
 
 class Percentiles(msgspec.Struct):
@@ -92,6 +94,21 @@ def speculation(counted: Counter[str]) -> tuple[float | None, float | None, dict
     shares = {mode: count / total for mode, count in modes.items()} if total else {}
     rollback_ratio = counted["rollbacks_total"] / request_rounds if request_rounds else None
     return length, rollback_ratio, shares
+
+
+def served_others(counted: Counter[str], timings: Sequence[Timing]) -> bool:
+    ours = sum(timing.tokens for timing in timings)
+    return ours < (1 - OTHERS_SHARE) * counted["generation_tokens_total"]
+
+
+def own_accepted_length(timings: Sequence[Timing]) -> float | None:
+    """From the requests' usage. After a request's first token, each round adds one bonus token."""
+    answered = [each for each in timings if each.tokens and not each.error]
+    if any(each.accepted is None for each in answered):
+        return None
+    later_tokens = sum(each.tokens - 1 for each in answered)
+    rounds = later_tokens - sum(each.accepted or 0 for each in answered)
+    return later_tokens / rounds if rounds > 0 else None
 
 
 def source_shares(counted: Counter[str]) -> dict[str, float]:

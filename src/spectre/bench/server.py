@@ -54,9 +54,11 @@ class ServerUnderTest:
         self._last_ended = -1.0
 
     def request(
-        self, method: str, route: str, body: object = None
+        self, method: str, route: str, body: object = None, headers: dict[str, str] | None = None
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        return self._client.request(method, self.url + route, json=body, allow_redirects=False)
+        return self._client.request(
+            method, self.url + route, json=body, headers=headers, allow_redirects=False
+        )
 
     async def _get(self, route: str) -> bytes | None:
         """None if it fails, because not every make of server has these routes."""

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -21,9 +22,11 @@ _NAMES = {
     "conversations": "conversations conversation",
     "time": "timestamp time arrival arrivaltime arrivedat timestamps timestampseconds",
     "time_ms": "timestampms timems arrivalms arrivaltimems",
-    "prompt_tokens": "requesttokens prompttokens inputtokens contexttokens inputlength",
+    "prompt_tokens": "requesttokens prompttokens inputtokens contexttokens inputlength "
+    "numprefilltokens numprompttokens numinputtokens",
     "output_tokens": "responsetokens outputtokens generatedtokens completiontokens "
-    "maxtokens maxcompletiontokens maxoutputtokens maxnewtokens outputlength",
+    "maxtokens maxcompletiontokens maxoutputtokens maxnewtokens outputlength "
+    "numdecodetokens numoutputtokens",
     "hash_ids": "hashids",
     "chat_id": "chatid",
 }
@@ -32,6 +35,8 @@ _NOT_SENT = ("hash_ids", "chat_id")  # they only tell whose trace it is
 _OPTIONAL = ("time", "time_ms", "output_tokens")  # an empty cell of these is no value
 _SEPARATORS = ",;\t|"
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,. '’\u00a0\u202f])\d{3}(\1\d{3})*")  # as in 12,345
+_FENCE = re.compile(r"(`{3,}|~{3,})\w*")
+_SUMMARY = re.compile(r"((grand|sub)[ -]?)?(totals?|sum|average|avg|mean)\W*", re.IGNORECASE)
 HEADER_WITHIN = 20  # lines, which leaves room for a title and comments
 HEADER_CHARACTERS = 4096  # of a line that are looked at for the names of columns
 
@@ -111,11 +116,16 @@ def records(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     body = "".join(text.split("\n", skipped + 1)[skipped + 1 :])
     reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True)
+    labels: Counter[str] = Counter()  # the first cell of each row that is not empty
+    place = label = ""
     try:
         for row in reader:
-            place, cells = f"line {skipped + 1 + reader.line_num}", [cell.strip() for cell in row]
+            cells = [cell.strip() for cell in row]
             if not any(cells) or cells == [name.strip() for name in names]:
                 continue
+            place, label = f"line {skipped + 1 + reader.line_num}", next(filter(None, cells))
+            labels[label] += 1
+            refuse_fence(place, label)
             if any(cells[len(names) :]):
                 raise ValueError(
                     f"{place} has more cells than the header. Quote any that hold {separator!r}"
@@ -124,6 +134,14 @@ def records(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
             yield place, dict(zip(names, cells, strict=False))
     except csv.Error as error:
         raise ValueError(f"line {skipped + 1 + reader.line_num}: {error}") from None
+    if labels.total() > 1 and labels[label] == 1 and _SUMMARY.fullmatch(label):
+        raise ValueError(f"{place} begins with {label!a}, so it may sum up the others. Delete it")
+
+
+def refuse_fence(place: str, text: str) -> None:
+    """What stands around a fence, in a chat's answer or a page, is not prompts either."""
+    if _FENCE.fullmatch(text):
+        raise ValueError(f"{place} is a Markdown fence. Keep only what is between the fences")
 
 
 def whole(value: Any) -> int:

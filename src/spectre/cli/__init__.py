@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from spectre import __version__
-from spectre.cli.api_keys import KeyedCommand, without_keys
-from spectre.cli.bench import bench
+from spectre.cli.api_keys import without_keys
+from spectre.cli.bench import BenchCommand, bench
 from spectre.cli.bridge import bridge
 from spectre.cli.demo import demo
 from spectre.cli.flags import SettingsCommand
@@ -21,7 +21,7 @@ from spectre.logs import configure_logging
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(cls=SettingsCommand)(serve)
 app.command()(demo)
-app.command(cls=KeyedCommand)(bench)
+app.command(cls=BenchCommand)(bench)
 app.command()(plan)
 # The parser's own error for an extra word would print it, and it may be a key.
 app.command(context_settings={"allow_extra_args": True})(bridge)

@@ -14,16 +14,33 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from spectre import __version__
-from spectre.cli.api_keys import POSSIBLE_KEYS
+from spectre.cli.api_keys import POSSIBLE_KEYS, KeyedCommand
+from spectre.cli.inputs.command_line import read_command_line
 from spectre.cli.options import DrafterPrice, TargetGpus, TargetPrice, number, show_table
-from spectre.errors import SetupError
+from spectre.errors import CommandLineError, SetupError
+from spectre.settings import flag
 
 if TYPE_CHECKING:
     from spectre.bench.benchmark import Benchmark
 
 PAIR, LOAD = "Or start a pair", "Load"
 POLICIES, LOOKUP_POLICIES = ["off", "hybrid", "auto"], ["off", "auto"]
+# Settings that a pair's servers get from `bench`, so one among their flags would be lost.
+_SET_FOR_BOTH = ("model", "host", "port", "operator_key")
+_SET_FOR_TARGET = (*_SET_FOR_BOTH, "draft_model", "policy", "num_speculative_tokens")
+_SET_FOR_DRAFTER = (*_SET_FOR_BOTH, "lend")
 INTERRUPTED = 128 + signal.SIGINT  # the exit status that a shell gives for Ctrl-C
+
+
+class BenchCommand(KeyedCommand):
+    """Refuses a repeated flag that takes one value. The parser would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            if given.count(option) > 1 and not option.multiple:
+                raise CommandLineError(f"{option.opts[0]} can be given only once")
+        return super().parse_args(ctx, args)
 
 
 def _text(text: str, panel: str | None = None, **more: Any) -> object:
@@ -100,7 +117,7 @@ def bench(
     """Measure whether speculation pays for your models and your traffic."""
     from spectre.bench.benchmark import Benchmark
     from spectre.bench.load import Arrivals
-    from spectre.bench.pair import Pair, parse_policy, without_secrets
+    from spectre.bench.pair import Pair, parse_policy, split_flags, without_secrets
     from spectre.bench.prompts import read_prompts
     from spectre.bench.workloads import built_in
     from spectre.planner.prices import Prices
@@ -116,6 +133,8 @@ def bench(
         raise SetupError("Give either --prompts or --workload")
     if model and not draft_model and (private or drafter_flags):
         raise SetupError("--private and --drafter-flags need --draft-model")
+    if private and drafter_flags:
+        raise SetupError("With --private the drafter has no server to take --drafter-flags")
     if api_key and not re.fullmatch(r"[ -~]+", api_key):
         raise SetupError("--api-key must be printable ASCII")
     if urls and (policy or private or target_flags or drafter_flags):
@@ -138,6 +157,8 @@ def bench(
         options["ignore_eos"] = True
     pair = None
     if model:
+        _refuse_own_settings("--target-flags", split_flags(target_flags), _SET_FOR_TARGET)
+        _refuse_own_settings("--drafter-flags", split_flags(drafter_flags), _SET_FOR_DRAFTER)
         pair = Pair(model, draft_model, private, target_flags, drafter_flags)
     benchmark = Benchmark(
         read_prompts(prompts, time_unit) if prompts else built_in(workload or "chat"),
@@ -157,6 +178,12 @@ def bench(
     setup["native requests a second"] = f"{native_rate:g}" if native_rate else None
     setup["repeats"] = str(repeats)
     _run(benchmark, {name: value for name, value in setup.items() if value}, out)
+
+
+def _refuse_own_settings(option: str, words: list[str], own: tuple[str, ...]) -> None:
+    for entry in read_command_line(words).entries:
+        if entry.name in own:
+            raise SetupError(f"{option} cannot have {flag(entry.name)}, which `spectre bench` sets")
 
 
 def _names_a_server(word: str) -> bool:
