@@ -6,17 +6,20 @@ import json
 
 import jsonschema
 import pytest
+import torch
 from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
+from transformers import GenerationConfig
 
 from spectre.engine.commands import Output, Penalties, Ready
 from spectre.errors import SetupError
-from spectre.serving.dialects.prompts import Prompter, model_defaults
+from spectre.serving.dialects.generation_config import model_defaults
+from spectre.serving.dialects.prompts import Prompter
 from spectre.serving.dialects.schemas import ChatRequest, CompletionRequest
 from spectre.serving.dialects.shapes.choices import ChoiceShaper
 from spectre.serving.generation.transcript import transcripts_of
 from spectre.settings import Settings
-from tests.support.models import EOS, VOCAB, checkpoint_of
+from tests.support.models import EOS, VOCAB, checkpoint_of, greedy_answer
 from tests.support.rig import BASE, Rig
 from tests.support.taught import ADD, SAY, TOOLS, taught_model, tokenizer_for
 
@@ -210,3 +213,77 @@ def test_the_models_defaults_fill_what_a_request_leaves_unset(target):
     assert chosen(Settings("tiny", generation_defaults=False)) == (1, 0, None, 16)
     with pytest.raises(SetupError, match=r"top_p.*--no-generation-defaults"):
         model_defaults(BASE, dataclasses.replace(target, generation={"top_p": 7}))
+
+
+@pytest.mark.parametrize(
+    ("family", "asked", "thought"), [("qwen", "why", "So"), ("r1", "how", "Wel")]
+)
+def test_a_thought_is_closed_at_its_budget(family, asked, thought):
+    tokenizer, fields = tokenizer_for(family), {"max_tokens": 60}
+    assert ask(tokenizer, asked, thinking_token_budget=3, **fields)[0] == thought
+    assert ask(tokenizer, asked, thinking_token_budget=8, **fields) == ask(
+        tokenizer, asked, **fields
+    )
+    reasoning, content, *_ = ask(
+        tokenizer, asked, thinking_token_budget=3, response_format=ADD_FORMAT
+    )
+    assert reasoning == thought
+    jsonschema.validate(json.loads(content), SCHEMAS["add"])
+
+
+@pytest.mark.parametrize("tags", [True, False])
+@pytest.mark.parametrize("lagging", [True, False])
+def test_a_budget_holds_whatever_is_drafted_or_queued(model, tags, lagging):
+    tokenizer = tokenizer_for("r1", tags)
+    checkpoint, closer = checkpoint_of(model, tokenizer=tokenizer), tokenizer.encode("</think>")
+    fields = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 40, "seed": 1}
+    # Left to itself, this model could close its thought by chance.
+    fields |= {"ignore_eos": True, "logit_bias": {closer[0]: -100}}
+    [submit] = prepare(checkpoint, thinking_token_budget=11, **fields).submits
+    answers = []
+    for policy in ("off", "ordinary"):
+        rig = Rig(lagging=lagging)
+        rig.outputs["target", 0] = []
+        rig.add("target", checkpoint, draft=checkpoint, policy=policy).handle(submit)
+        rig.finish()
+        answers.append(rig.tokens(("target", 0)))
+    assert answers[0] == answers[1]
+    assert answers[0][11 : 11 + len(closer)] == closer
+    assert (len(answers[0]), answers[0].count(closer[0])) == (40, 1)
+
+
+def test_suppressed_tokens_give_transformers_answer(model, target):
+    prompt = list(range(1, 10))
+    usual = greedy_answer(model, prompt, 20)
+    given = {"suppress_tokens": usual[:2], "bad_words_ids": [usual[2:3]], "do_sample": False}
+    inputs = torch.tensor([prompt])
+    expected = model.generate(inputs, max_new_tokens=20, pad_token_id=0, **given)[0, 9:].tolist()
+    checkpoint = dataclasses.replace(target, generation=given)
+    # A request's own bias cannot bring a suppressed token back.
+    [submit] = prepare(checkpoint, prompt=prompt, max_tokens=20, logit_bias={usual[0]: 100}).submits
+    for policy in ("off", "ordinary"):
+        rig = Rig()
+        rig.outputs["target", 0] = []
+        rig.add("target", checkpoint, draft=checkpoint, policy=policy).handle(submit)
+        rig.finish()
+        assert rig.tokens(("target", 0)) == expected != usual
+
+
+def test_the_models_stop_strings_hold_unless_a_request_has_its_own(target):
+    checkpoint = dataclasses.replace(target, generation={"stop_strings": "END"})
+    assert prepare(checkpoint, prompt="a").request.stop == ["END"]
+    assert prepare(checkpoint, prompt="a", stop="!").request.stop == ["!"]
+
+
+@pytest.mark.parametrize(
+    "given", [{"num_beams": 4}, {"no_repeat_ngram_size": 3}, {"bad_words_ids": [[1, 2]]}]
+)
+def test_a_default_that_cannot_be_honoured_is_refused_by_name(target, given):
+    with pytest.raises(SetupError, match=f"{next(iter(given))}.*--no-generation-defaults"):
+        model_defaults(BASE, dataclasses.replace(target, generation=given))
+
+
+def test_a_file_that_spells_out_transformers_own_defaults_is_accepted(target):
+    given = GenerationConfig._get_default_generation_params()
+    defaults = model_defaults(BASE, dataclasses.replace(target, generation=given))
+    assert defaults.fields["temperature"] == 0

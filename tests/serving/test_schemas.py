@@ -222,3 +222,14 @@ def test_a_known_grammar_does_not_wait_for_those_being_compiled(model):
     finally:
         release.set()
     assert error_of(compiler.compile(f'start: "held {THREADS}"').result()) == ""
+
+
+@pytest.mark.parametrize("count", [63, 64])
+def test_a_strict_tool_with_many_required_arguments_is_served(allows, count):
+    schema = optional_strings(count)
+    function = {"name": "f", "parameters": schema | {"required": [*schema["properties"]]}}
+    tools = [{"type": "function", "function": function | {"strict": True}}]
+    arguments = dict.fromkeys(schema["properties"], "a")
+    assert allows(call("f", **arguments), tools=tools)
+    del arguments["p7"]
+    assert not allows(call("f", **arguments), tools=tools)

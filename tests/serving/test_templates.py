@@ -132,3 +132,10 @@ def test_thousands_of_tool_results_make_one_turn():
     results = [{"role": "tool", "content": str(number)} for number in range(16_000)]
     expected = "".join(f"<tool_response>\n{n}\n</tool_response>\n" for n in range(16_000))
     assert rendered(TEMPLATE, results) == f"user: {expected}assistant:"
+
+
+def test_verbosity_and_a_formats_description_join_the_system_message():
+    wanted = {"type": "json_schema", "json_schema": {"schema": {}, "description": "A city."}}
+    text = rendered(TEMPLATE, [SYSTEM, USER], verbosity="low", response_format=wanted)
+    notes = "Be.\n\nKeep your answers brief.\n\nAnswer in JSON. A city."
+    assert text == f"system: {notes}\nuser: Hi\nassistant:"

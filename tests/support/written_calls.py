@@ -1,6 +1,36 @@
-"""Tool calls as Qwen3.5's and Gemma 4's chat templates write them."""
+"""Tool calls as each family's chat template writes them, and what the parser makes of a text."""
 
 import json
+
+from spectre.serving.generation.calls.parser import CallParser
+
+
+def parsed(form, functions, chunks, parallel=True, model_ended=True, exact=False):
+    """The content, and each call's name and arguments."""
+    parser, content, calls = CallParser(form, functions, parallel=parallel, exact=exact), "", []
+    for chunk in [*chunks, None]:
+        content += parser.flush(model_ended=model_ended) if chunk is None else parser.add(chunk)
+        for part in parser.take():
+            calls += [[part.name, ""]] * (part.name is not None)
+            calls[part.index][1] += "".join(part.arguments)
+    return content, list(map(tuple, calls))
+
+
+def llama_call(name, arguments):
+    return json.dumps({"name": name, "parameters": arguments})
+
+
+def qwen_call(name, arguments):
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{call}\n</tool_call>"
+
+
+def mistral_call(name, arguments):
+    return f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments, ensure_ascii=False)}"
+
+
+def mistral_list_call(name, arguments):
+    return f"[TOOL_CALLS]{json.dumps([{'name': name, 'arguments': arguments}])}"
 
 
 def xml_call(name, arguments):

@@ -21,6 +21,17 @@ class Penalties(msgspec.Struct, frozen=True):
     presence: float = 0.0
 
 
+class ThinkingBudget(msgspec.Struct, frozen=True):
+    """A thought that is still open after so many of the answer's tokens is closed there."""
+
+    tokens: int
+    opener: str  # empty if the prompt has opened the thought
+    closer: str
+    closing: list[int]  # the closer's tokens
+    # The text of each token that can be part of a tag, since a model may spell one in many ways.
+    pieces: dict[int, str]
+
+
 class Submit(msgspec.Struct, tag=True):
     id: int
     prompt: list[int]
@@ -37,6 +48,7 @@ class Submit(msgspec.Struct, tag=True):
     score_prompt: bool = False
     # The choices of one API request share a group, and groups take turns at admission.
     group: int | None = None
+    thinking_budget: ThinkingBudget | None = None
     prediction: list[int] = []
     cache_salt: bytes = b""  # requests share cached prefixes only under the same one
     tenant: bytes = b""  # and earlier answers only under the same one of these

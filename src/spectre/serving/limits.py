@@ -15,6 +15,7 @@ BIASES = 4096
 SCHEMA_BYTES = 256 << 10  # also of a regex, a grammar or a list of choices
 OPTIONS = 4096  # in the list of a structured_outputs.choice
 TOOLS = 512
+TOOL_GRAMMARS = 8  # tools with a Lark grammar, each of which has its own COMPILE_SECONDS
 TOOL_BYTES = 1 << 20
 OPTIONAL_PROPERTIES = 1000  # in a row, in one object of a schema
 COMPILE_SECONDS = 0.7  # of CPU time, for all the schemas of a request

@@ -7,21 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spectre.serving.generation.calls.formats import LLAMA, QWEN
-from spectre.serving.generation.calls.json_calls import JsonCallParser
+from spectre.serving.generation.calls.parser import CallParser
+from spectre.serving.generation.neutral import Function
 from spectre.serving.generation.reasoning import THINK, ReasoningSplitter, Thinking, thinking_after
+from tests.support.written_calls import parsed
 
 F = '{"name": "f", "arguments": {"a": [1, {"b": "}\\"</tool_call>"}]}}'
 F_CALL = ("f", '{"a": [1, {"b": "}\\"</tool_call>"}]}')
+FUNCTIONS = [Function("f"), Function("g")]
 
 
 def parse(form, chunks, parallel=True):
-    parser, content, calls = JsonCallParser(form, {"f", "g"}, parallel=parallel), "", []
-    for chunk in chunks:
-        content += parser.add(chunk)
-        for part in parser.take():
-            calls += [[part.name, ""]] * (part.name is not None)
-            calls[part.index][1] += "".join(part.arguments)
-    return content + parser.flush(), list(map(tuple, calls))
+    return parsed(form, FUNCTIONS, chunks, parallel)
 
 
 def split(state, chunks, opener=""):
@@ -38,7 +35,7 @@ def split(state, chunks, opener=""):
         (QWEN, '<tool_call>{"arguments": {"é":1}, "name": "g"}', "", [("g", '{"é": 1}')]),
         (QWEN, '<tool_call>{"name": "g"}</tool_call>', "", [("g", "{}")]),
         (QWEN, '<tool_call>{"name": "g", "arguments": "{}"}', "", [("g", "{}")]),
-        (QWEN, '<tool_call>{"name": "g", "arguments": {"cut', "", [("g", '{"cut')]),
+        (QWEN, '<tool_call>{"name": "g", "arguments": {"a": "cut', "", [("g", '{"a": "cut')]),
         (QWEN, '<tool_call>{"name": "other", "arguments": {}}</tool_call>', None, []),
         (QWEN, '<tool_call>{"name": ["f"]}<tool_call>{]<tool_call> no <tool_', None, []),
         (QWEN, f"<tool_call>{F}\n<tool_call>{F}</tool_", "", [F_CALL] * 2),
@@ -66,9 +63,9 @@ def test_calls_are_found_and_all_else_is_content(form, text, content, calls):
 
 
 def test_arguments_stream_before_the_call_ends():
-    parser = JsonCallParser(QWEN, {"f"}, parallel=True)
-    parser.add('<tool_call>{"name": "f", "arguments": {"a"')
-    assert [(part.name, "".join(part.arguments)) for part in parser.take()] == [("f", '{"a"')]
+    parser = CallParser(QWEN, FUNCTIONS, parallel=True, exact=False)
+    parser.add('<tool_call>{"name": "f", "arguments": {"a": "b')
+    assert [(part.name, "".join(part.arguments)) for part in parser.take()] == [("f", '{"a": "b')]
 
 
 def test_only_the_first_call_counts_unless_parallel():
@@ -95,6 +92,8 @@ def test_any_arguments_survive(arguments):
         ("", " <thin air <think>", ("", " <thin air <think>")),
         ("", "<thi", ("", "<thi")),
         ("<think>\n", "Hm</think>Yes", ("Hm", "Yes")),
+        ("<think>\n", "<think>\nHm</think>Yes", ("Hm", "Yes")),
+        ("", "</think>\n\nYes", ("", "Yes")),
         ("<think>\n", "Cut </thi", ("Cut </thi", "")),
         ("<think>\n\n</think>\n\n", "<think>", ("", "<think>")),
     ],

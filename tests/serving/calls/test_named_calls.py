@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spectre.serving.generation.calls.formats import GEMMA, GEMMA_QUOTE, QWEN_XML
-from spectre.serving.generation.calls.named_calls import parser_for
+from spectre.serving.generation.calls.parser import CallParser
 from spectre.serving.generation.neutral import Function
 from spectre.serving.generation.reasoning import CHANNEL, ReasoningSplitter, thinking_after
-from tests.support.written_calls import gemma_call, xml_call
+from tests.support.written_calls import gemma_call, parsed, xml_call
 
 PROPERTIES = {
     "text": {"type": "string"},
@@ -27,13 +27,7 @@ FUNCTIONS = [Function("f", parameters=SCHEMA), Function("f.g")]
 
 
 def parse(form, chunks, parallel=True):
-    parser, content, calls = parser_for(form, FUNCTIONS, parallel=parallel), "", []
-    for chunk in chunks:
-        content += parser.add(chunk)
-        for part in parser.take():
-            calls += [[part.name, ""]] * (part.name is not None)
-            calls[part.index][1] += "".join(part.arguments)
-    return content + parser.flush(), list(map(tuple, calls))
+    return parsed(form, FUNCTIONS, chunks, parallel)
 
 
 def arguments_of(form, text):
@@ -88,7 +82,7 @@ CALL = ("f", '{"count": 1}')
         (QWEN_XML, '<tool_call><function=f>\n{"count": 1}\n</function>', "", [CALL]),
         (QWEN_XML, "<tool_call><function=f><parameter=text>a", "", [("f", '{"text": "a')]),
         (QWEN_XML, xml_call("other", {"a": 1}), None, []),
-        (QWEN_XML, "<function=f></function> <tool_call>\n<function=f", None, []),
+        (QWEN_XML, "See <function=f></function> <tool_call>\n<function=f", None, []),
         (GEMMA, f"Hi <|{G}{G}", "Hi <|", [CALL] * 2),
         (GEMMA, gemma_call("f.g", {}), "", [("f.g", "{}")]),
         (GEMMA, '<|tool_call>call:f{"a}":"\\"}"}', "", [("f", '{"a}": "\\"}"}')]),
@@ -105,7 +99,8 @@ def test_calls_are_found_and_all_else_is_content(form, text, content, calls):
 
 @pytest.mark.parametrize(("form", "write"), [(QWEN_XML, xml_call), (GEMMA, gemma_call)])
 def test_a_string_streams_before_it_ends(form, write):
-    parser, text = parser_for(form, FUNCTIONS, parallel=True), write("f", {"text": "one two"})
+    parser = CallParser(form, FUNCTIONS, parallel=True, exact=False)
+    text = write("f", {"text": "one two"})
     parser.add(text[: text.index(" two")])
     assert ["".join(part.arguments) for part in parser.take()] == ['{"text": "one']
     assert parser.in_arguments

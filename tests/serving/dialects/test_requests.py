@@ -109,6 +109,7 @@ BOOKKEEPING = {
     "metadata": {"team": "a"},
     "store": True,
     "prompt_cache_key": "a",
+    "prompt_cache_options": {"mode": "explicit", "ttl": "30m", "prewarm": False},
     "prompt_cache_retention": "24h",
     "safety_identifier": "a",
     "service_tier": "flex",
@@ -124,11 +125,11 @@ BOOKKEEPING = {
     ("dialect", "fields"),
     [
         (CompletionRequest, {"suffix": "", "stream_options": {"include_obfuscation": True}}),
-        (ChatRequest, {"verbosity": "low", "continue_final_message": False}),
+        (ChatRequest, {"verbosity": "medium", "continue_final_message": False}),
         (ChatRequest, {"messages": [HI | {"type": "message", "parsed": {"a": 1}, "id": "1"}]}),
         (ChatRequest, {"messages": [HI | {"content": [text("Hi") | {"cache_control": {}}]}]}),
         (ResponsesRequest, {"client_metadata": {}, "include": ["reasoning.encrypted_content"]}),
-        (ResponsesRequest, {"reasoning": {"summary": "auto"}, "text": {"verbosity": "low"}}),
+        (ResponsesRequest, {"reasoning": {"summary": "auto"}, "text": {"verbosity": "medium"}}),
         (ResponsesRequest, {"input": [HI | {"id": "1", "status": "completed", "phase": None}]}),
         (MessagesRequest, {"cache_control": {"type": "ephemeral"}, "speed": "fast"}),
         (
@@ -146,7 +147,7 @@ def test_what_cannot_change_an_answer_changes_nothing(dialect, fields):
     [
         (CompletionRequest, {"suffix": "end"}, "suffix: this field is not supported"),
         (CompletionRequest, {"best_of": True}, "best_of: this field"),
-        (ChatRequest, {"thinking_token_budget": 9}, "thinking_token_budget: this field"),
+        (ChatRequest, {"truncate_prompt_tokens": 9}, "truncate_prompt_tokens: this field"),
         (ChatRequest, {"guided_regex": "a"}, "guided_regex: .* Use structured_outputs.regex"),
         (ChatRequest, {"reasoning_effort": "great"}, "reasoning_effort: "),
         (ChatRequest, {"structured_outputs": {}}, "structured_outputs: give one of"),
@@ -296,3 +297,41 @@ def test_a_failed_tool_and_a_passing_system_message_reach_the_model():
     request = neutral(MessagesRequest, messages=[HI, note, HI | {"content": [failed]}, note])
     contents = [message.content for message in request.prompt.messages]
     assert contents == [["Hi"], ["The tool failed.", "No file"], ["Now."]]
+
+
+def test_the_model_is_told_that_an_image_was_left_out_of_a_result():
+    def part(kind):
+        return [text("A chart:"), {"type": kind, "source": {}}]
+
+    result = {"type": "tool_result", "tool_use_id": "1", "content": part("image")}
+    output = {"type": "function_call_output", "output": part("input_image")}
+    for request in (
+        neutral(ChatRequest, messages=[{"role": "tool", "content": part("image_url")}]),
+        neutral(ResponsesRequest, input=[output]),
+        neutral(MessagesRequest, messages=[HI | {"content": [result]}]),
+    ):
+        [message] = request.prompt.messages
+        assert message.content == ["A chart:", "[An image was left out: you can read only text.]"]
+
+
+def test_a_search_result_reaches_the_model():
+    found = {"type": "search_result", "title": "Oslo", "source": "atlas", "content": [text("Wet")]}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [found]}
+    [message] = neutral(MessagesRequest, messages=[HI | {"content": [result]}]).prompt.messages
+    assert message.content == ["Oslo (atlas)\nWet"]
+
+
+def test_an_empty_answer_can_be_sent_back():
+    request = neutral(ChatRequest, messages=[HI, {"role": "assistant", "content": None}, HI])
+    assert request.prompt.messages[1] == Message("assistant")
+
+
+def test_the_reasoning_context_decides_which_earlier_thoughts_the_template_gets():
+    def chat(context):
+        thought = {"type": "reasoning", "content": [text("Hm.", "reasoning_text")]}
+        fields = {"input": [HI, thought, HI, thought], "reasoning": {"context": context}}
+        prompt = neutral(ResponsesRequest, **fields).prompt
+        return [message.reasoning for message in prompt.messages[1::2]], prompt.variables
+
+    assert chat("current_turn") == ([[], ["Hm."]], {})
+    assert chat("all_turns") == ([["Hm."], ["Hm."]], {"preserve_thinking": True})

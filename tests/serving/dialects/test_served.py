@@ -209,3 +209,17 @@ def test_ping_is_health_and_needs_no_key(server):
         assert (
             server.http.request(method, "/ping", headers={"authorization": ""}).status_code == 200
         )
+
+
+def test_a_prewarmed_prompt_is_cached_and_not_answered(server):
+    respond, prompt = openai_client(server).responses.create, "Warm this up. " * 20
+    warmed = respond(input=prompt, prompt_cache_options={"prewarm": True})
+    assert (warmed.status, warmed.output, warmed.usage.output_tokens) == ("completed", [], 0)
+    assert respond(input=prompt).usage.input_tokens_details.cached_tokens >= 64
+
+
+def test_a_budget_leaves_the_answer_alone_once_the_model_has_closed_its_thought(server):
+    # Here the tags are plain text, and the closer is the end of a longer token.
+    fields = {"max_tokens": 50, "thinking": {"type": "enabled", "budget_tokens": 0}}
+    thought, answer = anthropic_client(server).messages.create(**ASK, **fields).content
+    assert (thought.thinking, answer.text) == (reciter.thought_before("greeting"), GREETING)

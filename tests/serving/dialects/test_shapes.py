@@ -203,7 +203,7 @@ def test_a_message_says_why_it_ended(write, text, finish, fields, expected):
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
-    [('{"x": 1, "y": "cut', {"x": 1}), ("{x}}", {"INVALID_JSON": "{x}"})],
+    [('{"x": 1, "y": "cut', {"x": 1}), ("{x: 1}}", {"x": 1}), ("{x}}", {})],
 )
 def test_a_tools_input_is_an_object_whatever_the_model_wrote(write, arguments, expected):
     text = f'<tool_call>{{"name": "add", "arguments": {arguments}'

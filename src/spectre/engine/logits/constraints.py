@@ -1,19 +1,50 @@
 """What a request asks beyond sampling. It holds at each position, given the drafts before it."""
 
+from typing import NamedTuple
+
 import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
-from spectre.engine.commands import Submit
+from spectre.engine.commands import Submit, ThinkingBudget
 from spectre.engine.device.transfer import upload
 from spectre.engine.logits.grammars import error_of
 from spectre.engine.logits.logprobs import Scorer
 from spectre.engine.logits.penalties import Penalizer
 from spectre.engine.sequence import Row
 
+# An opener counts only within so many tokens of the answer's start. Later, it is just text.
+_OPENING_TOKENS = 8
+
 
 def adjusts(submit: Submit) -> bool:
-    return bool(submit.logit_bias or submit.grammar or submit.min_tokens or submit.penalties)
+    shapes_answer = submit.grammar or submit.min_tokens or submit.thinking_budget
+    return bool(submit.logit_bias or submit.penalties or shapes_answer)
+
+
+class _Thought(NamedTuple):
+    """How far an answer has got with its thought. It is immutable, so drafts leave no trace."""
+
+    budget: ThinkingBudget
+    is_open: bool
+    length: int = 0  # of the answer, in tokens
+    tail: str = ""  # the end of its text, as far as that may be part of a tag
+    forced: int = 0  # how many of the closer's tokens the budget has put there
+
+    @property
+    def due(self) -> int | None:
+        """The token that must come next, if any."""
+        is_spent = self.is_open and self.length >= self.budget.tokens
+        return self.budget.closing[self.forced] if is_spent else None
+
+    def after(self, token: int) -> "_Thought":
+        budget, forced = self.budget, self.forced + (token == self.due)
+        tail = self.tail[-len(budget.closer) :] + budget.pieces.get(token, " ")
+        opens = bool(budget.opener) and self.length < _OPENING_TOKENS and budget.opener in tail
+        closes = budget.closer in tail or forced == len(budget.closing)
+        return _Thought(
+            budget, (self.is_open or opens) and not closes, self.length + 1, tail, forced
+        )
 
 
 class Constraint:
@@ -26,12 +57,14 @@ class Constraint:
         self.scorer = None if submit.logprobs is None else Scorer(submit)
         self._bias, self._ends, self._matcher = submit.logit_bias, ends, matcher
         self._shortest = len(submit.prompt) + submit.min_tokens
+        budget = submit.thinking_budget
+        self._thought = _Thought(budget, is_open=not budget.opener) if budget else None
         self._uploaded: tuple[Tensor, Tensor, Tensor] | None = None
 
     @property
     def follows_tokens(self) -> bool:
         """Whether a step's sampling must wait until the host has seen the last one's token."""
-        return self._matcher is not None
+        return self._matcher is not None or self._thought is not None
 
     @property
     def error(self) -> str:
@@ -45,6 +78,8 @@ class Constraint:
             # A finished grammar allows only end-of-text, but counts it as an error.
             if self._matcher and not self._matcher.is_stopped():
                 self._matcher.consume_token(token)
+            if self._thought:
+                self._thought = self._thought.after(token)
 
     def apply(self, logits: Tensor, first: int, row: Row) -> None:
         """From `first`, `logits` has a row for the last committed token and one for each draft."""
@@ -56,6 +91,16 @@ class Constraint:
                 logits[first : first + row.sampled, ids] += amounts
             if early > 0:
                 logits[first : first + early].index_fill_(1, ends, -torch.inf)
+        if self._thought:
+            self._close_thought(self._thought, logits[first:], row.drafts or [])
+
+    def _close_thought(self, thought: _Thought, logits: Tensor, drafts: list[int]) -> None:
+        for at in range(len(drafts) + 1):
+            thought = thought.after(drafts[at - 1]) if at else thought
+            # A grammar allows no closer in the middle of a character, so there it comes later.
+            if (due := thought.due) is not None and len(self.allowed([*drafts[:at], due])) > at:
+                logits[at] = -torch.inf
+                logits[at, due : due + 1] = 0
 
     def masks(self, drafts: list[int]) -> list[bytes]:
         """For each of a row's samples, a bit for each token that its grammar allows there."""

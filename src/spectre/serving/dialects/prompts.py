@@ -1,19 +1,17 @@
 """From a body in any dialect to the neutral request, and from that to what the engine takes."""
 
 import hashlib
+import math
 import secrets
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import replace
 
-from pydantic import ValidationError
-
-from spectre.engine.commands import Penalties, Ready, Submit
-from spectre.errors import SetupError
+from spectre.engine.commands import Penalties, Ready, Submit, ThinkingBudget
 from spectre.models.checkpoint import Checkpoint
 from spectre.protocol.messages import Sampling
 from spectre.protocol.noise import noise_key
-from spectre.serving.dialects.schemas import Defaults, Generation
-from spectre.serving.errors import ApiError
+from spectre.serving.dialects.generation_config import model_defaults
+from spectre.serving.dialects.schemas import Generation
 from spectre.serving.generation import neutral
 from spectre.serving.generation.constraints.grammars import Grammars
 from spectre.serving.generation.encoder import Encoder
@@ -23,19 +21,6 @@ from spectre.serving.generation.text import Stops
 from spectre.serving.generation.transcript import PreparedRequest
 from spectre.serving.generation.vocabulary import Vocabulary
 from spectre.settings import Settings
-
-
-def model_defaults(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
-    given = checkpoint.generation if settings.generation_defaults else {}
-    wanted = {name: given.get(name) for name in Defaults.model_fields}
-    try:
-        defaults = Defaults.model_validate(wanted | {"max_tokens": given.get("max_new_tokens")})
-    except ValidationError as error:
-        raise SetupError(
-            f"The generation_config.json of {checkpoint.name} has a bad {ApiError.invalid(error)}. "
-            "Correct it, or pass --no-generation-defaults"
-        ) from None
-    return defaults.model_dump(exclude_unset=True)
 
 
 class Prompter:
@@ -57,10 +42,11 @@ class Prompter:
 
     def to_neutral(self, body: Generation) -> neutral.Request:
         """What the body leaves unset comes from the model's defaults."""
-        unset = {k: v for k, v in self._defaults.items() if k not in body.model_fields_set}
+        unset = {k: v for k, v in self._defaults.fields.items() if k not in body.model_fields_set}
         if "max_tokens" in unset:  # what the request asks for outranks the model's default
             unset["max_tokens"] = max(unset["max_tokens"], body.min_tokens)
-        return body.model_copy(update=unset).to_neutral()
+        request = body.model_copy(update=unset).to_neutral()
+        return replace(request, stop=request.stop or self._defaults.stop)
 
     def prepare_neutral(
         self, request: neutral.Request, new_id: Callable[[], int], key_number: int
@@ -79,15 +65,16 @@ class Prompter:
         else:
             texts = chat
         prompts = self.encoder.prompts(texts, request)
-        grammar = self.grammars.write(request, thinking)
+        grammar = self.grammars.write(request, thinking if self._splits else Thinking.OVER)
+        budget = self._budget(request, thinking)
         specials = self.vocabulary.specials.items() if request.stop else ()
         hidden = {text: token for text, token in specials if token not in shown_tags}
         return PreparedRequest(
             request,
-            self._submits(request, prompts, grammar, new_id, key_number),
+            self._submits(request, prompts, grammar, budget, new_id, key_number),
             self.vocabulary,
             thinking,
-            self._tags,
+            self._tags if self._splits and isinstance(chat, neutral.Chat) else None,
             self._template.calls,
             Stops.of(request.stop, hidden),
             shown_tags,
@@ -99,23 +86,41 @@ class Prompter:
         return self.vocabulary.encode_in_parts(text, special)
 
     def _thinking(self, chat: neutral.Chat, text: str) -> Thinking:
-        if not self._splits:
+        if not self._template.thinks:
             return Thinking.OVER
         if chat.continues:
             return thinking_within("\n".join(chat.messages[-1].content), self._tags)
         return thinking_after(text, self._tags)
+
+    def _budget(self, request: neutral.Request, thinking: Thinking) -> ThinkingBudget | None:
+        """None if it could not change the answer, since a budget costs a little in every step."""
+        tokens = (
+            request.prompt.thinking_budget if isinstance(request.prompt, neutral.Chat) else None
+        )
+        if tokens is None or thinking is Thinking.OVER:
+            return None
+        tags, vocabulary = self._tags, self.vocabulary
+        opener = "" if thinking is Thinking.UNDER_WAY else tags.opener
+        tokens += len(vocabulary.encode(tags.start, special=False)) if opener else 0
+        if tokens + 1 >= (request.max_tokens or self._window):
+            return None
+        closing = vocabulary.encode(tags.closer, special=False)
+        pieces = vocabulary.pieces_of(tags.opener) | vocabulary.pieces_of(tags.closer)
+        return ThinkingBudget(tokens, opener, tags.closer, closing, pieces)
 
     def _submits(
         self,
         request: neutral.Request,
         prompts: list[list[int]],
         grammar: str | None,
+        budget: ThinkingBudget | None,
         new_id: Callable[[], int],
         key_number: int,
     ) -> list[Submit]:
         prediction = self.encoder.prediction(request.prediction, len(prompts) * request.n)
         salt = hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b""
         most = self._window if request.max_tokens is None else max(request.max_tokens, 1)
+        bias = request.logit_bias | dict.fromkeys(self._defaults.suppressed, -math.inf)
         top_k = request.top_k if 0 < request.top_k < self._vocab_size else 0
         submits: list[Submit] = []
         for prompt in prompts:
@@ -129,7 +134,7 @@ class Prompter:
                     min(most, room),
                     Sampling(request.temperature, top_k, request.top_p, request.min_p, noise),
                     request.ignore_eos,
-                    request.logit_bias,
+                    bias,
                     grammar,
                     penalties=None if request.penalties == Penalties() else request.penalties,
                     min_tokens=min(request.min_tokens, room),
@@ -138,6 +143,7 @@ class Prompter:
                     # The other choices share these scores, and so can use the prefix cache.
                     score_prompt=request.scores_prompts and choice == 0,
                     group=submits[0].id if submits else request_id,
+                    thinking_budget=budget,
                     prediction=prediction,
                     cache_salt=salt,
                     tenant=b"%d:%s" % (key_number, salt),

@@ -12,6 +12,7 @@ from spectre.serving import limits
 from spectre.serving.errors import ApiError
 
 Role = Literal["system", "user", "assistant", "tool"]
+ArgumentSyntax = Literal["json", "xml"]
 ToolMode = Literal["auto", "none", "required"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -44,6 +45,7 @@ class Function(NamedTuple):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
+    grammar: str | None = None  # in Lark, for the text that is its one argument
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +90,8 @@ class Chat:
     continues: bool = False  # the answer goes on from the end of the last message
     thinks: bool | None = None  # None leaves it to the template
     effort: Effort | None = None
+    thinking_budget: int | None = None  # in tokens
+    notes: Sequence[str] = ()  # what other fields ask of the model, for its system message
     # An agent adds system messages as it works. Moving them to the start would change the prefix.
     system_in_place: bool = False
     param: str = "messages"
@@ -111,7 +115,7 @@ class Texts:
 class Schema(NamedTuple):
     definition: dict[str, Any]
     strict: bool  # it is enforced in full or refused; any other is enforced as far as it can be
-    as_xml: bool = False  # it is for a call's arguments, which the model writes as XML parameters
+    arguments: ArgumentSyntax | None = None  # how the model writes it, if it is for a call
 
 
 class Pattern(NamedTuple):
@@ -124,6 +128,7 @@ class Format(NamedTuple):
 
     rule: Schema | Pattern
     param: str
+    description: str | None = None  # for the model
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -145,6 +150,7 @@ class Request:
     logprobs: int | None  # how many of the likeliest tokens to score beside each sample
     format: Format | None
     prediction: str | None
+    prewarm: bool  # the prompt is only to be cached, so `max_tokens` is 0
     cache_salt: str | None
     stream: bool
 

@@ -8,6 +8,8 @@ class ThoughtTags(NamedTuple):
     opener: str
     closer: str
     label: str = ""  # follows the opener
+    # Special tokens are never part of an answer's text, so they count wherever they come.
+    are_special: bool = False
 
     @property
     def start(self) -> str:
@@ -15,7 +17,9 @@ class ThoughtTags(NamedTuple):
 
 
 THINK = ThoughtTags("<think>", "</think>")
-CHANNEL = ThoughtTags("<|channel>", "<channel|>", "thought")  # Gemma 4's
+CHANNEL = ThoughtTags("<|channel>", "<channel|>", "thought", are_special=True)  # Gemma 4's
+BRACKETS = ThoughtTags("[THINK]", "[/THINK]", are_special=True)  # Mistral's
+THOUGHT_TAGS = (CHANNEL, BRACKETS, THINK)
 
 
 class Thinking(Enum):
@@ -27,8 +31,8 @@ class Thinking(Enum):
 
 def tags_in(template: str) -> ThoughtTags | None:
     """None if the template is not for a model that thinks."""
-    known = (CHANNEL, THINK)
-    return next((tags for tags in known if tags.start in template or tags.closer in template), None)
+    found = (tags for tags in THOUGHT_TAGS if tags.start in template or tags.closer in template)
+    return next(found, None)
 
 
 def thinking_after(prompt: str, tags: ThoughtTags) -> Thinking:
@@ -54,10 +58,11 @@ class ReasoningSplitter:
 
     def __init__(self, state: Thinking, tags: ThoughtTags, call_opener: str = "") -> None:
         self.state = state
-        self._start, self._closer = tags.start, tags.closer
+        self._tags = tags
         self._call_opener = call_opener
         self._held = ""
-        self._begun = False
+        self._at_start = True  # nothing but white space has come
+        self._begun = False  # the thought has some text
         self._from_call: list[str] = []  # the thought from the opener on, apart from `_held`
 
     @property
@@ -67,23 +72,39 @@ class ReasoningSplitter:
     def add(self, text: str) -> tuple[str, str]:
         """The reasoning and the content that are now certain."""
         text, thought, self._held = self._held + text, "", ""
-        if self.state is Thinking.POSSIBLE:
-            start = text.lstrip()
-            if start.startswith(self._start):
-                self.state, text = Thinking.UNDER_WAY, start.removeprefix(self._start)
-            elif self._start.startswith(start):
-                self._held, text = text, ""
-            else:
-                self.state = Thinking.OVER
-        if self.state is Thinking.UNDER_WAY:
+        if self.state is Thinking.POSSIBLE or (self.state is Thinking.UNDER_WAY and self._at_start):
+            text = self._open(text)
+        if self.state is Thinking.UNDER_WAY and not self._held:
             thought, text = self._think(text)
         if self.state is Thinking.ENDING and (text := text.lstrip("\n")):
             self.state = Thinking.OVER
+        if self.state is Thinking.OVER and self._tags.are_special:
+            text, opener, rest = text.partition(self._tags.opener)
+            text = text.replace(self._tags.closer, "")
+            if opener:
+                self.state, self._begun = Thinking.POSSIBLE, False
+                more_thought, more_text = self.add(opener + rest)
+                return thought + more_thought, text + more_text
         return thought, text
+
+    def _open(self, text: str) -> str:
+        """A model may open a thought that the prompt has opened, or close one that nobody has."""
+        start, tags = text.lstrip(), self._tags
+        if any(tag.startswith(start) and tag != start for tag in (tags.start, tags.closer)):
+            self._held = text
+            return ""
+        self._at_start = False
+        opener = tags.opener if tags.are_special else tags.start
+        if start.startswith((opener, tags.closer)):
+            self.state = Thinking.UNDER_WAY
+            return start.removeprefix(tags.start).removeprefix(opener)
+        if self.state is Thinking.POSSIBLE:
+            self.state = Thinking.OVER
+        return text
 
     def _think(self, text: str) -> tuple[str, str]:
         text = text if self._begun else text.lstrip("\n")
-        thought, closed, rest = text.partition(self._closer)
+        thought, closed, rest = text.partition(self._tags.closer)
         if closed:
             self.state = Thinking.ENDING
             return (self._take_from_call() + thought).rstrip("\n"), rest
@@ -99,8 +120,8 @@ class ReasoningSplitter:
         return certain, ""
 
     def _before_partial_tag(self, thought: str) -> str:
-        before, bracket, after = thought.rpartition("<")
-        tail, tags = bracket + after, (self._closer, self._call_opener)
+        before, bracket, after = thought.rpartition(self._tags.closer[0])
+        tail, tags = bracket + after, (self._tags.closer, self._call_opener)
         partial = any(tag.startswith(tail) and tag != tail for tag in tags)
         return before if bracket and partial else thought
 

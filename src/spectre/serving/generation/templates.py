@@ -2,47 +2,59 @@
 
 import inspect
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby, takewhile
 from typing import Any, get_args
-
-from pydantic_core import from_json
 
 from spectre.serving import limits
 from spectre.serving.errors import ApiError
-from spectre.serving.generation import neutral, reasoning
-from spectre.serving.generation.calls.formats import LLAMA, QWEN, format_in
-
-# Until it is rendered, a turn's content is the list of its parts' texts.
-Turn = dict[str, Any]
-_TOOLS_NOTE = """You can use these tools:
-{tools}
-
-To use one, write its name and arguments as JSON, in this form:
-<tool_call>
-{{"name": "...", "arguments": {{...}}}}
-</tool_call>"""
+from spectre.serving.generation import history, neutral, reasoning
+from spectre.serving.generation.calls.formats import GEMMA, LLAMA, QWEN, format_in
+from spectre.serving.generation.history import Rewrite, Turn, said
+from spectre.serving.generation.plain_schemas import plain_function
 
 # A template may drop what it does not expect, with no error. These short conversations show what
-# it keeps of each role. The mark is digits, which no filter of case or whitespace changes.
-_MARK = "7304918265"
-_QUESTION: Turn = {"role": "user", "content": ["?"]}
-_ANSWER: Turn = {"role": "assistant", "content": ["!"]}
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+# it keeps. A mark is digits, which no filter of case or whitespace changes.
+_MARK, _CALL_MARK = "7304918265", "5628194037"
+_MARKS = re.compile(f"{_MARK}|{_CALL_MARK}")
+_USER, _SYSTEM, _ASSISTANT = (said(role, _MARK) for role in ("user", "system", "assistant"))
+_QUESTION, _ANSWER = said("user", "?"), said("assistant", "!")
+
+
+def _exchange(call_id: str) -> list[Turn]:
+    call = neutral.Call(call_id, "f", json.dumps({"a": _CALL_MARK}))
+    result = neutral.Message("tool", [_MARK], call_id=call_id)
+    return [history.turn_of(neutral.Message("assistant", calls=[call])), history.turn_of(result)]
+
+
+_FUNCTION = neutral.Function("f", "?", {"type": "object", "properties": {"a": {"type": "string"}}})
+_CALL, _RESULT = _exchange("call00001")
 _PROBES: dict[str, list[Turn]] = {
-    "user": [{"role": "user", "content": [_MARK]}],
-    "system": [{"role": "system", "content": [_MARK]}, _QUESTION],
-    "assistant": [_QUESTION, {"role": "assistant", "content": [_MARK]}, _QUESTION],
-    "tool": [
-        _QUESTION,
-        {"role": "assistant", "content": [], "tool_calls": [_CALL]},
-        {"role": "tool", "content": [_MARK], "tool_call_id": _CALL["id"]},
-    ],
+    "user": [_USER],
+    "system": [_SYSTEM, _QUESTION],
+    "assistant": [_QUESTION, _ASSISTANT, _QUESTION],
+    "tool": [_QUESTION, _CALL, _RESULT],
 }
-_LATER_SYSTEM_TURN = [*_PROBES["system"], _ANSWER, *_PROBES["system"]]
-_TWO_SYSTEM_TURNS = [_PROBES["system"][0], *_PROBES["system"]]
-_TWO_USER_TURNS = _PROBES["user"] * 2
+_LATER_SYSTEM_TURN = [_SYSTEM, _QUESTION, said("assistant", _CALL_MARK), _SYSTEM, _QUESTION]
+# Each row has a conversation, and the rewrites to try for a template that cannot show it whole.
+# Those that are needed are applied in this order, so each may leave work for a later one.
+_REMEDIES: list[tuple[list[Turn], list[Rewrite]]] = [
+    ([_USER, _RESULT, _ASSISTANT, _RESULT, _USER], [history.stray_results_as_text]),
+    ([_USER, _CALL, _USER], [history.answer_every_call]),
+    ([_USER, _ASSISTANT, _ASSISTANT, _CALL, _RESULT], [history.join_assistant_turns]),
+    (
+        [_USER, _CALL | {"content": [_MARK]}, _RESULT, _ASSISTANT, _USER],
+        [history.text_before_calls, history.text_in_results],
+    ),
+    ([_USER, *_exchange("an id of another length")], [history.short_call_ids]),
+    ([_USER, said("assistant", ""), _USER], [history.fill_empty_turns]),
+    ([_CALL, _RESULT], [history.user_before_calls]),
+    ([_ASSISTANT, _USER], [history.begin_with_user]),
+    ([_USER, _CALL, _RESULT, _USER], [history.answer_after_results]),
+    ([_USER, _USER], [history.join_user_turns]),
+]
+_REFERRING = {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"description": _MARK}}}
 _EFFORTS: tuple[neutral.Effort, ...] = get_args(neutral.Effort)[1:]  # from the least, without none
 
 
@@ -64,15 +76,58 @@ class ChatTemplate:
                 self._roles_with_parts.add(role)
         user_marks = self._marks(_PROBES["user"])
         self._drops_users = user_marks == 0
-        self._lacks_system = bool(user_marks) and not self._marks(_PROBES["system"])
-        later_marks = self._marks(_LATER_SYSTEM_TURN)
-        self._shows_later_system = bool(later_marks and later_marks > 1)
-        self._refuses_later_system = later_marks is None and not self._lacks_system
-        self._keeps_one_system = later_marks == 1 or (
-            later_marks is None and self._marks(_TWO_SYSTEM_TURNS) != 2
+        # Mistral Nemo's template shows the system message only if the user has spoken last.
+        loses_system = self._marks([_SYSTEM, *_PROBES["tool"]]) == self._marks(_PROBES["tool"]) == 1
+        self._lacks_system = bool(user_marks) and (
+            not self._marks(_PROBES["system"]) or (self._knows_tools and loses_system)
         )
-        self._refuses_two_users = self._marks(_TWO_USER_TURNS) is None
+        later_marks = self._marks(_LATER_SYSTEM_TURN)
+        self._shows_later_system = self._holds(_LATER_SYSTEM_TURN, [])
+        self._refuses_later_system = later_marks is None and not self._lacks_system
+        self._keeps_one_system = (bool(later_marks) and not self._shows_later_system) or (
+            later_marks is None and self._marks([_SYSTEM, _SYSTEM, _QUESTION]) != 2
+        )
         self._efforts = self._nearest_efforts() if "reasoning_effort" in source else {}
+        self._rewrites = self._needed_rewrites()
+        plain = plain_function({"parameters": _REFERRING})["parameters"]
+        self._needs_plain_schemas = self._shows(plain) and not self._shows(_REFERRING)
+        # Mistral's templates have no generation prompt: the model speaks only after another has.
+        ending = (self._attempt([_QUESTION, _ANSWER]) or "").rstrip()
+        self._speaks_in_turn = bool(tokenizer.eos_token) and ending.endswith(tokenizer.eos_token)
+
+    def _needed_rewrites(self) -> list[Rewrite]:
+        first = self._rewrites_of_format()
+        later: list[Rewrite] = [history.one_call_each] if self.calls is LLAMA else []
+        # From the last to the first, so that each is tried with those that will follow it.
+        for probe, remedies in reversed(_REMEDIES):
+            options = [later, *([remedy, *later] for remedy in remedies)]
+            later = next((each for each in options if self._holds(probe, first + each)), later)
+        return first + later
+
+    def _rewrites_of_format(self) -> list[Rewrite]:
+        if not self._knows_tools:
+            return [history.calls_and_results_as_text]
+        if self.calls is GEMMA:  # its template leaves the turn open after a call with no result
+            return [history.answer_every_call]
+        if self.thought_tags is reasoning.BRACKETS:
+            return [history.thoughts_as_text]
+        # SmolLM3's template shows tools, and yet drops earlier calls.
+        options: list[list[Rewrite]] = [
+            [],
+            [history.calls_as_text],
+            [history.calls_and_results_as_text],
+        ]
+        return next((each for each in options if self._holds(_PROBES["tool"], each)), [])
+
+    def _holds(self, probe: list[Turn], rewrites: list[Rewrite]) -> bool:
+        """Whether the prompt has every mark of the rewritten probe, in its order."""
+        for rewrite in rewrites:
+            probe = rewrite(probe)
+        text = self._attempt(probe, tools=[_FUNCTION] * self._knows_tools)
+        return _MARKS.findall(text or "") == _MARKS.findall(json.dumps(probe))
+
+    def _shows(self, schema: dict[str, Any]) -> bool:
+        return _MARK in (self._attempt([_QUESTION], [_FUNCTION._replace(parameters=schema)]) or "")
 
     def _nearest_efforts(self) -> dict[str | None, neutral.Effort]:
         """Qwen3.8's template refuses "high", which agents send unasked. It gets the next above."""
@@ -87,10 +142,20 @@ class ChatTemplate:
         self, probe: list[Turn], also_parts: str = "", effort: neutral.Effort | None = None
     ) -> int | None:
         """How many of a probe's marks reach the prompt. None if the template refuses it."""
+        text = self._attempt(probe, also_parts=also_parts, effort=effort)
+        return None if text is None else text.count(_MARK)
+
+    def _attempt(
+        self,
+        probe: list[Turn],
+        tools: Sequence[neutral.Function] = (),
+        also_parts: str = "",
+        effort: neutral.Effort | None = None,
+    ) -> str | None:
         try:
             turns = _with_content(probe, self._roles_with_parts | {also_parts})
             chat = neutral.Chat([], thinks=True if effort else None, effort=effort)
-            return self._apply(turns, [], chat).count(_MARK)
+            return self._apply(turns, describe_tools(tools), chat)
         except ApiError:
             return None
 
@@ -103,21 +168,35 @@ class ChatTemplate:
             raise ApiError.about("chat_template_kwargs", f"{min(taken)} cannot be set here")
         if not 0 < len(chat.messages) <= limits.MESSAGES:
             raise ApiError.about(chat.param, f"give from 1 to {limits.MESSAGES} messages")
-        turns, described = list(map(_turn, chat.messages)), describe_tools(chat.tools.shown)
-        if not self._knows_tools:
-            turns, described = _with_tools_as_text(turns, described), []
-        elif self.calls is LLAMA:
-            turns = [each for turn in turns for each in _one_call_each(turn)]
+        turns = list(map(history.turn_of, chat.messages))
+        for note in chat.notes:
+            turns = history.with_note(turns, note)
+        described = describe_tools(chat.tools.shown)
+        if described and not self._knows_tools:
+            turns, described = history.with_note(turns, history.tools_note(described)), []
+        elif self._needs_plain_schemas:
+            described = [
+                tool | {"function": plain_function(tool["function"])} for tool in described
+            ]
         if self._refuses_later_system or (chat.system_in_place and not self._shows_later_system):
-            turns = _later_system_as_user(turns)
+            turns = history.later_system_as_user(turns)
         if self._lacks_system:
-            turns = _system_in_first_user_turn(turns)
+            turns = history.system_in_first_user_turn(turns)
         elif self._keeps_one_system:
-            turns = _one_system_turn(turns)
-        if self._refuses_two_users:
-            turns = _one_user_turn_in_a_row(turns)
-        chat = replace(chat, effort=self._efforts.get(chat.effort, chat.effort))
+            turns = history.one_system_turn(turns)
+        if self._speaks_in_turn and chat.add_generation_prompt and not chat.continues:
+            turns = history.end_with_user(turns)
+        for rewrite in self._rewrites:
+            turns = rewrite(turns)
+        chat = replace(chat, effort=self._effort(chat))
         return self._apply(_with_content(turns, self._roles_with_parts), described, chat)
+
+    def _effort(self, chat: neutral.Chat) -> neutral.Effort | None:
+        effort = chat.effort
+        # Mistral's templates do not read enable_thinking, so there the effort alone decides.
+        if self.thought_tags is reasoning.BRACKETS and chat.thinks is not None:
+            effort = (effort or "high") if chat.thinks else "none"
+        return self._efforts.get(effort, effort)
 
     def _apply(self, turns: list[Turn], tools: list[dict[str, Any]], chat: neutral.Chat) -> str:
         asked = {"enable_thinking": chat.thinks, "reasoning_effort": chat.effort}
@@ -136,8 +215,11 @@ class ChatTemplate:
             raise ApiError.about(chat.param, f"the chat template says: {error}") from None
         # DeepSeek-R1's template opens a thought whatever it is told, so that one is closed for it.
         tags = self.thought_tags
-        if chat.forbids_thought and not chat.continues and text.rstrip().endswith(tags.start):
-            text += f"\n{tags.closer}\n\n"
+        if chat.forbids_thought and not chat.continues:
+            if text.rstrip().endswith(tags.start):
+                text += f"\n{tags.closer}\n\n"
+            elif tags is reasoning.BRACKETS and not self._efforts:  # it has no way to say no
+                text += tags.start + tags.closer
         return text
 
 
@@ -145,39 +227,12 @@ def describe_tools(functions: Sequence[neutral.Function]) -> list[dict[str, Any]
     """The tools as a template takes them, if they are within the limit."""
     described = []
     for function in functions:
-        fields = {key: value for key, value in function._asdict().items() if value is not None}
-        del fields["strict"]
+        shown = {key: getattr(function, key) for key in ("name", "description", "parameters")}
+        fields = {key: value for key, value in shown.items() if value is not None}
         described.append({"type": "function", "function": fields})
     if len(json.dumps(described)) > limits.TOOL_BYTES:
         raise ApiError.about("tools", f"together they are over {limits.TOOL_BYTES} bytes")
     return described
-
-
-def _turn(message: neutral.Message) -> Turn:
-    thought = "\n".join(message.reasoning)
-    optional = {
-        "name": message.name,
-        "tool_call_id": message.call_id,
-        "tool_calls": [_call(call) for call in message.calls],
-        "reasoning": thought,  # a template reads one name or the other
-        "reasoning_content": thought,
-    }
-    given = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **given}
-
-
-def _call(call: neutral.Call) -> dict[str, Any]:
-    """Templates take arguments as an object. What a model once wrote badly stays text."""
-    try:
-        arguments = from_json(call.arguments or "{}")
-    except ValueError:
-        arguments = call.arguments
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _text(turn: Turn) -> str:
-    return "\n".join(turn["content"])
 
 
 def _with_content(turns: list[Turn], roles_with_parts: set[str]) -> list[Turn]:
@@ -186,76 +241,6 @@ def _with_content(turns: list[Turn], roles_with_parts: set[str]) -> list[Turn]:
     def content(turn: Turn) -> str | list[dict[str, str]]:
         if turn["role"] in roles_with_parts:
             return [{"type": "text", "text": text} for text in turn["content"]]
-        return _text(turn)
+        return history.text_of(turn)
 
     return [{**turn, "content": content(turn)} for turn in turns]
-
-
-def _one_call_each(turn: Turn) -> list[Turn]:
-    """Llama's template refuses a turn with several calls."""
-    if not (calls := turn.get("tool_calls")):
-        return [turn]
-    later = [{"role": turn["role"], "content": [], "tool_calls": [call]} for call in calls[1:]]
-    return [{**turn, "tool_calls": calls[:1]}, *later]
-
-
-def _one_system_turn(turns: list[Turn]) -> list[Turn]:
-    notes = [_text(turn) for turn in turns if turn["role"] == "system"]
-    others = [turn for turn in turns if turn["role"] != "system"]
-    return [{"role": "system", "content": ["\n\n".join(notes)]}, *others] if notes else turns
-
-
-def _later_system_as_user(turns: list[Turn]) -> list[Turn]:
-    leading = list(takewhile(lambda turn: turn["role"] == "system", turns))
-    later = turns[len(leading) :]
-    return leading + [
-        turn | {"role": "user"} if turn["role"] == "system" else turn for turn in later
-    ]
-
-
-def _one_user_turn_in_a_row(turns: list[Turn]) -> list[Turn]:
-    joined: list[Turn] = []
-    for are_users, run in groupby(turns, lambda turn: turn["role"] == "user"):
-        first, *others = run
-        if are_users and others:
-            joined.append(first | {"content": ["\n\n".join(map(_text, [first, *others]))]})
-        else:
-            joined += [first, *others]
-    return joined
-
-
-def _system_in_first_user_turn(turns: list[Turn]) -> list[Turn]:
-    first, *others = _one_system_turn(turns)
-    if first["role"] != "system":
-        return turns
-    if not others or others[0]["role"] != "user":
-        return [{**first, "role": "user"}, *others]
-    content = [f"{_text(first)}\n\n{_text(others[0])}"]
-    return [{**others[0], "content": content}, *others[1:]]
-
-
-def _with_tools_as_text(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
-    """For a template that would drop tools: they, their calls and results become plain text."""
-    plain: list[Turn] = []
-    for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
-        if are_results:
-            results = (f"<tool_response>\n{_text(turn)}\n</tool_response>" for turn in run)
-            plain.append({"role": "user", "content": ["\n".join(results)]})
-        else:
-            plain += map(_with_calls_as_text, run)
-    if tools:
-        notes = [_text(plain.pop(0))] if plain[0]["role"] == "system" else []
-        notes.append(_TOOLS_NOTE.format(tools="\n".join(_json(t["function"]) for t in tools)))
-        plain.insert(0, {"role": "system", "content": ["\n\n".join(notes)]})
-    return plain
-
-
-def _with_calls_as_text(turn: Turn) -> Turn:
-    if not (calls := turn.pop("tool_calls", ())):
-        return turn
-    written = (f"{QWEN.opener}\n{_json(call['function'])}\n{QWEN.closer}" for call in calls)
-    return {**turn, "content": ["\n".join(filter(None, [_text(turn), *written]))]}
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -12,8 +12,7 @@ from spectre.errors import GRAMMAR_ERROR
 from spectre.serving.errors import ApiError
 from spectre.serving.generation import neutral
 from spectre.serving.generation.calls.formats import CallFormat
-from spectre.serving.generation.calls.named_calls import parser_for
-from spectre.serving.generation.calls.parser import CallPart
+from spectre.serving.generation.calls.parser import CallParser, CallPart
 from spectre.serving.generation.constraints.grammars import grammar_error
 from spectre.serving.generation.events import Delta, Echo, Event, Reasoning, Scored, Text, Usage
 from spectre.serving.generation.reasoning import ReasoningSplitter, Thinking, ThoughtTags
@@ -30,7 +29,7 @@ class PreparedRequest:
     submits: list[Submit]
     vocabulary: Vocabulary
     thinking: Thinking
-    thought_tags: ThoughtTags
+    thought_tags: ThoughtTags | None  # None leaves any thought in the content
     calls: CallFormat
     stops: Stops
     shown_tags: Mapping[int, str]  # special tokens that are part of the answer's text all the same
@@ -51,8 +50,11 @@ class Transcript:
         self._stopper = Stopper(prepared.stops.strings)
         self._parser = self._splitter = None
         if tools.allowed:
-            self._parser = parser_for(prepared.calls, tools.allowed, parallel=tools.parallel)
-        if prepared.thinking is not Thinking.OVER:
+            exact = self.submit.grammar is not None
+            self._parser = CallParser(
+                prepared.calls, tools.allowed, parallel=tools.parallel, exact=exact
+            )
+        if prepared.thought_tags:
             opener = prepared.calls.opener if self._parser else ""
             self._splitter = ReasoningSplitter(prepared.thinking, prepared.thought_tags, opener)
         self._held_call_tokens = 0  # counted as reasoning, though they may turn out to be a call
@@ -81,7 +83,7 @@ class Transcript:
             raise engine_error(request, output.error)
         if output.start and self.index % request.n == 0:
             usage.cached += output.start.cached
-        if request.max_tokens == 0:  # only the prompt's echo is wanted
+        if request.max_tokens == 0:  # the prompt is only to be echoed or cached
             self.finish = "length"
             return
         ending_at = len(output.tokens) - 1 if output.finish == "stop" else -1
@@ -117,7 +119,7 @@ class Transcript:
 
     def _distribute(self, text: str, tokens: int) -> None:
         """Sends text on to the reasoning, the calls and the content."""
-        if (splitter := self._splitter) and splitter.state is not Thinking.OVER:
+        if (splitter := self._splitter) and not self.ends_within_call:
             state_before = splitter.state
             thought, text = splitter.add(text)
             self._append(Reasoning, thought)
@@ -159,11 +161,13 @@ class Transcript:
         calls_in_thought = splitter is not None and splitter.holds_call and model_ended
         thought, text = splitter.flush() if splitter else ("", "")
         if parser and calls_in_thought:
-            self._append_parsed(Reasoning, parser.add(thought) + parser.flush(), parser.take())
+            thought = parser.add(thought) + parser.flush(model_ended=True)
+            self._append_parsed(Reasoning, thought, parser.take())
             self.usage.reasoning -= self._held_call_tokens if parser.count else 0
         elif parser:
             self._append(Reasoning, thought)
-            self._append_parsed(Text, parser.add(text) + parser.flush(), parser.take())
+            text = parser.add(text) + parser.flush(model_ended=model_ended)
+            self._append_parsed(Text, text, parser.take())
         else:
             self._append(Reasoning, thought)
             self._append(Text, text)

@@ -11,8 +11,8 @@ from tokenizers import Encoding, Tokenizer
 from tokenizers.models import BPE
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from spectre.serving.generation.calls.formats import GEMMA, GEMMA_QUOTE, QWEN
-from spectre.serving.generation.reasoning import CHANNEL, THINK
+from spectre.serving.generation.calls.formats import CALL_TAGS
+from spectre.serving.generation.reasoning import THOUGHT_TAGS
 from spectre.serving.generation.text import Detokenizer
 
 # A text that may be far too long is counted in slices of this many characters: 50 ms each.
@@ -27,8 +27,7 @@ STANDARD_ERRORS, UNSAMPLED_SHARE = 6, 0.02
 _BYTE_OF = {char: byte for byte, char in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SPACE = "▁"  # as SentencePiece writes it
-_PAIRS = THINK, CHANNEL, QWEN, GEMMA
-_TAGS = (GEMMA_QUOTE, *(tag for pair in _PAIRS for tag in (pair.opener, pair.closer)))
+_TAGS = (*CALL_TAGS, *(tag for pair in THOUGHT_TAGS for tag in (pair.opener, pair.closer)))
 
 
 class Vocabulary:
@@ -43,7 +42,7 @@ class Vocabulary:
         self._longest = max(map(len, tokenizer.get_vocab()))
         decoder = self.backend.decoder
         self._byte_level = decoder is not None and decoder.decode(["aĠa"]) == "a a"
-        self.spell = cache(self._spell)
+        self.spell, self.pieces_of = cache(self._spell), cache(self._pieces_of)
 
     def encode(self, text: str, special: bool) -> list[int]:
         # The batch form lets go of the GIL, and the fast one skips the offsets.
@@ -141,6 +140,18 @@ class Vocabulary:
         for token in tokens[:-1]:
             offsets.append(offsets[-1] + len(detokenizer.add(token)))
         return offsets
+
+    def _pieces_of(self, tag: str) -> dict[int, str]:
+        """Each token that can be part of a tag, with its text. The tag has no white space."""
+        if tag in self.added:
+            return {self.added[tag]: tag}
+        starts = tuple(tag[:at] for at in range(1, len(tag)))
+        ends = tuple(tag[at:] for at in range(1, len(tag)))
+        return {
+            token: text
+            for text, token in self.backend.get_vocab().items()
+            if text in tag or tag in text or text.endswith(starts) or text.startswith(ends)
+        }
 
     def _spell(self, token: int) -> tuple[str, list[int]]:
         """A token's text and bytes. Part of a character is written as OpenAI writes it."""

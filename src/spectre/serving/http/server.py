@@ -18,7 +18,7 @@ from spectre.engine.process.child import Child
 from spectre.engine.process.client import EngineClient, start_engine
 from spectre.errors import SetupError
 from spectre.models.checkpoint import Checkpoint
-from spectre.serving.dialects.prompts import model_defaults
+from spectre.serving.dialects.generation_config import model_defaults
 from spectre.serving.http.app import make_app
 from spectre.serving.http.connections import LimitedConnection, OpenFiles
 from spectre.serving.http.tls import stop_awaiting_peer
@@ -135,7 +135,7 @@ async def serve(
     child: Child | None = None,
 ) -> bool:
     """Returns whether it was asked to stop, and did not lose its engine."""
-    if defaults := model_defaults(settings, checkpoint):
+    if defaults := model_defaults(settings, checkpoint).fields:
         log.info("Requests take the model's defaults", extra={"fields": defaults})
     # SIGTERM raises KeyboardInterrupt as Ctrl-C does, so the engine is stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

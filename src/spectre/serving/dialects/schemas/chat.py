@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictBool
+from pydantic import Field, StrictBool, model_validator
 
 from spectre.serving import limits
 from spectre.serving.dialects.schemas.completions import ChoicesRequest
@@ -14,8 +14,9 @@ from spectre.serving.dialects.schemas.fields import (
     Positive,
     TopCount,
     by_type,
+    without_media,
 )
-from spectre.serving.dialects.schemas.generation import ModelRequest
+from spectre.serving.dialects.schemas.generation import VERBOSITY_NOTES, ModelRequest, Verbosity
 from spectre.serving.errors import ApiError
 from spectre.serving.generation import neutral
 
@@ -49,12 +50,19 @@ class Message(Body):
     reasoning: str | None = None
     reasoning_content: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _result_as_text(cls, given: Any) -> Any:
+        is_result = isinstance(given, dict) and given.get("role") == "tool"
+        return given | {"content": without_media(given.get("content"))} if is_result else given
+
     def to_neutral(self, index: int) -> neutral.Message:
         thought = self.reasoning or self.reasoning_content
         if self.role != "assistant" and (self.tool_calls or thought):
             param = "tool_calls" if self.tool_calls else "reasoning"
             raise ApiError.about(f"messages.{index}.{param}", "only the assistant has this")
-        if self.content is None and not (self.tool_calls or thought or self.refusal):
+        # Clients send an empty answer back with no content.
+        if self.content is None and self.role != "assistant":
             raise ApiError.about(f"messages.{index}.content", "Field required")
         texts = [part.text for part in self.content or ()]
         return neutral.Message(
@@ -117,6 +125,8 @@ class Conversation(Body):
     add_generation_prompt: StrictBool = True
     continue_final_message: StrictBool = False
     reasoning_effort: neutral.Effort | None = None
+    thinking_token_budget: Count | None = None
+    verbosity: Verbosity = "medium"
 
     def _functions(self) -> list[neutral.Function]:
         return [tool.function.to_neutral() for tool in self.tools]
@@ -133,11 +143,12 @@ class Conversation(Body):
             continues=self.continue_final_message,
             thinks=self.reasoning_effort != "none" if self.reasoning_effort else None,
             effort=self.reasoning_effort,
+            thinking_budget=self.thinking_token_budget,
+            notes=VERBOSITY_NOTES[self.verbosity],
         )
 
 
 class ChatRequest(ChoicesRequest, Conversation):
-    ignored = {"verbosity"}  # only OpenAI's own models are trained to follow it
     harmless = {"add_special_tokens": False}
     messages: Messages
     max_completion_tokens: Positive | None = None

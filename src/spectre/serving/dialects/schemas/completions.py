@@ -37,8 +37,9 @@ class ChoicesRequest(Generation):
             return None
         if wanted.json_schema is None and wanted.type == "json_schema":
             raise ApiError.about("response_format.json_schema", "Field required")
-        schema = wanted.json_schema.to_neutral() if wanted.json_schema else ANY_OBJECT
-        return neutral.Format(schema, "response_format")
+        if wanted.json_schema:
+            return wanted.json_schema.to_neutral("response_format")
+        return neutral.Format(ANY_OBJECT, "response_format")
 
 
 def _prompts(given: Any) -> list[str | list[int]]:

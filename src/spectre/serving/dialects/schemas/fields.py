@@ -31,6 +31,12 @@ Name = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=256)]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
 # An error quotes this much of a type that the client sent.
 _QUOTED_CHARACTERS = 64
+# The types of part, in any dialect, that are not plain text.
+_MEDIA = {
+    **dict.fromkeys(["image", "image_url", "input_image"], "An image"),
+    **dict.fromkeys(["document", "file", "input_file"], "A file"),
+    "input_audio": "A recording",
+}
 
 
 class Body(BaseModel):
@@ -110,6 +116,18 @@ def text_or_parts(part: Any, text_type: str = "text") -> BeforeValidator:
         return [{"type": text_type, "text": given}] if isinstance(given, str) else given
 
     return BeforeValidator(as_parts, str | list[part])
+
+
+def without_media(parts: Any) -> Any:
+    """For a tool's result. An agent cannot take one back, so a refusal would end its session."""
+
+    def as_text(part: Any) -> Any:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if not isinstance(kind, str) or kind not in _MEDIA:
+            return part
+        return {"type": "text", "text": f"[{_MEDIA[kind]} was left out: you can read only text.]"}
+
+    return list(map(as_text, parts)) if isinstance(parts, list) else parts
 
 
 def _one_or_many(given: Any) -> Any:

@@ -1,6 +1,7 @@
 """The fields that all four dialects take: sampling, and vLLM's extensions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
@@ -15,6 +16,9 @@ from spectre.serving.generation import neutral
 Penalty = Annotated[Number, Field(ge=-2, le=2)]
 Filled = Annotated[str, Field(min_length=1)]
 ANY_OBJECT = neutral.Schema({"type": "object"}, strict=True)
+Verbosity = Literal["low", "medium", "high"]
+# No chat template has a setting for verbosity, so the model is asked in words.
+VERBOSITY_NOTES = {"low": ["Keep your answers brief."], "medium": [], "high": ["Answer in detail."]}
 
 
 class JsonSchema(Body):
@@ -23,8 +27,8 @@ class JsonSchema(Body):
     strict: StrictBool = True
     definition: dict[str, Any] = Field(alias="schema")
 
-    def to_neutral(self) -> neutral.Schema:
-        return neutral.Schema(self.definition, self.strict)
+    def to_neutral(self, param: str) -> neutral.Format:
+        return neutral.Format(neutral.Schema(self.definition, self.strict), param, self.description)
 
 
 def _decoded(given: Any) -> Any:
@@ -74,6 +78,11 @@ class Prediction(Body):
     content: Parts
 
 
+class CacheOptions(Body):
+    ignored = {"comparison_response_id", "mode", "ttl"}  # the prefix cache keeps all that fits
+    prewarm: StrictBool = False
+
+
 class ModelRequest(Body):
     model: str | None = None
 
@@ -100,8 +109,8 @@ def _few_biases(given: Any) -> Any:
 class Generation(Defaults, ModelRequest):
     ignored = {
         # OpenAI's, for billing, tracing and its own cache.
-        "metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
-        "safety_identifier", "service_tier", "store", "user",
+        "metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier",
+        "service_tier", "store", "user",
         # vLLM's, for scheduling, tracing and media.
         "media_io_kwargs", "mm_payload", "mm_processor_kwargs", "priority", "request_id",
         "session_id", "stream_interval",
@@ -135,6 +144,7 @@ class Generation(Defaults, ModelRequest):
     ] = {}
     structured_outputs: StructuredOutputs | None = None
     prediction: Prediction | None = None
+    prompt_cache_options: CacheOptions = CacheOptions()
     cache_salt: Annotated[str, Field(min_length=1, max_length=limits.SALT_LENGTH)] | None = None
     stream: StrictBool = False
 
@@ -160,11 +170,13 @@ class Generation(Defaults, ModelRequest):
             if form:
                 raise ApiError.about("structured_outputs", f"give either this or {form.param}")
             form = neutral.Format(self.structured_outputs.to_neutral(), "structured_outputs")
-        expected = self.prediction
+        if form and form.description and isinstance(prompt, neutral.Chat):
+            prompt = replace(prompt, notes=[*prompt.notes, f"Answer in JSON. {form.description}"])
+        expected, prewarm = self.prediction, self.prompt_cache_options.prewarm
         return neutral.Request(
             prompt=prompt,
             n=n,
-            max_tokens=max_tokens,
+            max_tokens=0 if prewarm else max_tokens,
             min_tokens=self.min_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
@@ -181,6 +193,7 @@ class Generation(Defaults, ModelRequest):
             logprobs=logprobs,
             format=form,
             prediction="".join(part.text for part in expected.content) if expected else None,
+            prewarm=prewarm,
             cache_salt=self.cache_salt,
             stream=self.stream,
         )

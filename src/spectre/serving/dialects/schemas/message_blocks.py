@@ -4,10 +4,17 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictBool
+from pydantic import BeforeValidator, Field, StrictBool
 
 from spectre.serving.dialects import thoughts
-from spectre.serving.dialects.schemas.fields import Body, TextPart, by_type, text_or_parts
+from spectre.serving.dialects.schemas.fields import (
+    Body,
+    Parts,
+    TextPart,
+    by_type,
+    text_or_parts,
+    without_media,
+)
 from spectre.serving.generation import neutral
 
 # Claude Code begins its system prompt with a line that differs from one request to the next.
@@ -48,14 +55,28 @@ class ToolReference(_Block):
         return f"You can now use the tool {self.tool_name}."
 
 
-ResultPart = Annotated[TextPart | ToolReference, by_type(TextPart | ToolReference)]
+class SearchResult(_Block):
+    ignored = {"citations"}
+    type: Literal["search_result"]
+    title: str
+    source: str
+    content: Parts
+
+    @property
+    def text(self) -> str:
+        return "\n".join([f"{self.title} ({self.source})", *(part.text for part in self.content)])
+
+
+_ResultPart = TextPart | ToolReference | SearchResult
+ResultPart = Annotated[_ResultPart, by_type(_ResultPart)]
+ResultParts = Annotated[list[ResultPart], Field(fail_fast=True), text_or_parts(ResultPart)]
 
 
 class ToolResultBlock(_Block):
     harmless = {"status": "completed"}
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[ResultPart], Field(fail_fast=True), text_or_parts(ResultPart)] = []
+    content: Annotated[ResultParts, BeforeValidator(without_media)] = []
     is_error: StrictBool = False
 
     def to_neutral(self) -> neutral.Message:

@@ -8,6 +8,7 @@ from pydantic import Field, StrictBool
 from spectre.serving import limits
 from spectre.serving.dialects.schemas.fields import (
     Body,
+    Count,
     Name,
     Parts,
     Positive,
@@ -44,9 +45,9 @@ class ToolUseChoice(Body):
 
 
 class ThinkingOptions(Body):
-    ignored = {"budget_tokens"}  # a target at Anthropic too; max_tokens is the limit
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
     display: str = "summarized"
+    budget_tokens: Count | None = None
 
 
 class OutputFormat(Body):
@@ -105,6 +106,7 @@ class MessagesRequest(Generation):
             continues=continues,
             thinks=self.thinking.type != "disabled",
             effort=self.output_config.effort,
+            thinking_budget=self.thinking.budget_tokens,
             system_in_place=True,
         )
         form = None

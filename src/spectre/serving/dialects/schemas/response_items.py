@@ -7,9 +7,10 @@ from pydantic import BeforeValidator, Field
 
 from spectre.serving import limits
 from spectre.serving.dialects import thoughts
-from spectre.serving.dialects.schemas.fields import Body, by_type, text_or_parts
-from spectre.serving.dialects.schemas.response_tools import CUSTOM_ARGUMENT, ToolList, full_name
+from spectre.serving.dialects.schemas.fields import Body, by_type, text_or_parts, without_media
+from spectre.serving.dialects.schemas.response_tools import ToolList, full_name
 from spectre.serving.generation import neutral
+from spectre.serving.generation.calls.formats import TEXT_ARGUMENT
 
 
 class ItemText(Body):
@@ -87,14 +88,14 @@ class CustomCallItem(_CallItem):
     input: str
 
     def add_to(self, messages: list[neutral.Message]) -> None:
-        self._add_call(messages, json.dumps({CUSTOM_ARGUMENT: self.input}, ensure_ascii=False))
+        self._add_call(messages, json.dumps({TEXT_ARGUMENT: self.input}, ensure_ascii=False))
 
 
 class CallOutputItem(_Item):
     ignored = {"name", "namespace"}
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
-    output: Content
+    output: Annotated[Content, BeforeValidator(without_media)]
 
     def add_to(self, messages: list[neutral.Message]) -> None:
         messages.append(neutral.Message("tool", _texts(self.output), call_id=self.call_id))

@@ -8,9 +8,7 @@ from pydantic import BeforeValidator, Field, StrictBool
 from spectre.serving import limits
 from spectre.serving.dialects.schemas.fields import Body, Name, by_type
 from spectre.serving.generation import neutral
-
-# A custom tool takes free text, which the model writes as the one argument of a function.
-CUSTOM_ARGUMENT = "input"
+from spectre.serving.generation.calls.formats import TEXT_ARGUMENT
 
 
 class _OwnTool(Body):
@@ -46,19 +44,19 @@ class CustomTool(_OwnTool):
     format: Annotated[FreeInput | GrammarInput | None, by_type(FreeInput | GrammarInput)] = None
 
     def to_neutral(self) -> neutral.Function:
-        text = {"type": "string"}
+        text, grammar = {"type": "string"}, None
         if isinstance(self.format, GrammarInput) and self.format.syntax == "regex":
             text["pattern"] = f"^(?:{self.format.definition})$"
         elif isinstance(self.format, GrammarInput):
-            # Lark cannot be enforced through the escapes of a JSON string, so it is only shown.
-            text["description"] = f"It must match this Lark grammar:\n{self.format.definition}"
+            grammar = self.format.definition
+            text["description"] = f"Text with no escapes, which must match this grammar:\n{grammar}"
         parameters = {
             "type": "object",
-            "properties": {CUSTOM_ARGUMENT: text},
-            "required": [CUSTOM_ARGUMENT],
+            "properties": {TEXT_ARGUMENT: text},
+            "required": [TEXT_ARGUMENT],
             "additionalProperties": False,
         }
-        return neutral.Function(self.name, self.description, parameters, strict="pattern" in text)
+        return neutral.Function(self.name, self.description, parameters, "pattern" in text, grammar)
 
 
 OwnTool = Annotated[FunctionTool | CustomTool, by_type(FunctionTool | CustomTool)]

@@ -6,7 +6,13 @@ from pydantic import AfterValidator, Field, StrictBool
 
 from spectre.serving import limits
 from spectre.serving.dialects.schemas.fields import Body, Positive, Stops, by_type
-from spectre.serving.dialects.schemas.generation import ANY_OBJECT, Generation, JsonSchema
+from spectre.serving.dialects.schemas.generation import (
+    ANY_OBJECT,
+    VERBOSITY_NOTES,
+    Generation,
+    JsonSchema,
+    Verbosity,
+)
 from spectre.serving.dialects.schemas.response_items import AdditionalTools, Items, Spoken
 from spectre.serving.dialects.schemas.response_tools import (
     ChosenTool,
@@ -29,18 +35,17 @@ class SchemaFormat(JsonSchema):
 
 
 class TextOptions(Body):
-    ignored = {"verbosity"}  # only OpenAI's own models are trained to follow it
+    verbosity: Verbosity = "medium"
     format: Annotated[PlainFormat | SchemaFormat, by_type(PlainFormat | SchemaFormat)] = Field(
         default_factory=lambda: PlainFormat(type="text")
     )
 
 
 class ReasoningOptions(Body):
-    # The whole thought is returned, so no summary is made. The template decides which earlier
-    # thoughts the model sees.
-    ignored = {"summary", "generate_summary", "context"}
+    ignored = {"summary", "generate_summary"}  # the whole thought is returned
     harmless = {"mode": "standard"}
     effort: neutral.Effort | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
 
 
 def _can_include(what: str) -> str:
@@ -82,13 +87,19 @@ class ResponsesRequest(Generation):
         for item in self.input:
             if isinstance(item, Spoken):
                 item.add_to(messages)
-        effort = self.reasoning.effort
+        effort, context = self.reasoning.effort, self.reasoning.context
+        if context == "current_turn":
+            asked = [at for at, message in enumerate(messages) if message.role == "user"]
+            for message in messages[: max(asked, default=0)]:
+                message.reasoning = []
+        preserved = {"preserve_thinking": True} if context == "all_turns" else {}
         chat = neutral.Chat(
             messages,
             self._tools(),
-            self.chat_template_kwargs,
+            preserved | self.chat_template_kwargs,
             thinks=effort != "none" if effort else None,
             effort=effort,
+            notes=VERBOSITY_NOTES[self.text.verbosity],
             system_in_place=True,
             param="input",
         )
@@ -115,5 +126,5 @@ class ResponsesRequest(Generation):
 
     def _format(self) -> neutral.Format | None:
         if isinstance(wanted := self.text.format, SchemaFormat):
-            return neutral.Format(wanted.to_neutral(), "text.format")
+            return wanted.to_neutral("text.format")
         return neutral.Format(ANY_OBJECT, "text.format") if wanted.type == "json_object" else None

@@ -5,9 +5,9 @@ import re
 
 from pydantic_core import from_json
 
-from spectre.serving.dialects.schemas.response_tools import CUSTOM_ARGUMENT
+from spectre.serving.generation.calls.formats import TEXT_ARGUMENT
 
-_HEAD = re.compile(rf'\{{\s{{0,64}}"{CUSTOM_ARGUMENT}"\s{{0,64}}:\s{{0,64}}"')
+_HEAD = re.compile(rf'\{{\s{{0,64}}"{TEXT_ARGUMENT}"\s{{0,64}}:\s{{0,64}}"')
 _LONGEST_HEAD = 256  # more than the pattern above can match
 # Plain characters, or one escape. A character past U+FFFF takes two escapes, which go together.
 _PIECE = re.compile(r'[^"\\]+|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u[0-9a-fA-F]{4}|\\.?', re.DOTALL)
@@ -41,7 +41,7 @@ class CustomInput:
         arguments = self._held + "".join(self._overflow)
         with contextlib.suppress(ValueError):
             fields = from_json(arguments)
-            values = [fields[CUSTOM_ARGUMENT]] if CUSTOM_ARGUMENT in fields else fields.values()
+            values = [fields[TEXT_ARGUMENT]] if TEXT_ARGUMENT in fields else fields.values()
             [text] = values
             if isinstance(text, str):
                 return text

@@ -1,6 +1,5 @@
 """The response of Anthropic's /v1/messages."""
 
-import contextlib
 from typing import Any
 
 import msgspec
@@ -74,7 +73,7 @@ class MessagesWriter(BlockWriter):
         if block["type"] == "text":
             block["text"] = text
         elif block["type"] == "tool_use":
-            block["input"] = _input_of(text)
+            block["input"] = from_json(text or "{}", allow_partial=True)  # it may be cut short
         else:
             # Clients send the signature back, so that is where a hidden thought travels.
             shown, hidden = ("", text) if self._hides_thoughts else (text, "")
@@ -98,14 +97,6 @@ class MessagesWriter(BlockWriter):
             self._stop = {"stop_reason": "stop_sequence", "stop_sequence": transcript.stop_string}
         else:
             self._stop["stop_reason"] = "end_turn"
-
-
-def _input_of(arguments: str) -> Json:
-    """It must be an object, even where the model was cut short or wrote bad JSON."""
-    with contextlib.suppress(ValueError):
-        if isinstance(parsed := from_json(arguments, allow_partial=True), dict):
-            return parsed
-    return {"INVALID_JSON": arguments}
 
 
 def _usage_of(usage: Usage) -> Json:

@@ -46,6 +46,7 @@ class ResponsesWriter(BlockWriter):
         super().__init__(body.stream)
         self._store, self._inputs = store if body.store else None, inputs
         self._previous_id = body.previous_response_id
+        self._prewarms = prepared.request.prewarm
         self._packs_thoughts = "reasoning.encrypted_content" in body.include
         self._tools = {tool.function.name: tool for tool in body.declared_tools()}
         # The id is the only proof of a right to the response, so a client cannot choose it.
@@ -151,12 +152,12 @@ class ResponsesWriter(BlockWriter):
         self._announce("response.output_item.done", output_index=len(self._items) - 1, item=item)
 
     def _finish(self, transcript: Transcript) -> None:
-        if transcript.finish == "length":
+        if transcript.finish == "length" and not self._prewarms:
             details = {"reason": "max_output_tokens"}
             self._response.update(status="incomplete", incomplete_details=details)
             return
         # An agent that gets neither a message nor a call asks again, and would do so for ever.
-        if all(item["type"] == "reasoning" for item in self._items):
+        if all(item["type"] == "reasoning" for item in self._items) and not self._prewarms:
             self._open_block(Text([]))
             self._close_block(is_whole=True)
         self._response.update(status="completed", completed_at=int(time.time()))

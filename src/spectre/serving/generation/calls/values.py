@@ -1,37 +1,15 @@
-"""Turns a value that a model wrote as bare text into JSON, and says which types a schema allows."""
+"""Says which types a schema allows for a value, however the schema is composed."""
 
-import json
+from collections.abc import Sequence
 from typing import Any
 
-from pydantic_core import from_json
-
-# Chat templates write earlier calls with these words, so models do too.
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+Path = Sequence[str | int]  # the keys and indices that lead to a value within the arguments
 _TYPE_NAMES = {
     str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object",
 }  # fmt: skip
-_ALL_TYPES = frozenset([*_TYPE_NAMES.values(), "null"])
-# References can form a loop. After this many parts of one value's schema, it may have any type.
-_MOST_PARTS = 256
-
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def escaped(text: str) -> str:
-    return quoted(text)[1:-1]
-
-
-def as_json(text: str) -> str:
-    """Empty if the text is no JSON value."""
-    text = text.strip()
-    text = _PYTHON_WORDS.get(text, text)
-    try:
-        from_json(text, allow_inf_nan=False)
-    except ValueError:
-        return ""
-    return text
+ALL_TYPES = frozenset([*_TYPE_NAMES.values(), "null"])
+# References can form a loop. After this many parts of a schema, the rest are not looked at.
+_MOST_PARTS = 128
 
 
 def type_of(value: object) -> str:
@@ -39,31 +17,67 @@ def type_of(value: object) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
-def types_of(part: object, schema: dict[str, Any]) -> set[str]:
-    """The types that a value may have, at most. `part` is its own schema, within `schema`."""
-    types, pending = set[str](), [part]
-    for _ in range(_MOST_PARTS):
-        if not isinstance(part := pending.pop(), dict):
-            break
-        if isinstance(stated := part.get("type"), str | list):
-            names = map(str, [stated] if isinstance(stated, str) else stated)
-            types.update(name.replace("integer", "number") for name in names)
-        elif isinstance(listed := [part["const"]] if "const" in part else part.get("enum"), list):
-            types.update(map(type_of, listed))
-        elif "$ref" in part:
-            pending.append(referred_to(part["$ref"], schema))
+def types_of(part: object, schema: dict[str, Any], path: Path = ()) -> frozenset[str]:
+    """The types of the value at `path` within `part`, which is itself within `schema`."""
+    allowance = iter(range(_MOST_PARTS))
+
+    def stated(part: object, depth: int) -> set[str]:
+        """Empty if this part says nothing of the value."""
+        if not isinstance(part, dict) or next(allowance, None) is None:
+            return set()
+        if depth == len(path):
+            demands = [_own_types(part)]
         else:
-            branches = part.get("anyOf") or part.get("oneOf") or part.get("allOf")
-            pending += branches if isinstance(branches, list) else [None]
-        if not pending:
-            return types
-    return set(_ALL_TYPES)
+            demands = [either(_children(part, path[depth]), depth + 1)]
+        if "$ref" in part:
+            demands.append(stated(referred_to(part["$ref"], schema), depth))
+        demands += [stated(each, depth) for each in listed(part.get("allOf"))]
+        demands += [either(listed(part.get(union)), depth) for union in ("anyOf", "oneOf")]
+        # A condition adds to the properties that are stated, and seldom overrules them.
+        conditional = either([part.get("then"), part.get("else")], depth)
+        demands = list(filter(None, demands)) or [conditional]
+        types = set.intersection(*demands)
+        return types | {"null"} if types and depth == len(path) and part.get("nullable") else types
+
+    def either(parts: list[Any], depth: int) -> set[str]:
+        each = [stated(part, depth) for part in parts if part is not None]
+        # A branch that lacks the property is passed over. One that has it with no type allows all.
+        return set() if depth == len(path) and not all(each) else set().union(*each)
+
+    return frozenset(stated(part, 0)) or ALL_TYPES
+
+
+def _own_types(part: dict[str, Any]) -> set[str]:
+    if isinstance(values := [part["const"]] if "const" in part else part.get("enum"), list):
+        return set(map(type_of, values))
+    names = [part["type"]] if isinstance(part.get("type"), str) else listed(part.get("type"))
+    return {str(name).lower().replace("integer", "number") for name in names} & ALL_TYPES
+
+
+def _children(part: dict[str, Any], step: str | int) -> list[Any]:
+    """The schemas of which one describes an item or a property."""
+    if isinstance(step, int):
+        leading = part.get("prefixItems", part.get("items"))
+        return listed(leading)[step : step + 1] or [part.get("items")]
+    if isinstance(named := part.get("properties"), dict) and step in named:
+        return [named[step]]
+    # A client's pattern could take any time to match, so each is taken to apply.
+    patterned = part.get("patternProperties")
+    others = [*patterned.values()] if isinstance(patterned, dict) else []
+    return [*others[:_MOST_PARTS], part.get("additionalProperties") or None]
+
+
+def listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 def referred_to(reference: object, schema: dict[str, Any]) -> object:
-    """None unless it is a path of names within `schema`, such as #/$defs/City."""
+    """None unless it is a JSON pointer within `schema`, such as #/$defs/City."""
     start, *path = str(reference).split("/")
     part: object = schema if start == "#" else None
     for name in path:
-        part = part.get(name) if isinstance(part, dict) else None
+        if isinstance(part, list):
+            part = {str(index): each for index, each in enumerate(part)}
+        key = name.replace("~1", "/").replace("~0", "~")
+        part = part.get(key) if isinstance(part, dict) else None
     return part

@@ -1,22 +1,24 @@
 """Writes the llguidance grammar for a format or tool calls, and thought before them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 
 from spectre.serving import limits
 from spectre.serving.errors import ApiError
 from spectre.serving.generation import neutral
-from spectre.serving.generation.calls.formats import QWEN_XML, CallFormat
+from spectre.serving.generation.calls.formats import CALL_TAGS, MISTRAL_LIST, QWEN_XML, CallFormat
 from spectre.serving.generation.constraints.pattern_checks import PatternChecker
 from spectre.serving.generation.constraints.schema_checks import SchemaChecker
 from spectre.serving.generation.constraints.trials import CannotEnforceError, Trials
-from spectre.serving.generation.constraints.xml_rules import TEXT_RULE
 from spectre.serving.generation.neutral import Pattern, Schema
 from spectre.serving.generation.reasoning import Thinking, ThoughtTags
 from spectre.serving.generation.templates import describe_tools
 
 _ANY = "/(?s:.*)/"
 _LLAMA_MARKER = "<|python_tag|>"  # Llama may write this before a call
+# A line break is a lexeme of its own, so that it can also begin the next line of a tool's text.
+_LEXEMES = re.compile(f"({'|'.join(map(re.escape, CALL_TAGS))}|^\n)")
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
@@ -38,7 +40,7 @@ class Grammars:
         return not all(map(self._patterns.knows, _patterns(request)))
 
     def check(self, request: neutral.Request) -> list[str]:
-        """The rule for each constrained function's arguments, then that for the format."""
+        """The rule for each of `_schemas`, and then for each of `_patterns`."""
         try:
             rules = self._schemas.rules(_schemas(request, self._calls))
             return rules + list(map(self._patterns.rule, _patterns(request)))
@@ -53,10 +55,14 @@ class Grammars:
             if getattr(request, param):
                 raise ApiError.about(param, "a schema or a tool decides where the answer ends")
         functions, rules = _constrained_functions(request), []
-        answers = checked[len(functions) :]
+        texts = [each.name for each in functions if each.grammar is not None]
+        others = [each.name for each in functions if each.grammar is None]
+        first_text = len(checked) - len(texts)
+        answers = checked[len(others) : first_text]
         if functions:
-            arguments = dict(zip((each.name for each in functions), checked, strict=False))
-            rules = self._call_rules(arguments, request.tools.parallel)
+            arguments = dict(zip(others, checked, strict=False))
+            grammars = dict(zip(texts, checked[first_text:], strict=True))
+            rules = self._call_rules(arguments, grammars, request.tools.parallel)
             if request.tools.required:
                 answers = ["calls"]
             else:
@@ -73,35 +79,63 @@ class Grammars:
             if functions and self._calls.opener in self._added:
                 start = f"({start} | preamble rest)"
         if thinking is Thinking.POSSIBLE:
-            start = f"answer | {self._tag(tags.opener)} {json.dumps(tags.label)} {start}"
+            start = f"answer | {self._literal(tags.opener)} {json.dumps(tags.label)} {start}"
         return "\n".join([f"start: {start}", f"answer: {' | '.join(answers)}", *rules])
 
-    def _tag(self, text: str) -> str:
+    def _literal(self, text: str) -> str:
         """llguidance matches an added token only by its id, never as text."""
-        return f"<[{self._added[text]}]>" if text in self._added else json.dumps(text)
+        pieces = filter(None, _LEXEMES.split(text))
+        rules = (
+            f"<[{self._added[each]}]>" if each in self._added and len(each) > 1 else _text(each)
+            for each in pieces
+        )
+        return " ".join(rules) or '""'
 
     def _up_to(self, rule: str, tag: str) -> str:
-        return f"{rule}{'' if tag in self._added else '[lazy]'}: {_ANY} {self._tag(tag)}"
+        if tag in self._added:
+            return f"{rule}: {_ANY} {self._literal(tag)}"
+        return f"{rule}[lazy]: {_ANY} {_text(tag)}"
 
-    def _call_rules(self, arguments: Mapping[str, str], parallel: bool) -> list[str]:
-        """`arguments` has the rule for each function, by its name."""
-        form, rules = self._calls, [TEXT_RULE]
-        for index, (name, rule) in enumerate(arguments.items()):
-            head = json.dumps(form.head(name), ensure_ascii=False)
-            rules.append(f"call{index}: {head} {rule} {json.dumps(form.tail)}")
-        rules.append("call: " + " | ".join(f"call{index}" for index in range(len(arguments))))
+    def _call_rules(
+        self, arguments: Mapping[str, str], grammars: Mapping[str, str], parallel: bool
+    ) -> list[str]:
+        """By each function's name, the rule for its arguments or else for its one text."""
+        form, literal = self._calls, self._literal
+        # `named` is the rest of a call from its name on, and `closed` what follows that call.
+        tail, ending = literal(form.tail), literal(form.text_ending)
+        calls = [
+            f"{_text(name)} {literal(form.after_name)} {rule} {tail} closed"
+            for name, rule in arguments.items()
+        ]
+        # A tool's grammar may allow any text, so only the end of the answer is sure to end it.
+        calls += [
+            f"{_text(name)} {literal(form.after_name + form.before_text)} {rule} ({ending})?"
+            for name, rule in grammars.items()
+        ]
+        rules = [f"call{index}: {call}" for index, call in enumerate(calls)]
+        rules.append("named: " + " | ".join(f"call{index}" for index in range(len(calls))))
+        rules.append(f"call: {literal(form.before_name)} named")
         if not form.opener:
-            marker = f"{self._tag(_LLAMA_MARKER)}? " if _LLAMA_MARKER in self._added else ""
-            return [*rules, f"calls: {marker}call"]
-        opener, closer, gap = self._tag(form.opener), self._tag(form.closer), json.dumps(form.gap)
-        more = f" ({gap} {opener} opened)*" if parallel else ""
-        rules += [f"opened: {gap} call {gap} {closer}", f"rest: opened{more}"]
-        return [*rules, f"calls: {opener} rest", self._up_to("preamble", form.opener)]
+            marker = f"{literal(_LLAMA_MARKER)}? " if _LLAMA_MARKER in self._added else ""
+            return [*rules, f"calls: {marker}call", 'closed: ""']
+        opener, closer, gap = literal(form.opener), literal(form.closer), _text(form.gap)
+        if form is MISTRAL_LIST:
+            rest, closed = '" "? "[" call', closer + ' | ", " call' * parallel
+        else:
+            rest, closed = f"{gap} call", f"{gap} {closer}" + f" ({gap} calls)?" * parallel
+        rules += [f"calls: {opener} rest", f"rest: {rest}", f"closed: {closed}"]
+        rules.append(f"unopened[lazy]: /(?s:.*\\n)?\\s*/ {_text(QWEN_XML.before_name)}")
+        return [*rules, self._up_to("preamble", form.opener)]
 
     def _text_or_calls(self) -> list[str]:
         if not self._calls.opener:
             return ["calls", r"/[^{\s](?s:.*)/"]
-        return [_ANY, "preamble rest"]
+        # The parser takes an XML call that has no opener, so that must keep to its schema too.
+        return [_ANY, "preamble rest", *["unopened named"] * (self._calls is QWEN_XML)]
+
+
+def _text(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def grammar_error(request: neutral.Request, problem: str) -> ApiError:
@@ -116,17 +150,19 @@ def _constrained_functions(request: neutral.Request) -> Sequence[neutral.Functio
     """The functions whose calls the grammar describes: all that can be called, or none."""
     tools = request.tools
     narrowed = tools.required or len(tools.allowed) < len(tools.shown)
-    constrained = narrowed or request.format or any(each.strict for each in tools.allowed)
-    return tools.allowed if constrained else ()
+    strict = any(each.strict or each.grammar is not None for each in tools.allowed)
+    return tools.allowed if narrowed or request.format or strict else ()
 
 
 def _schemas(request: neutral.Request, calls: CallFormat) -> list[Schema]:
-    as_xml = calls is QWEN_XML
+    """Those of the functions that have no grammar, and then the format's."""
+    syntax: neutral.ArgumentSyntax = "xml" if calls is QWEN_XML else "json"
     schemas = [
-        Schema({"type": "object", **(each.parameters or _NO_ARGUMENTS)}, each.strict, as_xml)
+        Schema({"type": "object", **(each.parameters or _NO_ARGUMENTS)}, each.strict, syntax)
         for each in _constrained_functions(request)
+        if each.grammar is None
     ]
-    if schemas:
+    if _constrained_functions(request):
         describe_tools(request.tools.shown)  # refuses tools over the limit, before any compiling
     if request.format and isinstance(schema := request.format.rule, Schema):
         _check_size(len(json.dumps(schema.definition)), "schema", request.format.param)
@@ -135,11 +171,17 @@ def _schemas(request: neutral.Request, calls: CallFormat) -> list[Schema]:
 
 
 def _patterns(request: neutral.Request) -> list[Pattern]:
+    """The format's, and then the functions' grammars."""
+    grammars = [each.grammar for each in request.tools.allowed if each.grammar is not None]
+    if len(grammars) > limits.TOOL_GRAMMARS:
+        raise ApiError.about("tools", f"over {limits.TOOL_GRAMMARS} of them have a grammar")
+    _check_size(sum(len(text.encode()) for text in grammars), "text of the grammars", "tools")
+    patterns = [Pattern("grammar", [text]) for text in grammars]
     if request.format and isinstance(pattern := request.format.rule, Pattern):
         size = sum(len(text.encode()) for text in pattern.texts)
         _check_size(size, pattern.syntax, request.format.param)
-        return [pattern]
-    return []
+        patterns.insert(0, pattern)
+    return patterns
 
 
 def _check_size(size: int, what: str, param: str) -> None:

@@ -9,8 +9,8 @@ from itertools import groupby
 from typing import Any
 
 from spectre.serving import limits
+from spectre.serving.generation.constraints.argument_rules import object_rule, parameters_rule
 from spectre.serving.generation.constraints.trials import CannotEnforceError, Trials
-from spectre.serving.generation.constraints.xml_rules import TEXT_RULE, parameters_rule
 from spectre.serving.generation.neutral import Schema
 
 REMEMBERED = 4096  # sets of schemas, each as a hash and a verdict
@@ -94,7 +94,7 @@ def _grammar(schemas: Sequence[Schema], enforced: Sequence[_Enforced]) -> str:
     """Each schema follows a number of its own, as each tool's arguments follow its name."""
     rules = map(_rule, schemas, enforced)
     start = " | ".join(f'"{at}:" {rule}' for at, rule in enumerate(rules))
-    return f"start: {start}\n{TEXT_RULE}"
+    return f"start: {start}"
 
 
 def _rule(schema: Schema, enforced: _Enforced) -> str:
@@ -109,7 +109,9 @@ def _rule(schema: Schema, enforced: _Enforced) -> str:
     def json_rule(part: dict[str, Any]) -> str:
         return "%json " + json.dumps({"x-guidance": options, **part})
 
-    return parameters_rule(definition, json_rule) if schema.as_xml else json_rule(definition)
+    if schema.arguments is None:
+        return json_rule(definition)
+    return (parameters_rule if schema.arguments == "xml" else object_rule)(definition, json_rule)
 
 
 def _without_patterns(definition: dict[str, Any]) -> dict[str, Any]:
