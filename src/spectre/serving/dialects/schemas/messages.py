@@ -44,9 +44,9 @@ class ToolUseChoice(Body):
 
 
 class ThinkingOptions(Body):
-    ignored = {"budget_tokens"}  # a target at Anthropic too; max_tokens is the limit
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     display: str = "summarized"
+    budget_tokens: Count | None = None
 
 
 class OutputFormat(Body):
@@ -106,6 +106,7 @@ class MessagesRequest(Generation):
             continues=continues,
             thinks=self.thinking.type in ("enabled", "adaptive"),
             effort=self.output_config.effort,
+            thinking_budget=self.thinking.budget_tokens,
             system_in_place=True,
         )
         form = None
