@@ -5,12 +5,16 @@ import threading
 
 import pytest
 
+from spectre.engine.commands import Ready
+from spectre.errors import SetupError
 from spectre.serving import limits
+from spectre.serving.dialects.prompts import Prompter
 from spectre.serving.errors import ApiError
-from spectre.serving.generation.neutral import Chat, Message
+from spectre.serving.generation.neutral import Call, Chat, Function, Message, Tools
 from spectre.serving.generation.templates import ChatTemplate
 from spectre.serving.http.rendering import Renderer
-from tests.support.models import byte_tokenizer
+from spectre.settings import Settings
+from tests.support.models import VOCAB, byte_tokenizer, checkpoint_of
 
 # Its time is the fourth power of the number of messages, so a thousand would never end.
 SLOW = (
@@ -68,3 +72,34 @@ def test_others_pass_endless_renderings_which_stop_when_their_clients_leave(temp
         assert await renderer.render(chat_of(25)) == "a" * 25
 
     asyncio.run(scenario())
+
+
+CALLS = [Message("assistant", calls=[Call("1", "f", "{}")] * 50_000)]
+WIDE = [Function("f", parameters={"properties": {str(at): {} for at in range(50_000)}})]
+
+
+@pytest.mark.parametrize(
+    "chat",
+    [Chat(CALLS), Chat([Message("user", ["a"])], Tools(WIDE, WIDE))],
+    ids=["history", "schema"],
+)
+def test_a_slow_rewrite_is_stopped_before_the_template_runs(chat, monkeypatch):
+    tokenizer = byte_tokenizer()
+    # It shows only the descriptions of a tool's parameters, so schemas are rewritten for it.
+    tokenizer.chat_template = (
+        "{# <tool_call> #}{{ messages }}{% for t in tools or [] %}"
+        "{% for p in t.function.parameters.properties.values() %}{{ p.description }}"
+        "{% endfor %}{% endfor %}"
+    )
+    template = ChatTemplate(tokenizer)
+    monkeypatch.setattr(template, "_apply", lambda *_: pytest.fail("the rewrite ran to its end"))
+    with pytest.raises(ApiError, match="takes over"):
+        asyncio.run(Renderer(template.render, (0.005,)).render(chat))
+
+
+def test_a_template_that_never_ends_on_a_probe_is_refused_at_the_start(model, monkeypatch):
+    monkeypatch.setattr(limits, "RENDER_SECONDS", 0.05)
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{% set messages = messages * 1000 %}" + SLOW
+    with pytest.raises(SetupError, match=r"chat template of .* takes too long"):
+        Prompter(Settings("tiny"), checkpoint_of(model, tokenizer=tokenizer), Ready(512, VOCAB))

@@ -7,12 +7,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from spectre.engine.commands import Penalties, Ready, Submit, ThinkingBudget
+from spectre.errors import SetupError
 from spectre.models.checkpoint import Checkpoint
 from spectre.protocol.messages import Sampling
 from spectre.protocol.noise import noise_key
+from spectre.serving import limits
 from spectre.serving.dialects.generation_config import model_defaults
 from spectre.serving.dialects.schemas import Generation
 from spectre.serving.generation import neutral
+from spectre.serving.generation.allowance import Allowance, TooLong, TooSlow
 from spectre.serving.generation.constraints.grammars import Grammars
 from spectre.serving.generation.encoder import Encoder
 from spectre.serving.generation.reasoning import Thinking, thinking_after, thinking_within
@@ -30,6 +33,17 @@ def _tenant(account_id: bytes, cache_salt: str | None) -> bytes:
     return hashlib.sha256(account_id + cache_salt.encode()).digest()
 
 
+def _probed_template(checkpoint: Checkpoint) -> ChatTemplate:
+    """Probing runs the template, so it has the bounds of a request's rendering."""
+    try:
+        return Allowance(limits.RENDER_SECONDS).run(lambda: ChatTemplate(checkpoint.tokenizer))
+    except (TooSlow, TooLong):
+        raise SetupError(
+            f"The chat template of {checkpoint.name} takes too long, or makes too much text, "
+            "on conversations of a few words. Correct it"
+        ) from None
+
+
 class Prompter:
     """Safe to call from several threads."""
 
@@ -41,7 +55,7 @@ class Prompter:
         )
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
         self.encoder = Encoder(self.vocabulary, engine)
-        self._template = ChatTemplate(checkpoint.tokenizer)
+        self._template = _probed_template(checkpoint)
         self._splits = settings.split_reasoning and self._template.thinks
         self._tags = self._template.thought_tags
         self.grammars = Grammars(self.vocabulary.added, self._template.calls, self._tags)

@@ -2,6 +2,7 @@
 
 Templates refuse some conversations that agents send, and silently drop parts of others. Each
 function here takes turns and returns new ones. `templates.py` finds out which a template needs.
+A history can be long, so the helpers that run for each turn or call check the allowance of time.
 """
 
 import hashlib
@@ -13,6 +14,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from spectre.serving.generation import neutral
+from spectre.serving.generation.allowance import check_allowance
 from spectre.serving.generation.calls.formats import QWEN
 from spectre.serving.generation.reasoning import BRACKETS
 
@@ -31,6 +33,7 @@ _EMPTY = {"content": ["(empty)"]}
 
 
 def turn_of(message: neutral.Message) -> Turn:
+    check_allowance()
     thought = "\n".join(message.reasoning)
     optional = {
         "name": message.name,
@@ -45,6 +48,7 @@ def turn_of(message: neutral.Message) -> Turn:
 
 def _call(call: neutral.Call) -> dict[str, Any]:
     """Templates take arguments only as an object, even those that were cut short or are no JSON."""
+    check_allowance()
     try:
         arguments = from_json(call.arguments or "{}")
     except ValueError:
@@ -60,10 +64,12 @@ def said(role: neutral.Role, text: str) -> Turn:
 
 
 def text_of(*turns: Turn) -> str:
+    check_allowance()
     return "\n\n".join("\n".join(turn["content"]) for turn in turns)
 
 
 def _json(value: object) -> str:
+    check_allowance()
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -114,6 +120,7 @@ def short_call_ids(turns: list[Turn]) -> list[Turn]:
     """Mistral's templates take only ids of nine letters and digits."""
 
     def short(given: str | None) -> str:
+        check_allowance()
         if given and len(given) == _MISTRAL_ID_LENGTH and given.isalnum():
             return given
         return hashlib.sha256(str(given).encode()).hexdigest()[:_MISTRAL_ID_LENGTH]

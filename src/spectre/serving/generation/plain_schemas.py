@@ -6,6 +6,7 @@ Only the prompt gets the result. Calls are still read by, and held to, the clien
 import json
 from typing import Any
 
+from spectre.serving.generation.allowance import check_allowance
 from spectre.serving.generation.calls.values import listed, referred_to, types_of
 
 Json = dict[str, Any]
@@ -28,6 +29,7 @@ def plain_function(function: Json) -> Json:
 
 def _plain(part: Json) -> Json:
     """Each keyword that the template would drop is added to the description."""
+    check_allowance()
     others, plain = dict(part), dict[str, Any]()
     types = types_of(part, {}) - {"null"}
     if "const" in others:
@@ -60,6 +62,7 @@ class _Inliner:
 
     def inline(self, part: object, within: tuple[str, ...], depth: int) -> Json:
         """`within` has the references that led here, so that a loop is followed only once."""
+        check_allowance()
         if not isinstance(part, dict):
             return {}
 

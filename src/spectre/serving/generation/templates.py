@@ -10,6 +10,7 @@ from typing import Any, get_args
 from spectre.serving import limits
 from spectre.serving.errors import ApiError
 from spectre.serving.generation import history, neutral, reasoning
+from spectre.serving.generation.allowance import check_allowance
 from spectre.serving.generation.calls.formats import GEMMA, LLAMA, QWEN, format_in
 from spectre.serving.generation.history import Rewrite, Turn, said
 from spectre.serving.generation.plain_schemas import plain_function
@@ -187,6 +188,7 @@ class ChatTemplate:
         if self._speaks_in_turn and chat.add_generation_prompt and not chat.continues:
             turns = history.end_with_user(turns)
         for rewrite in self._rewrites:
+            check_allowance()
             turns = rewrite(turns)
         chat = replace(chat, effort=self._effort(chat))
         return self._apply(_with_content(turns, self._roles_with_parts), described, chat)
