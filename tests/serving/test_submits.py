@@ -1,10 +1,14 @@
 """What the engine is told of a request: its tenant, its priority and its noise."""
 
 import itertools
+from unittest.mock import Mock
 
 import pytest
 
+from benchmarks.rigs.servers import wait_until
 from spectre.engine.commands import Ready
+from spectre.engine.logits.grammars import GrammarCompiler
+from spectre.engine.schedule.intake import Intake
 from spectre.serving.dialects.prompts import Prompter
 from spectre.serving.dialects.schemas import CompletionRequest, MessagesRequest
 from spectre.settings import Settings
@@ -37,6 +41,17 @@ def test_one_tenants_schema_is_new_to_another(prompter_with, wanted):
     first, second = (prompter.to_neutral(body, key) for key in (b"one", b"two"))
     prompter.grammars.check(first)
     assert [prompter.grammars.needs_check(each) for each in (first, second)] == [False, True]
+
+
+def test_the_engine_compiles_a_grammar_once_for_each_tenant(prompter_with, target, monkeypatch):
+    prompter, build = prompter_with(), Mock(wraps=GrammarCompiler(target)._build)
+    monkeypatch.setattr(GrammarCompiler, "_build", build)
+    intake, builds = Intake(target, Mock(), 512), []
+    for key in (b"one", b"one", b"two", b"one"):
+        intake.submit(submit_of(prompter, key, structured_outputs={"regex": "a+"}))
+        wait_until(lambda: not intake.take_compiled() and not intake.busy, "it is compiled")
+        builds.append(build.call_count)
+    assert builds == [1, 1, 2, 2]
 
 
 def test_priority_reaches_the_engine(prompter_with):

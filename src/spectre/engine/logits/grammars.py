@@ -23,7 +23,8 @@ class GrammarCompiler:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._threads = ThreadPoolExecutor(THREADS, "grammar")
-        self._compiled: dict[str, Future[LLMatcher]] = {}  # the least recently used first
+        # By tenant and grammar, with the least recently used first.
+        self._compiled: dict[tuple[bytes, str], Future[LLMatcher]] = {}
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -31,12 +32,14 @@ class GrammarCompiler:
         size = max(self._checkpoint.config.vocab_size, len(tokenizer))
         return from_tokenizer(tokenizer, size, eos or None)
 
-    def compile(self, grammar: str) -> Future[LLMatcher]:
-        """All who ask for a grammar share its future, so each must copy the matcher."""
-        future = self._compiled.pop(grammar, None)
+    def compile(self, grammar: str, tenant: bytes = b"") -> Future[LLMatcher]:
+        """A tenant's requests for a grammar share its future, so each must copy the matcher."""
+        # A grammar that was ready at once would tell one tenant that another has used it.
+        key = tenant, grammar
+        future = self._compiled.pop(key, None)
         if future is None or future.cancelled():
             future = self._threads.submit(self._build, grammar)
-        self._compiled[grammar] = future
+        self._compiled[key] = future
         if len(self._compiled) > KEPT_GRAMMARS:
             del self._compiled[next(iter(self._compiled))]
         return future

@@ -27,7 +27,8 @@ class Intake:
 
     def submit(self, submit: Submit) -> None:
         if submit.grammar:
-            self._compiling[submit.id] = submit, self._compiler.compile(submit.grammar)
+            future = self._compiler.compile(submit.grammar, submit.tenant)
+            self._compiling[submit.id] = submit, future
         else:
             self._queue(submit, None)
 
