@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from spectre.engine.device.loading import load_runners
 from spectre.errors import NeedsVllm, SetupError
 from spectre.kernels.weights import FP8, Fp8Linear
-from spectre.models.checkpoint import open_checkpoint
+from spectre.models.checkpoint import open_checkpoint, open_models
+from spectre.settings import Settings
 from tests.support.fp8 import FORMATS, NarrowingOps, fp8_model, save_in_fp8
 from tests.support.kinds import PROMPT, errors_of, expected_logits, logits_of
 from tests.support.models import checkpoint_of, greedy_answer
@@ -63,6 +64,24 @@ def test_with_fp8_hardware_the_layers_stay_in_fp8(family, form, tmp_path):
     assert not isinstance(network.head, Fp8Linear)
     # FP8 keeps three bits of each value.
     assert 1e-3 < errors_of(logits_of(runner), expected_logits(true)).median() < 0.15
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "refused"),
+    [
+        ((0, 0), "auto", True),
+        ((8, 0), "auto", True),
+        ((9, 0), "float32", True),
+        ((9, 0), "auto", False),
+    ],
+)
+def test_quantization_that_cannot_be_done_is_refused_before_the_model_is_looked_for(
+    monkeypatch, tmp_path, capability, dtype, refused
+):
+    monkeypatch.setattr("spectre.kernels.devices.capability", lambda _: capability)
+    with pytest.raises(SetupError) as caught:
+        open_models(Settings(str(tmp_path), device="cpu", dtype=dtype, quantization="fp8"))
+    assert ("--quantization fp8 needs" in str(caught.value)) == refused
 
 
 def ct(**weights):

@@ -53,9 +53,15 @@ def hello_of(name: str, tokenizer: Any) -> wire.Hello:
 
 def open_models(settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
     """The model, and its private drafter if it is to have one."""
-    from spectre.kernels.devices import find_device
+    from spectre.kernels.devices import find_device, is_hopper
 
-    find_device(settings.device)  # a GPU that cannot be used is refused before any download
+    # What the device cannot do is refused before any download.
+    device = find_device(settings.device)
+    if settings.quantization and (not is_hopper(device) or settings.dtype == "float32"):
+        raise SetupError(
+            "--quantization fp8 needs a GPU with FP8, such as an H100 or a B200, and a 16-bit "
+            "--dtype. Leave it out: a checkpoint that is stored in FP8 runs without it"
+        )
     draft = settings.draft_model if settings.borrows else None
     access, tokenizer_of = HubAccess.of(settings), partial(chosen_tokenizer, settings)
     model = open_checkpoint(settings.model, access, settings.revision, tokenizer_of)
