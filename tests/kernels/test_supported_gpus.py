@@ -28,18 +28,22 @@ IN_EVERY_GPU = {
 
 @pytest.mark.long
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("capability", SUPPORTED_GPUS, ids=lambda each: "sm{}{}".format(*each))
-def test_the_kernels_compile_and_fit_in_shared_memory(capability):
+def test_the_kernels_compile_and_fit_in_shared_memory():
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "tests.support.compiling", *map(str, capability)]
+    # One process takes all the GPUs, since importing torch for each would add half a minute.
+    command = [sys.executable, "-m", "tests.support.compiling"]
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    # Shared memory is laid out before the assembler runs, so its optimiser only costs time here.
+    environment |= {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    launches = list(map(json.loads, done.stdout.splitlines()))
-    names = {name for name, _ in launches}
-    assert names >= IN_EVERY_GPU
-    assert [each for each in launches if each[1] > SHARED_KIB[capability] << 10] == []
-    assert ("library GEMM by blocks" in names) == (capability == (9, 0))
+    printed = list(map(json.loads, done.stdout.splitlines()))
+    for capability in SUPPORTED_GPUS:
+        launches = [(name, shared) for gpu, name, shared in printed if tuple(gpu) == capability]
+        names, limit = {name for name, _ in launches}, SHARED_KIB[capability] << 10
+        assert names >= IN_EVERY_GPU, capability
+        assert [each for each in launches if each[1] > limit] == [], capability
+        assert ("library GEMM by blocks" in names) == (capability == (9, 0)), capability
 
 
 @pytest.mark.parametrize(

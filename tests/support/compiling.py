@@ -1,8 +1,9 @@
-"""Compiles the CUDA kernels for one GPU, with no GPU: `python -m tests.support.compiling 8 6`.
+"""Compiles the kernels for each supported GPU, with no GPU: `python -m tests.support.compiling`.
 
-The real operations choose the block sizes, on the shapes that need the most shared memory. Each
-launch is compiled in place of being run, and printed as a line of JSON. This needs a process of its
-own, because in the tests' process Triton is an interpreter.
+The real operations choose the block sizes. Each launch is compiled in place of being run, and
+printed as a line of JSON. This needs a process of its own, because in the tests' process Triton is
+an interpreter. Every variant would take minutes, so it takes those nearest to the limit on shared
+memory. After changing a block size, pass `--all` to see whether they are still the nearest.
 """
 
 import json
@@ -32,6 +33,7 @@ from tests.support.steps import DEVICE, WINDOW, heads_of, make_step, size_of
 DTYPE = torch.bfloat16
 # Those of Qwen3, Qwen3.5 and Gemma 4's global layers.
 HEADS = heads_of(32, 4, 128), heads_of(16, 2, 256, rotated=64, gated=True), heads_of(8, 1, 512)
+STORAGES = "16 bits", "rows", "blocks"
 VERIFICATION, PREFILL = [(100, 8, None)] * 2, [(0, 256, None)]
 
 
@@ -40,7 +42,7 @@ class Driver:
 
     def __init__(self, major, minor):
         self.get_current_target = lambda: GPUTarget("cuda", 10 * major + minor, 32)
-        self.get_current_device = lambda: 0
+        self.get_current_device = lambda: (major, minor)  # Triton keeps kernels by device
         self.get_current_stream = lambda device: 0
 
 
@@ -60,8 +62,8 @@ def linear_of(rows, inputs, storage):
     return Fp8Linear(empty(rows, inputs, dtype=FP8), scales=scales, blocked=blocked)
 
 
-def storages(ops):
-    return ["16 bits", "rows", "blocks"] if ops.has_fp8 else ["16 bits"]
+def storages(ops, wanted):
+    return wanted if ops.has_fp8 else ["16 bits"]
 
 
 def attend(heads, spans, dtype=DTYPE):
@@ -73,26 +75,26 @@ def attend(heads, spans, dtype=DTYPE):
     ops.attention(batch, memory)(empty(batch.shape.tokens, heads.inputs, dtype=dtype), layer)
 
 
-def multiply(hidden, tokens):
+def multiply(hidden, tokens, wanted=STORAGES):
     ops = TritonOps(size_of(hidden=hidden), DEVICE, DTYPE)
-    for storage in storages(ops):
+    for storage in storages(ops, wanted):
         mlp = Mlp(linear_of(2 * hidden, hidden, storage), linear_of(hidden, hidden, storage))
         ops.add_mlp(empty(tokens, hidden), floats(hidden), mlp)
 
 
-def route(tokens, hidden=1024, count=16):
+def route(tokens, wanted=STORAGES, hidden=1024, count=16):
     ops = TritonOps(size_of(hidden=hidden), DEVICE, DTYPE)
     x, real = empty(tokens, hidden), empty(tokens, dtype=torch.bool)
-    for storage in storages(ops):
+    for storage in storages(ops, wanted):
         gate_up, down = (linear_of(n * count * hidden, hidden, storage) for n in (2, 1))
         ops.add_experts(x, x, empty(tokens, count), Experts(count, 2, True, gate_up, down), real)
 
 
-def scan_and_sample():
-    ops, heads = TritonOps(size_of(), DEVICE, DTYPE), DeltaHeads(16, 48, 128, 128, 4)
+def scan_and_sample(width=128, vocab=151_936):
+    ops, heads = TritonOps(size_of(), DEVICE, DTYPE), DeltaHeads(16, 48, width, width, 4)
     batch, tables, _, picks = make_step(VERIFICATION, ops)
     tokens = batch.shape.tokens
-    ops.sample(empty(tokens, 151_936), picks, batch, tables)
+    ops.sample(empty(tokens, vocab), picks, batch, tables)
     batch = batch._replace(rows=StateRows(*[batch.lane] * len(StateRows._fields)))
     gates = floats(heads.values)
     net = DeltaNet(heads, floats(4, heads.convolved), gates, gates, floats(heads.value_width), 0)
@@ -100,19 +102,20 @@ def scan_and_sample():
     ops.delta_net(inputs, rates, net, batch, States(heads, 1, 2, BRANCHING_RING, DEVICE, DTYPE))
 
 
-def main(capability):
-    run = JITFunction.run
+def nearest_variants():
+    """Every kernel. Attention and the GEMMs are in their variants with the most shared memory."""
+    if devices.is_hopper(DEVICE):
+        attend(HEADS[1], PREFILL)
+        multiply(1024, 16, ["16 bits", "blocks"])
+    else:
+        attend(HEADS[0], VERIFICATION)
+    multiply(2048, 128, ["16 bits", "blocks"])  # only some GPUs leave these blocks to the library
+    route(64, ["16 bits"])
+    # At real sizes these are slow to compile, and need under a third of any GPU's limit.
+    scan_and_sample(width=32, vocab=512)
 
-    def compile_only(function, *args, warmup, **options):
-        kernel = run(function, *args, warmup=True, **options)
-        print(json.dumps([kernel.name, kernel.metadata.shared]), flush=True)
 
-    def library_gemm(x, weight, x_scales, scales, **_):
-        print(json.dumps(["library GEMM by " + ("rows" if len(scales) == 1 else "blocks"), 0]))
-
-    triton.runtime.driver.set_active(Driver(*capability))
-    devices.capability = lambda device: capability
-    JITFunction.run, torch._scaled_mm = compile_only, library_gemm
+def all_variants():
     for heads in HEADS:
         attend(heads, VERIFICATION)
         attend(heads, PREFILL)
@@ -125,5 +128,25 @@ def main(capability):
     scan_and_sample()
 
 
+def main(variants):
+    run = JITFunction.run
+
+    def report(name, shared):
+        print(json.dumps([devices.capability(DEVICE), name, shared]), flush=True)
+
+    def compile_only(function, *args, warmup, **options):
+        kernel = run(function, *args, warmup=True, **options)
+        report(kernel.name, kernel.metadata.shared)
+
+    def library_gemm(x, weight, x_scales, scales, **_):
+        report("library GEMM by " + ("rows" if len(scales) == 1 else "blocks"), 0)
+
+    JITFunction.run, torch._scaled_mm = compile_only, library_gemm
+    for capability in devices.SUPPORTED_GPUS:
+        triton.runtime.driver.set_active(Driver(*capability))
+        devices.capability = lambda device, capability=capability: capability
+        variants()
+
+
 if __name__ == "__main__":
-    main(tuple(map(int, sys.argv[1:])))
+    main(all_variants if "--all" in sys.argv else nearest_variants)
