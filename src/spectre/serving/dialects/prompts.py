@@ -1,20 +1,21 @@
 """From a body in any dialect to the neutral request, and from that to what the engine takes."""
 
 import hashlib
-import secrets
-from collections.abc import Callable, Iterator
-from typing import Any
+import math
+import random
+from collections.abc import Callable
+from dataclasses import replace
 
-from pydantic import ValidationError
-
-from spectre.engine.commands import Penalties, Ready, Submit
+from spectre.engine.commands import Penalties, Ready, Submit, ThinkingBudget
 from spectre.errors import SetupError
 from spectre.models.checkpoint import Checkpoint
 from spectre.protocol.messages import Sampling
 from spectre.protocol.noise import noise_key
-from spectre.serving.dialects.schemas import Defaults, Generation
-from spectre.serving.errors import ApiError
+from spectre.serving import limits
+from spectre.serving.dialects.generation_config import model_defaults
+from spectre.serving.dialects.schemas import Generation
 from spectre.serving.generation import neutral
+from spectre.serving.generation.allowance import Allowance, TooLong, TooSlow
 from spectre.serving.generation.constraints.grammars import Grammars
 from spectre.serving.generation.encoder import Encoder
 from spectre.serving.generation.reasoning import Thinking, thinking_after, thinking_within
@@ -25,17 +26,22 @@ from spectre.serving.generation.vocabulary import Vocabulary
 from spectre.settings import Settings
 
 
-def model_defaults(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
-    given = checkpoint.generation if settings.generation_defaults else {}
-    wanted = {name: given.get(name) for name in Defaults.model_fields}
+def _tenant(account_id: bytes, cache_salt: str | None) -> bytes:
+    """Requests share caches only if they have both the same API key and the same salt."""
+    if cache_salt is None:
+        return account_id
+    return hashlib.sha256(account_id + cache_salt.encode()).digest()
+
+
+def _probed_template(checkpoint: Checkpoint) -> ChatTemplate:
+    """Probing runs the template, so it has the bounds of a request's rendering."""
     try:
-        defaults = Defaults.model_validate(wanted | {"max_tokens": given.get("max_new_tokens")})
-    except ValidationError as error:
+        return Allowance(limits.RENDER_SECONDS).run(lambda: ChatTemplate(checkpoint.tokenizer))
+    except (TooSlow, TooLong):
         raise SetupError(
-            f"The generation_config.json of {checkpoint.name} has a bad {ApiError.invalid(error)}. "
-            "Correct it, or pass --no-generation-defaults"
+            f"The chat template of {checkpoint.name} takes too long, or makes too much text, "
+            "on conversations of a few words. Correct it"
         ) from None
-    return defaults.model_dump(exclude_unset=True)
 
 
 class Prompter:
@@ -44,33 +50,42 @@ class Prompter:
     def __init__(self, settings: Settings, checkpoint: Checkpoint, engine: Ready) -> None:
         self._window, self._vocab_size = engine.window, engine.vocab_size
         self._defaults = model_defaults(settings, checkpoint)
+        self._seeds = (
+            random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
+        )
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
         self.encoder = Encoder(self.vocabulary, engine)
-        self._template = ChatTemplate(checkpoint.tokenizer)
+        self._template = _probed_template(checkpoint)
         self._splits = settings.split_reasoning and self._template.thinks
         self._tags = self._template.thought_tags
         self.grammars = Grammars(self.vocabulary.added, self._template.calls, self._tags)
 
     def prepare(self, body: Generation, new_id: Callable[[], int]) -> PreparedRequest:
-        """The two steps below at once. A server tries new schemas between them."""
-        return self.prepare_neutral(self.to_neutral(body), new_id, key_number=0)
+        """The three steps below at once. A server tries new schemas and bounds the rendering."""
+        request = self.to_neutral(body)
+        text = self.render(request.prompt) if isinstance(request.prompt, neutral.Chat) else ""
+        return self.prepare_neutral(request, text, new_id)
 
-    def to_neutral(self, body: Generation) -> neutral.Request:
+    def to_neutral(self, body: Generation, account_id: bytes = b"") -> neutral.Request:
         """What the body leaves unset comes from the model's defaults."""
-        unset = {k: v for k, v in self._defaults.items() if k not in body.model_fields_set}
+        unset = {k: v for k, v in self._defaults.fields.items() if k not in body.model_fields_set}
         if "max_tokens" in unset:  # what the request asks for outranks the model's default
             unset["max_tokens"] = max(unset["max_tokens"], body.min_tokens)
-        return body.model_copy(update=unset).to_neutral()
+        request = body.model_copy(update=unset).to_neutral()
+        stop = request.stop or self._defaults.stop
+        return replace(request, stop=stop, tenant=_tenant(account_id, body.cache_salt))
+
+    def render(self, chat: neutral.Chat) -> str:
+        return self._template.render(chat)
 
     def prepare_neutral(
-        self, request: neutral.Request, new_id: Callable[[], int], key_number: int
+        self, request: neutral.Request, text: str, new_id: Callable[[], int]
     ) -> PreparedRequest:
-        """`key_number` says which of the server's API keys the request came with."""
+        """`text` is what `render` made of the request's chat, if it has one."""
         self.encoder.check_ids(request.logit_bias, "logit_bias")
         self.encoder.check_ids(request.stop_token_ids, "stop_token_ids")
         thinking, shown_tags = Thinking.OVER, {}
         if isinstance(chat := request.prompt, neutral.Chat):
-            text = self._template.render(chat)
             thinking = self._thinking(chat, text)
             if chat.tools.allowed or self._template.thinks:
                 shown_tags = self.vocabulary.special_tags
@@ -79,47 +94,59 @@ class Prompter:
         else:
             texts = chat
         prompts = self.encoder.prompts(texts, request)
-        grammar = self.grammars.write(request, thinking)
+        grammar = self.grammars.write(request, thinking if self._splits else Thinking.OVER)
+        budget = self._budget(request, thinking)
         specials = self.vocabulary.specials.items() if request.stop else ()
         hidden = {text: token for text, token in specials if token not in shown_tags}
         return PreparedRequest(
             request,
-            self._submits(request, prompts, grammar, new_id, key_number),
+            self._submits(request, prompts, grammar, budget, new_id),
             self.vocabulary,
             thinking,
-            self._tags,
+            self._tags if self._splits and isinstance(chat, neutral.Chat) else None,
             self._template.calls,
             Stops.of(request.stop, hidden),
             shown_tags,
         )
 
-    def tokenize(self, prompt: neutral.Chat | str, special: bool) -> Iterator[list[int]]:
-        """In parts, since no window bounds this text."""
-        text = prompt if isinstance(prompt, str) else self._template.render(prompt)
-        return self.vocabulary.encode_in_parts(text, special)
-
     def _thinking(self, chat: neutral.Chat, text: str) -> Thinking:
-        if not self._splits:
+        if not self._template.thinks:
             return Thinking.OVER
         if chat.continues:
             return thinking_within("\n".join(chat.messages[-1].content), self._tags)
         return thinking_after(text, self._tags)
+
+    def _budget(self, request: neutral.Request, thinking: Thinking) -> ThinkingBudget | None:
+        """None if it could not change the answer, since a budget costs a little in every step."""
+        tokens = (
+            request.prompt.thinking_budget if isinstance(request.prompt, neutral.Chat) else None
+        )
+        if tokens is None or thinking is Thinking.OVER:
+            return None
+        tags, vocabulary = self._tags, self.vocabulary
+        opener = "" if thinking is Thinking.UNDER_WAY else tags.opener
+        tokens += len(vocabulary.encode(tags.start, special=False)) if opener else 0
+        if tokens + 1 >= (request.max_tokens or self._window):
+            return None
+        closing = vocabulary.encode(tags.closer, special=False)
+        pieces = vocabulary.pieces_of(tags.opener) | vocabulary.pieces_of(tags.closer)
+        return ThinkingBudget(tokens, opener, tags.closer, closing, pieces)
 
     def _submits(
         self,
         request: neutral.Request,
         prompts: list[list[int]],
         grammar: str | None,
+        budget: ThinkingBudget | None,
         new_id: Callable[[], int],
-        key_number: int,
     ) -> list[Submit]:
         prediction = self.encoder.prediction(request.prediction, len(prompts) * request.n)
-        salt = hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b""
         most = self._window if request.max_tokens is None else max(request.max_tokens, 1)
+        bias = request.logit_bias | dict.fromkeys(self._defaults.suppressed, -math.inf)
         top_k = request.top_k if 0 < request.top_k < self._vocab_size else 0
         submits: list[Submit] = []
         for prompt in prompts:
-            seed = secrets.randbits(64) if request.seed is None else request.seed
+            seed = self._seeds.getrandbits(64) if request.seed is None else request.seed
             room = self._window - len(prompt)
             for choice in range(request.n):
                 request_id, noise = new_id(), noise_key(seed, choice)
@@ -129,7 +156,7 @@ class Prompter:
                     min(most, room),
                     Sampling(request.temperature, top_k, request.top_p, request.min_p, noise),
                     request.ignore_eos,
-                    request.logit_bias,
+                    bias,
                     grammar,
                     penalties=None if request.penalties == Penalties() else request.penalties,
                     min_tokens=min(request.min_tokens, room),
@@ -138,9 +165,11 @@ class Prompter:
                     # The other choices share these scores, and so can use the prefix cache.
                     score_prompt=request.scores_prompts and choice == 0,
                     group=submits[0].id if submits else request_id,
+                    thinking_budget=budget,
                     prediction=prediction,
-                    cache_salt=salt,
-                    tenant=b"%d:%s" % (key_number, salt),
+                    cache_salt=request.tenant,
+                    tenant=request.tenant,
+                    priority=request.priority,
                 )
                 submits.append(submit)
         return submits

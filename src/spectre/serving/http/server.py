@@ -18,9 +18,10 @@ from spectre.engine.process.child import Child
 from spectre.engine.process.client import EngineClient, start_engine
 from spectre.errors import SetupError
 from spectre.models.checkpoint import Checkpoint
-from spectre.serving.dialects.prompts import model_defaults
+from spectre.serving.dialects.generation_config import model_defaults
 from spectre.serving.http.app import make_app
 from spectre.serving.http.connections import LimitedConnection, OpenFiles
+from spectre.serving.http.keys import Keyring
 from spectre.serving.http.tls import stop_awaiting_peer
 from spectre.settings import Settings
 
@@ -129,19 +130,20 @@ class _DrainingServer(uvicorn.Server):
 
 async def serve(
     settings: Settings,
+    keys: Keyring,
     listener: socket.socket,
     checkpoint: Checkpoint,
     draft: Checkpoint | None,
     child: Child | None = None,
 ) -> bool:
     """Returns whether it was asked to stop, and did not lose its engine."""
-    if defaults := model_defaults(settings, checkpoint):
+    if defaults := model_defaults(settings, checkpoint).fields:
         log.info("Requests take the model's defaults", extra={"fields": defaults})
     # SIGTERM raises KeyboardInterrupt as Ctrl-C does, so the engine is stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     async with start_engine(settings, checkpoint, draft, child) as engine:
         config = uvicorn.Config(
-            with_cors(make_app(settings, checkpoint, engine), settings),
+            with_cors(make_app(settings, checkpoint, engine, keys), settings),
             http=partial(LimitedConnection, settings.upload_timeout, OpenFiles()),  # type: ignore[arg-type]
             log_config=None,
             log_level="warning",
