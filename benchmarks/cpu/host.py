@@ -1,6 +1,6 @@
 """The host's own work: from a verification's end to the drafter's launch, and as the job grows.
 
-The engines' code is real, and their devices are paced. The first is timed on the wall clock, with
+The engines are real, and their devices are emulated. The first is timed on the wall clock, with
 the drafter in a process of its own behind a real link. The second runs on a simulated clock.
 """
 
@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from benchmarks.rigs.common import spread
-from benchmarks.rigs.paced import PacedDrafter, PacedPair, connect
+from benchmarks.rigs.emulated import EmulatedDrafter, EmulatedPair, connect
 from benchmarks.rigs.steady import Workload, run
 from spectre.engine.commands import Submit
 from spectre.engine.engine import Engine
@@ -44,7 +44,7 @@ class Leg(NamedTuple):
 
     began: float
     ended: float
-    emulating: float  # the seconds of it that went into the paced device's own work
+    emulating: float  # the seconds of it that went into the emulated device's own work
 
     @property
     def seconds(self) -> float:
@@ -126,9 +126,11 @@ def watch_drafter(engine: Engine) -> dict[int, Leg]:
     return DrafterWatch(engine).legs
 
 
-def handover(profile: Profile, drafter: PacedDrafter, batch: int, args: argparse.Namespace) -> str:
+def handover(
+    profile: Profile, drafter: EmulatedDrafter, batch: int, args: argparse.Namespace
+) -> str:
     trace, work, addresses = profile.trace(), Workload(batch), (drafter.address,)
-    pair = PacedPair(profile, trace)
+    pair = EmulatedPair(profile, trace)
     options = {"connect": connect(addresses)}
     engine = pair.engine(options, private=False, drafter=addresses, policy=args.policy)
     target, runs, steps = TargetWatch(engine), list[list[tuple[Leg, Leg]]](), 0
@@ -195,7 +197,7 @@ def main() -> None:
     profile = load_profile(args.profile)
     if args.only != "growth":
         print("Median ms from a verification's end to the drafter's launch", flush=True)
-        drafter = PacedDrafter()
+        drafter = EmulatedDrafter()
         for batch in args.batches:
             print(f"batch {batch}: {handover(profile, drafter, batch, args)}", flush=True)
         drafter.close()

@@ -1,4 +1,4 @@
-"""Real: records how a drafter agrees with a target, as a trace for planted and paced runs.
+"""Real: records how a drafter agrees with a target, as a trace for synthetic and emulated runs.
 
 The target answers each prompt. The drafter then reads that answer, and at each position the trace
 keeps the drafter's confidence in its first choice, and the rank that it gave the target's token.

@@ -108,7 +108,7 @@ def report(results: dict[str, list[list[dict]]]) -> None:
         print(
             f"{policy}: {spread(speeds, 1)} tokens/s, "
             f"speed-up {spread(a / b for a, b in zip(speeds, plain, strict=False))}, "
-            f"accepted length {spread(1 + ratio(run, 'accepted', 'rounds') for run in runs)}, "
+            f"acceptance length {spread(1 + ratio(run, 'accepted', 'rounds') for run in runs)}, "
             f"{sum(same)} of {len(same)} answers equal plain decoding's"
         )
 

@@ -1,8 +1,8 @@
-"""Paced: the plugin's own time in a round of vLLM, as CPU time of the engine's thread.
+"""Emulated: the plugin's own time in a round of vLLM, as CPU time of the engine's thread.
 
     .engines/vllm/bin/python -m benchmarks.cpu.vllm_overhead
 
-vLLM's loop and scheduler, the plugin and the link are real. Both devices are paced, with a 32B's
+vLLM's loop and scheduler, the plugin and the link are real. Both devices are emulated, with a 32B's
 and a 0.6B's times on an H200. The plugin's time is that of its scheduler, the speculator, the link,
 and the worker's copy of the drafts, but not the wait for the drafter or the launch of one kernel.
 The device's idle time has every cause in it.
@@ -19,13 +19,12 @@ from typing import Any
 
 import msgspec
 
-from benchmarks.rigs.common import Meter, save
-from benchmarks.rigs.paced import PacedDrafter, spin_until
-from benchmarks.rigs.planted import planted
+from benchmarks.rigs.common import Meter, first_difference, save
+from benchmarks.rigs.emulated import EmulatedDrafter, spin_until
 from benchmarks.rigs.servers import wait_until
 from benchmarks.rigs.stock import ENVIRONMENTS
+from benchmarks.rigs.synthetic import synthetic
 from benchmarks.rigs.traces import load_trace
-from spectre.engine.sequence import first_difference
 from spectre.planner.profile import load_profile
 
 PROMPT, WINDOW, WARM_ROUNDS = 32, 2048, 60
@@ -113,7 +112,7 @@ def start_vllm(args: argparse.Namespace, folder: str, link: str) -> Any:
     # Steps are padded as they are on a GPU, though no graph is captured here.
     scheduler.captured_depths = lambda _: dict.fromkeys(range(1, graphs.DEEP + 1), args.batch)
     stepping.of = lambda _: Stepping()
-    checkpoint = planted("tiny", load_trace())
+    checkpoint = synthetic("tiny", load_trace())
     checkpoint.config.save_pretrained(folder)
     checkpoint.tokenizer.save_pretrained(folder)
     options = {"drafter": link, "policy": args.policy}
@@ -166,7 +165,7 @@ def main() -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     times = msgspec.structs.replace(load_profile(PROFILE).drafter, host=0.0, host_per_row=0.0)
     with contextlib.ExitStack() as stack:
-        drafter = stack.enter_context(contextlib.closing(PacedDrafter()))
+        drafter = stack.enter_context(contextlib.closing(EmulatedDrafter()))
         engine = start_vllm(
             args, stack.enter_context(tempfile.TemporaryDirectory()), drafter.address
         )

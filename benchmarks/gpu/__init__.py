@@ -1,1 +1,1 @@
-"""Benchmarks with planted weights on a GPU."""
+"""Benchmarks with synthetic weights on a GPU."""

@@ -1,4 +1,4 @@
-"""Decoding through the whole engine at a steady batch: planted on a GPU, or --paced on none."""
+"""The whole engine decoding at a steady batch: synthetic on a GPU, or --emulated on none."""
 
 import argparse
 import contextlib
@@ -12,10 +12,10 @@ import msgspec
 
 from benchmarks.gpu.experiments import EXPERIMENTS, PLAIN, Case
 from benchmarks.rigs.common import save, spread
+from benchmarks.rigs.emulated import EmulatedDrafter, EmulatedPair, connect
 from benchmarks.rigs.entrants import DRIVER_SECONDS
-from benchmarks.rigs.gpu import Planted, measure_drafter
+from benchmarks.rigs.gpu import Synthetic, measure_drafter
 from benchmarks.rigs.idle import IdleMeter
-from benchmarks.rigs.paced import PacedDrafter, PacedPair, connect
 from benchmarks.rigs.shapes import SHAPES, config_of
 from benchmarks.rigs.steady import Workload, run
 from benchmarks.rigs.traces import load_trace
@@ -31,22 +31,23 @@ KEPT_DRAFTER_ROUNDS = 400  # of a run, for fitting a profile
 
 class Bench:
     def __init__(self, args: argparse.Namespace, cases: set[Case]) -> None:
-        self.paced, self.trace = PacedDrafter(), load_trace()
+        self.emulated, self.trace = EmulatedDrafter(), load_trace()
         self.times, self._ring = None, 0
-        if args.paced:
-            self.pair = PacedPair(load_profile(args.paced), self.trace)
+        if args.emulated:
+            self.pair = EmulatedPair(load_profile(args.emulated), self.trace)
             self.times = self.pair.draft_times
         else:
             drafters = {case.drafter for case in cases if case.drafts}
-            measures = "paced" in drafters and not args.drafter_times
+            measures = "emulated" in drafters and not args.drafter_times
             loads = measures or "private" in drafters
-            self.pair = Planted(self.trace, args.target, args.drafter if loads else None)
+            self.pair = Synthetic(self.trace, args.target, args.drafter if loads else None)
             layers = getattr(config_of(args.drafter), "layer_types", None) or ()
             self._ring = BRANCHING_RING if "linear_attention" in layers else 0
             if measures:
                 self.times, error = measure_drafter(self.pair.draft_runner)
                 print(
-                    f"The paced drafter's times fit the real one's within {error:.1%}", flush=True
+                    f"The emulated drafter's times fit the real one's within {error:.1%}",
+                    flush=True,
                 )
         if args.drafter_times:
             measured = load_profile(args.drafter_times).drafter
@@ -56,7 +57,7 @@ class Bench:
 
     def engine(self, case: Case) -> Engine:
         addresses = {
-            "paced": (self.paced.address,),
+            "emulated": (self.emulated.address,),
             "dead": (f"tcp://127.0.0.1:{self._unused.getsockname()[1]}",),
             "private": (),
         }[case.drafter]
@@ -66,13 +67,13 @@ class Bench:
 
     @contextlib.contextmanager
     def drafter(self, case: Case) -> Iterator[None]:
-        if case.drafts and case.drafter == "paced":
+        if case.drafts and case.drafter == "emulated":
             round_trip = case.round_trip_ms / 1000
-            with self.paced.lending(self.times, case.agreement_trace(), round_trip, self._ring):
+            with self.emulated.lending(self.times, case.agreement_trace(), round_trip, self._ring):
                 yield
             return
         if case.drafts:
-            self.pair.replant(case.agreement_trace())
+            self.pair.follow(case.agreement_trace())
         yield
 
     def measure(self, work: Workload, cases: list[Case], repeats: int) -> dict[Case, list[dict]]:
@@ -87,7 +88,7 @@ class Bench:
                     rounds = run(
                         engine, self.trace, work, first, tokens=tokens, drafting=case.drafts
                     )
-                lent = self.paced.rounds if case.drafts and case.drafter == "paced" else []
+                lent = self.emulated.rounds if case.drafts and case.drafter == "emulated" else []
                 lent = lent[:: len(lent) // KEPT_DRAFTER_ROUNDS + 1]
                 result = {
                     "rounds": rounds,
@@ -132,7 +133,9 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", help="run only these")
     parser.add_argument("--target", choices=SHAPES, default="32B")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
-    parser.add_argument("--paced", metavar="PROFILE", help="pace the target too, by this profile")
+    parser.add_argument(
+        "--emulated", metavar="PROFILE", help="pace the target too, by this profile"
+    )
     parser.add_argument(
         "--drafter-times", metavar="PROFILE", help="pace the drafter by this, and do not time it"
     )
@@ -154,7 +157,7 @@ def main() -> None:
         print(f"({time.monotonic() - began:.0f} s)", flush=True)
         results["cells"] += ({"workload": work, "case": case, "runs": runs[case]} for case in runs)
         save(args.out, msgspec.to_builtins(results))
-    bench.paced.close()
+    bench.emulated.close()
 
 
 if __name__ == "__main__":

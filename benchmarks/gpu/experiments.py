@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from benchmarks.rigs.planted import degraded, with_agreement
 from benchmarks.rigs.steady import Workload
+from benchmarks.rigs.synthetic import degraded, with_agreement
 from benchmarks.rigs.traces import MAIN, OTHERS, load_trace
 from spectre.planner.trace import Trace
 from spectre.speculation.policy import POLICIES
@@ -19,7 +19,7 @@ AGREEMENT_BY_KEEP = {1.0: 0.735, 0.5: 0.695, 0.1: 0.518}
 class Case:
     policy: str = "auto"
     depth: int | None = None
-    drafter: str = "paced"  # or "private", on the target's GPU; or "dead"
+    drafter: str = "emulated"  # or "private", on the target's GPU; or "dead"
     round_trip_ms: float = 0
     trace: str = MAIN
     agreement: float | None = None  # every position agrees by this chance, in place of the trace
@@ -37,7 +37,7 @@ class Case:
         return self.policy != "off" and self.drafter != "dead"
 
     def agreement_trace(self) -> Trace:
-        # The planted target follows a ring of one length, so another trace is repeated to fill it.
+        # The target follows a ring of one length, so another trace is repeated to fill it.
         trace = load_trace(self.trace, len(load_trace(MAIN)))
         if self.keep:
             return degraded(trace, AGREEMENT_BY_KEEP[self.keep])

@@ -1,4 +1,4 @@
-"""Planted: what a step costs for each family of models and each way to store its weights.
+"""Synthetic: what a step costs for each family of models and each way to store its weights.
 
     python -m benchmarks.gpu.families 32B 32B-FP8 32B:quantization=fp8 3.5-27B
     python -m benchmarks.gpu.families 0.6B:draft_weights=fp8,draft_vocab=32768
@@ -20,8 +20,8 @@ import torch
 from benchmarks.rigs.common import save, spread
 from benchmarks.rigs.controls import own_times
 from benchmarks.rigs.gpu import drafter_alone, fill_memory, make_rows, queue
-from benchmarks.rigs.planted import planted
 from benchmarks.rigs.sampling import WAYS, SampledSteps
+from benchmarks.rigs.synthetic import synthetic
 from benchmarks.rigs.traces import load_trace
 from spectre.engine.device.graphs import cuda_recorder
 from spectre.engine.device.loading import load_runners
@@ -51,10 +51,10 @@ def load(case: str, layers: int | None, kv_bytes: int, window: int) -> tuple[Set
     )  # fmt: skip
     trace, changes = load_trace(), {"num_hidden_layers": layers} if layers else {}
     if any(name.startswith("draft_") for name in options):
-        drafter = planted(shape, trace, drafter=True, **changes)
-        runner = drafter_alone(settings, *load_runners(settings, planted("tiny", trace), drafter))
+        drafter = synthetic(shape, trace, drafter=True, **changes)
+        runner = drafter_alone(settings, *load_runners(settings, synthetic("tiny", trace), drafter))
     else:
-        runner = load_runners(settings, planted(shape, trace, **changes))[0]
+        runner = load_runners(settings, synthetic(shape, trace, **changes))[0]
     fill_memory(runner)
     if runner.overlaps:
         with runner.on_stream():
@@ -87,7 +87,7 @@ def measurements(runner: Runner, long_contexts: list[int]) -> dict[str, Callable
 
 
 def whole_steps(settings: Settings, runner: Runner) -> dict[str, Callable[[], float]]:
-    steps = SampledSteps(settings, planted(settings.model, load_trace()), runner)
+    steps = SampledSteps(settings, synthetic(settings.model, load_trace()), runner)
     return {f"the whole engine, {way}": partial(steps.step_ms, way) for way in WAYS}
 
 

@@ -1,4 +1,4 @@
-"""Lookups with no drafter, through the whole engine: planted on a GPU, or --paced on none.
+"""Lookups with no drafter, through the whole engine: synthetic on a GPU, or --emulated on none.
 
 One load replays recorded edits. In the other no token repeats, so nothing ever matches.
 """
@@ -9,8 +9,8 @@ from functools import partial
 
 from benchmarks.rigs.common import spread
 from benchmarks.rigs.edits import EditLoad, Edits
-from benchmarks.rigs.gpu import Planted
-from benchmarks.rigs.paced import PacedPair
+from benchmarks.rigs.emulated import EmulatedPair
+from benchmarks.rigs.gpu import Synthetic
 from benchmarks.rigs.shapes import SHAPES
 from benchmarks.rigs.steady import Workload, run
 from spectre.engine.engine import Engine
@@ -40,16 +40,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
     parser.add_argument("--target", choices=SHAPES, default="32B")
-    parser.add_argument("--paced", metavar="PROFILE", help="pace the target by this profile")
+    parser.add_argument("--emulated", metavar="PROFILE", help="pace the target by this profile")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=256, help="of edits, for each request")
     args = parser.parse_args()
     edits = Edits()
     trace = edits.trace
-    if args.paced:
-        target = PacedPair(load_profile(args.paced), trace)
+    if args.emulated:
+        target = EmulatedPair(load_profile(args.emulated), trace)
     else:
-        target = Planted(trace, args.target, None)
+        target = Synthetic(trace, args.target, None)
     engine = partial(target.engine, {}, private=False)
     for batch in args.batches:
         work = Workload(batch)

@@ -1,4 +1,4 @@
-"""What lending costs both sides: a planted drafter with its own users, and a paced target."""
+"""What lending costs both sides: a synthetic drafter with its own users, and an emulated target."""
 
 import argparse
 import asyncio
@@ -12,10 +12,10 @@ from functools import cache, partial
 from pathlib import Path
 
 from benchmarks.rigs.common import save, spread
-from benchmarks.rigs.paced import paced_target
-from benchmarks.rigs.planted import planted
+from benchmarks.rigs.emulated import emulated_target
 from benchmarks.rigs.shapes import SHAPES
 from benchmarks.rigs.steady import Workload, run
+from benchmarks.rigs.synthetic import synthetic
 from benchmarks.rigs.traces import load_trace
 from spectre.engine.commands import Submit
 from spectre.engine.engine import Engine
@@ -32,7 +32,7 @@ KV_BYTES = 20 << 30  # enough for a full batch of native requests beside the ses
 @cache
 def _target(settings: Settings, profile: str) -> tuple[Engine, Trace]:
     ring = load_trace()
-    return paced_target(settings, load_profile(profile).target, ring), ring
+    return emulated_target(settings, load_profile(profile).target, ring), ring
 
 
 def run_target(settings: Settings, args: argparse.Namespace, first: int, tokens: int) -> Figures:
@@ -78,11 +78,15 @@ async def native_load(
 
 async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[str, float]]]:
     trace = load_trace()
-    checkpoint = planted(args.drafter, trace, drafter=True)
+    checkpoint = synthetic(args.drafter, trace, drafter=True)
     target = Settings(
-        "paced 32B", drafter=(link,), policy=args.policy, lookup=False, enable_prefix_caching=False
+        "emulated 32B",
+        drafter=(link,),
+        policy=args.policy,
+        lookup=False,
+        enable_prefix_caching=False,
     )
-    paced = partial(run_target, target, args)
+    emulated = partial(run_target, target, args)
     # Runs repeat their prompts, so a prefix cache would spare the later ones their prefill.
     settings = Settings(
         args.drafter,
@@ -97,10 +101,10 @@ async def measure(args: argparse.Namespace, link: str) -> dict[str, list[dict[st
         started = loop.run_in_executor(pool, load_trace)
         async with start_engine(settings, checkpoint) as engine:
             await started
-            await loop.run_in_executor(pool, paced, 0, args.tokens // 4)
+            await loop.run_in_executor(pool, emulated, 0, args.tokens // 4)
             for repeat in range(args.repeats):
                 for rate in [0, *args.rates]:
-                    running = loop.run_in_executor(pool, paced, 1000 * repeat, args.tokens)
+                    running = loop.run_in_executor(pool, emulated, 1000 * repeat, args.tokens)
                     began = time.perf_counter()
                     lending = await native_load(engine, trace, rate, repeat, running)
                     same_time = time.perf_counter() - began

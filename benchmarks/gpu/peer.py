@@ -1,4 +1,4 @@
-"""Planted: Spectre, or transformers at its fastest, on the same weights and requests.
+"""Synthetic: Spectre, or transformers at its fastest, on the same weights and requests.
 
 Each way needs a process of its own: compiling frees the cuBLAS workspaces of other CUDA graphs.
 """
@@ -17,10 +17,10 @@ from transformers import (
 )
 
 from benchmarks.rigs.common import spread
-from benchmarks.rigs.gpu import Planted
-from benchmarks.rigs.planted import planted
+from benchmarks.rigs.gpu import Synthetic
 from benchmarks.rigs.shapes import SHAPES
 from benchmarks.rigs.steady import Workload
+from benchmarks.rigs.synthetic import synthetic
 from benchmarks.rigs.traces import load_trace
 from spectre.engine.commands import Submit
 from spectre.engine.engine import Engine
@@ -99,16 +99,16 @@ def spectre(engine: Engine, work: Workload) -> Contender:
 def contender(args: argparse.Namespace, trace: Trace, stack: ExitStack) -> Contender:
     work = Workload(args.batch)
     if args.way.startswith("spectre"):
-        ours = Planted(trace, args.target, args.drafter, kv_bytes=(args.batch + 9) << 28)
+        ours = Synthetic(trace, args.target, args.drafter, kv_bytes=(args.batch + 9) << 28)
         return spectre(ours.engine(private=args.way != "spectre"), work)
-    model = load(planted(args.target, trace))
+    model = load(synthetic(args.target, trace))
     if args.way == "compiled":
         # With a static cache, `generate` compiles its step and replays it as a CUDA graph.
         return generating(model, _settings(work, cache_implementation="static"))
     if args.way == "continuous":
         return continuous(model, work, stack)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for every length
-    return generating(model, _settings(work), load(planted(args.drafter, trace, drafter=True)))
+    return generating(model, _settings(work), load(synthetic(args.drafter, trace, drafter=True)))
 
 
 def tokens_a_second(answer: Contender, trace: Trace, work: Workload, repeat: int) -> float:

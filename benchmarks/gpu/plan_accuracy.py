@@ -23,7 +23,7 @@ def _cells(results: dict) -> Iterator[tuple[Workload, Case, list[dict]]]:
     """Those that the planner models: the usual context, and a drafter on a device of its own."""
     for cell in results["cells"]:
         work, case = Workload(*cell["workload"]), msgspec.convert(cell["case"], Case)
-        if work.context == 512 and case.drafter == "paced":
+        if work.context == 512 and case.drafter == "emulated":
             yield work, case, cell["runs"]
 
 

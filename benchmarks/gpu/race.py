@@ -1,4 +1,4 @@
-"""Planted: Spectre against stock vLLM on one GPU, with the same weights and one client over HTTP.
+"""Synthetic: Spectre against stock vLLM on one GPU, with the same weights and one client over HTTP.
 
     python -m benchmarks.gpu.race vllm,plugin,spectre vllm,vllm-draft:4,spectre-draft
 
@@ -9,12 +9,12 @@ must fit in the GPU's memory. vLLM must be installed beside Spectre. The servers
   vllm-fp8       with weights that it quantises as they load
   vllm-draft:N   with its own draft_model, and N drafts
   vllm-dflash:N  with a DFlash head, and N drafts; likewise vllm-eagle3:N and vllm-mtp:N
-  plugin         vLLM with Spectre's plugin: at rest, and with a paced drafter
-  spectre        Spectre's engine: at rest, and with a paced drafter
+  plugin         vLLM with Spectre's plugin: at rest, and with an emulated drafter
+  spectre        Spectre's engine: at rest, and with an emulated drafter
   spectre-draft  Spectre's engine with --draft-model
 
-A paced drafter stands for a second GPU. A head has random weights, and vLLM accepts its drafts as
-often as the paced drafter is right. So a head's answers are counted, and not checked.
+An emulated drafter stands for a second GPU. A head has random weights, and vLLM accepts its drafts
+as often as that drafter is right. So a head's answers are counted, and not checked.
 
 At rest, the drafter is not yet up in the first repeat, and has stopped answering in the others.
 If a server fails, the others go on, and the command ends with an error.
@@ -183,7 +183,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of each steady stretch")
     parser.add_argument("--cache-gib", type=float, help="needed for recurrent state")
-    parser.add_argument("--only", choices=["rest", "paced"], help="in place of both")
+    parser.add_argument("--only", choices=["rest", "emulated"], help="in place of both")
     parser.add_argument("--profile", nargs="+", default=[], help="time these servers' kernels")
     parser.add_argument("--vllm-flags", default="", help="added to every vLLM's command")
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")

@@ -1,4 +1,4 @@
-"""Planted: how long a whole server takes to start, and how idle its GPU is while it streams.
+"""Synthetic: how long a whole server takes to start, and how idle its GPU is while it streams.
 
 With --strain, it is sent the requests that need most memory instead, and must answer them all.
 """
@@ -88,7 +88,7 @@ async def drive(args: argparse.Namespace) -> None:
     command = [
         sys.executable,
         "-m",
-        "benchmarks.rigs.planted_server",
+        "benchmarks.rigs.synthetic_server",
         json.dumps(settings),
         f"--port={port}",
     ]

@@ -1,4 +1,4 @@
-"""Planted: single steps and kernels on one GPU, beside the hardware's and the libraries' limits."""
+"""Synthetic: steps and kernels on one GPU, beside the hardware's and the libraries' limits."""
 
 import argparse
 import statistics
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.rigs.common import spread
-from benchmarks.rigs.gpu import Planted, make_rows, time_rows
+from benchmarks.rigs.gpu import Synthetic, make_rows, time_rows
 from benchmarks.rigs.shapes import SHAPES
 from benchmarks.rigs.traces import load_trace
 from spectre.engine.commands import Submit
@@ -93,17 +93,17 @@ def _library_prefill(runner: Runner) -> Callable[[], None]:
     return prefill
 
 
-def _engine_prefill(planted: Planted) -> float:
-    engine, began = planted.engine(private=False), time.perf_counter()
+def _engine_prefill(synthetic: Synthetic) -> float:
+    engine, began = synthetic.engine(private=False), time.perf_counter()
     engine.handle(Submit(0, list(range(LONG)), 1))
     while not engine.idle:
         engine.step()
     return time.perf_counter() - began
 
 
-def report(planted: Planted) -> None:
-    runner, copy = planted.runner, copy_bandwidth()
-    print(f"{planted.checkpoint.name}; copy bandwidth {copy / 1e12:.2f} TB/s")
+def report(synthetic: Synthetic) -> None:
+    runner, copy = synthetic.runner, copy_bandwidth()
+    print(f"{synthetic.checkpoint.name}; copy bandwidth {copy / 1e12:.2f} TB/s")
     weights = sum(each.nbytes for each in [*_linears(runner), runner.model.head.weight])
     share = weights / statistics.median(_step_ms(runner, 1, 1)) * 1000 / copy
     print(f"batch 1 reads weights at {share:.1%} of it")
@@ -118,12 +118,12 @@ def report(planted: Planted) -> None:
             f"attention, {queries} queries: {spread(100 * rate / copy for rate in rates)}% of copy"
         )
     library = _library_prefill(runner)
-    pairs = [(_engine_prefill(planted), _seconds(library, 1)[0]) for _ in range(3)]
+    pairs = [(_engine_prefill(synthetic), _seconds(library, 1)[0]) for _ in range(3)]
     ours, ratios = spread(own for own, _ in pairs), spread(own / other for own, other in pairs)
     print(f"prefill of {LONG}: {ours} s, {ratios} of the libraries' time")
-    for batch in (1, 8, 16, 32, 128) if planted.draft_runner else ():
+    for batch in (1, 8, 16, 32, 128) if synthetic.draft_runner else ():
         print(
-            f"draft step, batch {batch}: {spread(_step_ms(planted.draft_runner, batch, 1, 8))} ms"
+            f"draft step, batch {batch}: {spread(_step_ms(synthetic.draft_runner, batch, 1, 8))} ms"
         )
 
 
@@ -132,7 +132,7 @@ def main() -> None:
     parser.add_argument("--target", choices=("32B", "8B"), default="32B")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B")
     args = parser.parse_args()
-    report(Planted(load_trace(), args.target, args.drafter))
+    report(Synthetic(load_trace(), args.target, args.drafter))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""What the benchmarks share: planted weights, paced peers and real servers."""
+"""What the benchmarks share: synthetic weights, emulated peers and real servers."""

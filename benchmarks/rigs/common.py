@@ -53,3 +53,9 @@ class Meter:
                 self.seconds[part] += sign * (time.thread_time() - began)
 
         setattr(owner, name, timed)
+
+
+def first_difference(one: list[int], other: list[int]) -> int:
+    """How many tokens the two have in common at their start."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))

@@ -1,4 +1,4 @@
-"""How a race steers a planted server from outside, through a folder that the two share.
+"""How a race steers a synthetic server from outside, through a folder that the two share.
 
 A server does its imports at once, and then waits for its turn on the GPU. Later, an order makes it
 start or stop timing its kernels.

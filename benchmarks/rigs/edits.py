@@ -1,4 +1,4 @@
-"""Recorded edits, for a planted or paced target to replay.
+"""Recorded edits, for a synthetic or emulated target to replay.
 
 Such a target follows token i with i+1, so its answers can never repeat a token as a real edit does.
 The edits are therefore laid end to end around its ring, and lookups are shown the recorded token at

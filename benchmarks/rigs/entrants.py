@@ -12,14 +12,14 @@ from typing import NamedTuple
 import msgspec
 import psutil
 
-from benchmarks.rigs import heads, planted_server
+from benchmarks.rigs import heads, synthetic_server
 from benchmarks.rigs.controls import Controls
-from benchmarks.rigs.paced import PacedDrafter
-from benchmarks.rigs.planted import planted
+from benchmarks.rigs.emulated import EmulatedDrafter
 from benchmarks.rigs.readings import Readings
 from benchmarks.rigs.servers import Process, wait_until
 from benchmarks.rigs.shapes import config_of
 from benchmarks.rigs.stock import LOOPBACK
+from benchmarks.rigs.synthetic import synthetic
 from benchmarks.rigs.traces import load_trace
 from spectre.models.decoder import dimensions_of
 from spectre.planner.profile import load_profile
@@ -33,7 +33,7 @@ CONTEXT_SPREAD = 640
 # Each server gets KV memory for this many tokens a request beyond that mean, so that none is
 # preempted.
 SPARE_KV_TOKENS = 168
-# The paced drafter does its own scheduling. This stands for the calls into a GPU's driver.
+# The emulated drafter does its own scheduling. This stands for the calls into a GPU's driver.
 DRIVER_SECONDS = 2e-4
 # A process that has been killed holds the GPU's memory until it has gone.
 FREEING_SECONDS = 3
@@ -54,11 +54,11 @@ class Condition(NamedTuple):
 
     name: str
     drafted: bool
-    gpus: int = 1  # a paced drafter stands for a second
+    gpus: int = 1  # an emulated drafter stands for a second
 
 
 class Entrant:
-    """One server of the race, with its paced drafter if it borrows one.
+    """One server of the race, with its emulated drafter if it borrows one.
 
     It loads no weights until its `controls` let it.
     """
@@ -69,7 +69,7 @@ class Entrant:
         method = name.partition(":")[0].removeprefix("vllm-")
         self.head = method if method in heads.METHODS else None
         self._window = max(LEAST_WINDOW, args.context + CONTEXT_SPREAD)
-        self._paced = PacedDrafter() if name in ("plugin", "spectre") else None
+        self._emulated = EmulatedDrafter() if name in ("plugin", "spectre") else None
         command = self._spectre() if name.startswith("spectre") else self._vllm()
         self.controls = Controls(Path(tempfile.mkdtemp(dir=home)))
         self.server = Process(args.target, command, LOOPBACK | PATIENT | self.controls.environment)
@@ -93,19 +93,19 @@ class Entrant:
             "kv_cache_memory_bytes": self._kv_bytes(),
             "log_level": "warning",
         }
-        if self._paced:
-            settings["drafter"] = [self._paced.address]
+        if self._emulated:
+            settings["drafter"] = [self._emulated.address]
         else:
             settings["draft_model"] = self._args.drafter
-        return [sys.executable, "-m", planted_server.__name__, json.dumps(settings)]
+        return [sys.executable, "-m", synthetic_server.__name__, json.dumps(settings)]
 
     def _vllm(self) -> list[object]:
         command = [sys.executable, "-m", "spectre", "serve", self._folder("target")]
         command += ["--engine", "vllm"]
-        if self._paced:
-            command += ["--drafter", self._paced.address]
-        command += ["--", "--load-format", "planted", "--disable-uvicorn-access-log"]
-        command += ["--worker-extension-cls", "benchmarks.rigs.planted_vllm.Extension"]
+        if self._emulated:
+            command += ["--drafter", self._emulated.address]
+        command += ["--", "--load-format", "synthetic", "--disable-uvicorn-access-log"]
+        command += ["--worker-extension-cls", "benchmarks.rigs.synthetic_vllm.Extension"]
         command += ["--max-model-len", self._window, "--max-num-seqs", MOST_REQUESTS]
         command += ["--no-enable-prefix-caching", "--kv-cache-memory-bytes", self._kv_bytes()]
         # vLLM will not start unless this share is free, even though it is told its KV memory.
@@ -131,7 +131,7 @@ class Entrant:
         if self.head:
             heads.save_target(folder, load_trace())
         else:
-            checkpoint = planted(folder.name, load_trace())
+            checkpoint = synthetic(folder.name, load_trace())
             checkpoint.config.save_pretrained(folder)
             checkpoint.tokenizer.save_pretrained(folder)
         return folder
@@ -142,24 +142,24 @@ class Entrant:
         return Readings(self.server, prefix, has_rounds=has_rounds, own_drafter=self._own_drafter)
 
     def rest(self) -> None:
-        if self._paced:
+        if self._emulated:
             wait_until(lambda: not self.server.metric("drafter_up"), "its drafter is missed")
 
     def conditions(self) -> Generator[Condition]:
         """Sets up each in turn."""
-        if not self._paced:
+        if not self._emulated:
             yield Condition(self.name, drafted=self._own_drafter or bool(self.head))
             return
-        if self._args.only != "paced":
+        if self._args.only != "emulated":
             self.rest()
             yield Condition(f"{self.name}, at rest", drafted=False)
         if self._args.only == "rest":
             return
         measured = load_profile("qwen3-32b-h200").drafter
         times = msgspec.structs.replace(measured, host=DRIVER_SECONDS, host_per_row=0.0)
-        with self._paced.lending(times, load_trace(), 0):
+        with self._emulated.lending(times, load_trace(), 0):
             self.server.connected()
-            yield Condition(f"{self.name}, paced drafter", drafted=True, gpus=2)
+            yield Condition(f"{self.name}, emulated drafter", drafted=True, gpus=2)
 
     def close(self) -> None:
         if self._closed:
@@ -170,5 +170,5 @@ class Entrant:
         processes = self.server.processes() if self.server.process.poll() is None else []
         self.server.close()
         psutil.wait_procs(processes, FREEING_SECONDS)
-        if self._paced:
-            self._paced.close()
+        if self._emulated:
+            self._emulated.close()

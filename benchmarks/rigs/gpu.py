@@ -1,4 +1,4 @@
-"""Planted models on one GPU, and what their steps cost."""
+"""Synthetic models on one GPU, and what their steps cost."""
 
 import copy
 import dataclasses
@@ -7,7 +7,7 @@ import time
 import numpy as np
 import torch
 
-from benchmarks.rigs.planted import planted
+from benchmarks.rigs.synthetic import synthetic
 from spectre.engine.build import assemble, warm_up_both
 from spectre.engine.device.loading import load_runners
 from spectre.engine.device.passes import Passes
@@ -150,21 +150,21 @@ def measure_drafter(runner: Runner) -> tuple[StepTimes, float]:
             rounds.append(describe_step(step, Round(seconds=seconds)))
             delays.append(wall - seconds)
     times = fit_steps([Round(WARM_UP, seconds=s, tokens=t) for t, s in curve.items()] + rounds)
-    # The paced engine spends its own host time, but not the runner's.
+    # The emulated engine spends its own host time, but not the runner's.
     times.host = sorted(delays)[len(delays) // 2]
     cost = times.cost_curve()
     errors = [abs(times.seconds(cost(r.tokens), r) * r.steps / r.seconds - 1) for r in rounds]
     return times, sum(errors) / len(errors)
 
 
-class Planted:
+class Synthetic:
     """A target and perhaps a drafter, loaded once for any number of engines."""
 
     def __init__(
         self, trace: Trace, target: str, drafter: str | None, kv_bytes: int | None = None
     ) -> None:
-        self.checkpoint = planted(target, trace)
-        self._draft = planted(drafter, trace, drafter=True) if drafter else None
+        self.checkpoint = synthetic(target, trace)
+        self._draft = synthetic(drafter, trace, drafter=True) if drafter else None
         self._drafter, self._trace = drafter, trace
         self.settings = Settings(
             target,
@@ -182,11 +182,11 @@ class Planted:
             self.settings, self.runner, self._draft_model
         )
 
-    def replant(self, trace: Trace) -> None:
+    def follow(self, trace: Trace) -> None:
         """Gives the private drafter another agreement."""
         if trace is not self._trace:
             tensors, model = (
-                planted(self._drafter, trace, drafter=True).tensors(),
+                synthetic(self._drafter, trace, drafter=True).tensors(),
                 self.draft_runner.model,
             )
             head = next(tensor for name, tensor in tensors if name == "lm_head.weight")

@@ -13,7 +13,7 @@ import numpy as np
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
-from benchmarks.rigs.planted import planted
+from benchmarks.rigs.synthetic import synthetic
 from spectre.planner.trace import Trace
 
 METHODS = "dflash", "eagle3", "mtp"
@@ -38,7 +38,7 @@ def acceptance_rates(trace: Trace, depth: int) -> list[float]:
 
 def save_target(folder: Path, trace: Trace) -> None:
     """All but the weights of the shape that the folder is named for, for a server with a head."""
-    config = planted(folder.name, trace).config
+    config = synthetic(folder.name, trace).config
     config.mtp_num_hidden_layers = 1
     config.save_pretrained(folder)
     # A head's drafts can be any token, and the client can count only those that have a spelling.

@@ -25,7 +25,7 @@ class _Metered:
     prefill: bool = False
     draft_prefills: list[tuple[Mark, Mark]] = field(default_factory=list)
     seconds: float = 0.0
-    end: Any = None  # a `Mark`, or a paced device's time
+    end: Any = None  # a `Mark`, or an emulated device's time
     seen_at: float = 0.0
 
     def busy(self) -> float:

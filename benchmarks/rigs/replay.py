@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 import spectre
+from benchmarks.rigs.common import first_difference
 from benchmarks.rigs.peer import Update, opening, peer_of
 from spectre.bench.prompts import read_prompts
-from spectre.engine.sequence import first_difference
 from spectre.models.tokenizer import open_tokenizer
 from spectre.protocol import messages as wire
 

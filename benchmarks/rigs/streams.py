@@ -1,4 +1,4 @@
-"""Users who stream from a server with planted weights, and check every token that they get."""
+"""Users who stream from a server with synthetic weights, and check every token that they get."""
 
 import asyncio
 import itertools

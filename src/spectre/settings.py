@@ -127,7 +127,9 @@ class Settings:
     drafter: tuple[str, ...] = option(
         (), "Borrowing", "A drafter, as tcp://HOST:PORT or ipc://PATH. Repeat for several."
     )
-    draft_model: str | None = option(None, "Borrowing", "Run this model as a private drafter.")
+    draft_model: str | None = option(
+        None, "Borrowing", "Draft with this model, on the same device."
+    )
     policy: PolicyName = option("auto", "Borrowing", "What to verify, and when to wait.")  # noqa: RUF009
     num_speculative_tokens: int | None = option(
         None,

@@ -13,8 +13,8 @@ import pytest
 import torch
 from prometheus_client.multiprocess import MultiProcessCollector
 
+from benchmarks.rigs.common import first_difference
 from benchmarks.rigs.servers import Server, free_port, wait_until
-from spectre.engine.sequence import first_difference
 from spectre.integrations.adapter import Adapter, Proposed
 from spectre.integrations.vllm.branches import PADDING, BranchTable
 from spectre.settings import Settings

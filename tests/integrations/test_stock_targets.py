@@ -74,7 +74,7 @@ def test_drafts_are_accepted_and_change_no_answer(engine, ranks, policy, lender,
         count = len(PROMPTS) if policy == "ordinary" else 3
         assert answers(target.connected(), PROMPTS[:count]) == expected[:count]
         length = accepted_length(target)
-        print(f"{engine}, {ranks} ranks, {policy}: accepted length {length:.3f}")
+        print(f"{engine}, {ranks} ranks, {policy}: acceptance length {length:.3f}")
         assert 0 < accepted(target) < target.metric("spec_decode_num_draft_tokens_total")
         assert target.metric("generation_tokens_total", engine) > 0
         if policy == "ordinary":

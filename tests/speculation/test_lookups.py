@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from spectre.engine.sequence import first_difference
+from benchmarks.rigs.common import first_difference
 from spectre.speculation.arrays import MAX_DRAFTS, Origin, TokenRows
 from spectre.speculation.proposers.lookups.history import TENANT_TOKENS
 from spectre.speculation.proposers.lookups.search import INDEXED_AT_ONCE, Search

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from spectre.engine.sequence import first_difference
+from benchmarks.rigs.common import first_difference
 from spectre.protocol import messages as wire
 from spectre.settings import Settings
 from spectre.speculation.arrays import MAX_DRAFTS, Proposal, TokenRows

@@ -84,7 +84,7 @@ def summarise(timings: Sequence[Timing], seconds: float) -> Served:
 
 
 def speculation(counted: Counter[str]) -> tuple[float | None, float | None, dict[str, float]]:
-    """Accepted length, rollback ratio and mode shares, from what a server's counters grew by."""
+    """Acceptance length, rollback ratio and mode shares, from what a server's counters grew by."""
     request_rounds = counted["request_rounds_total"]
     # vLLM has no such counter, and its own counts only the rounds that had drafts.
     rounds = request_rounds or counted["spec_decode_num_drafts_total"]

@@ -48,7 +48,7 @@ Connect = Callable[[Speculator | None, Lender | None], Sequence[Link]]
 
 
 class OtherTokenizers(NamedTuple):
-    """Those that the model lends to beside its own, and those that its private drafter does."""
+    """Those that the model lends to beside its own, and those that its draft model does."""
 
     lent: list[LentTokenizer]
     private: list[LentTokenizer]
@@ -133,17 +133,8 @@ def assemble(
     if lender and shares_cores:
         runner = cast(Device, SharedCores(runner, lender))
     links = connect(speculator, lender)
-    engine = Engine(
-        settings,
-        checkpoint,
-        runner,
-        pool_for(runner),
-        speculator,
-        lender,
-        links,
-        private_link,
-        clock,
-    )
+    roles = speculator, lender, links, private_link
+    engine = Engine(settings, checkpoint, runner, pool_for(runner), *roles, clock)
     for tokens, seconds in cost.measured.items() if cost else ():
         engine.rounds.append(Round(WARM_UP, seconds=seconds, tokens=tokens))
     return engine

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from spectre.engine import sequence as sequences
 from spectre.engine.device.batch import Room
 from spectre.engine.device.passes import Passes
-from spectre.engine.device.rounds import HostRounds
 from spectre.engine.device.runner import Runner
 from spectre.engine.device.transfer import download, upload
 from spectre.engine.step import Kind, Spans
@@ -58,9 +57,8 @@ class DraftModel(Proposer):
         self.estimates, self._failed = SourceEstimates(), False
         # For each row: how many of its first tokens have their KV here, going by the verdicts seen;
         # the last round that this model drafted for it; and its drafts in the last round to start.
-        self._computed, self._drafted_in, self._verifying = np.zeros(
-            (3, requests.size.rows), np.int64
-        )
+        columns = np.zeros((3, requests.size.rows), np.int64)
+        self._computed, self._drafted_in, self._verifying = columns
         # A page in the prefix cache has KV here only if this model ran while it was written.
         self._page_hashes: dict[int, bytes] = {}
         self._jobs: deque[_Job] = deque()
@@ -163,11 +161,7 @@ class DraftModel(Proposer):
 
     def _draft(self, upcoming: Round, spans: Spans, depth: int) -> Branches | None:
         """The device calls this as the round begins."""
-        passes, rows, on_host = (
-            self._passes,
-            spans.lanes,
-            isinstance(self._runner.rounds, HostRounds),
-        )
+        passes, rows, on_host = self._passes, spans.lanes, not self._runner.overlaps
         by_score, least = self.estimates.calibration.by_score, self._planning.plan.least_chance
         self._notice(rows, self._computed[rows])
         reads_a_prompt = bool(spans.sizes.max() > 2 + MAX_DRAFTS)
@@ -192,11 +186,9 @@ class DraftModel(Proposer):
         tokens, bits = drafted.permute(1, 2, 0)[:, :, None]
         scores = (bits.view(torch.float32) * TOP_SCORE).round().long().clamp(0, TOP_SCORE)
         found = upload(by_score, drafted.device, torch.float32)[scores]
-        return (
-            Branches(None, tokens.numpy(), found.numpy())
-            if on_host
-            else Branches(None, tokens, found)
-        )
+        if on_host:
+            return Branches(None, tokens.numpy(), found.numpy())
+        return Branches(None, tokens, found)
 
     def started(self, current: Round, now: float) -> None:
         self._started = current.number

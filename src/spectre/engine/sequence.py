@@ -41,17 +41,6 @@ class Sequence:
         """Tokens with no KV yet: 1 when decoding, more in a prefill."""
         return len(self.tokens) - self.computed
 
-    def rewind(self, computed: int) -> None:
-        """Forgets the KV from `computed` on, and whatever steps under way will return."""
-        self.computed = min(self.computed, computed)
-        self.epoch += 1
-
-
-def first_difference(held: list[int], wanted: list[int]) -> int:
-    """How many tokens the two have in common at their start."""
-    pairs = enumerate(zip(held, wanted, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), min(len(held), len(wanted)))
-
 
 class Row(NamedTuple):
     """One sequence's part in a step: `size` tokens from `start`, drafts included."""

@@ -15,14 +15,13 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import compress, islice, repeat
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 import zmq
 
 from spectre.engine.commands import Stats
 from spectre.errors import SetupError
-from spectre.integrations.counting import Verdict, count
 from spectre.integrations.predictions import Predictions
 from spectre.link import address
 from spectre.link.keys import load_key
@@ -112,7 +111,7 @@ class Adapter(Generic[R]):
         self._free_rows = list(reversed(range(size.rows)))
         self.requests = self._rows.keys()  # those that have been added
         self._steps: deque[_Step[R]] = deque()
-        self._uncounted: list[Verdict] = []
+        self._uncounted: list[tuple[_Step[R], list[int | None], list[list[int]], int]] = []
         self.stats = Stats()
         self.waited_seconds = 0.0  # for drafters, in all
         # An idle engine calls nothing, so a thread keeps up pings and metrics. The lock also
@@ -192,7 +191,7 @@ class Adapter(Generic[R]):
                     return None
             if not proposal.offers:
                 return Proposed(requests, rows, proposal, Selection.nothing(len(rows)))
-            if _has_starts(proposal.offers[-1].branches):
+            if cast(Branches, proposal.offers[-1].branches).starts is not None:
                 return Proposed(requests, rows, proposal, None)
             table = speculator.requests
             selection = select(proposal, table.tokens, rows, table.length[rows], table.size.vocab)
@@ -288,18 +287,17 @@ class Adapter(Generic[R]):
         """
         with self.lock:
             step, now, table = self._steps.popleft(), time.monotonic(), self.speculator.requests
-            assert step.selection is not None
             self._link.receive(now)  # what came during the step was not late
             known, rows = self._known(requests)
             own = new
             if known is not requests:
                 own = list(compress(new, map(self._rows.__contains__, requests)))
-            first = table.length[rows] == table.prompt[rows]
+            committed = TokenRows.of(own)
+            starting = int(((table.length == table.prompt)[rows] & (committed.counts > 0)).sum())
+            self._uncounted.append((step, list(map(self._rows.get, requests)), new, starting))
             timing = timing or Timing(now - step.started_at)
-            self.speculator.commit(rows, committed := TokenRows.of(own), timing, now)
+            self.speculator.commit(rows, committed, timing, now)
             self._start_steps()
-            verdict = Verdict(new, own, rows, committed.tokens, first, step.rows, step.selection)
-            self._uncounted.append(verdict)
 
     # What can wait
 
@@ -309,9 +307,25 @@ class Adapter(Generic[R]):
             self._link.receive(now := time.monotonic())  # or a reply that has come would seem late
             self.speculator.tick(now)
             self._link.send(now)
-            for verdict in self._uncounted:
-                count(verdict, self.stats, self.speculator.requests.size.rows)
-            self._uncounted.clear()
+            while self._uncounted:
+                self._count(*self._uncounted.pop())
+
+    def _count(
+        self, step: _Step[R], rows: list[int | None], lists: list[list[int]], starting: int
+    ) -> None:
+        """So many answers were `starting`, which does not count as a round of theirs."""
+        assert step.selection is not None
+        stats, (drafts, origins) = self.stats, step.selection
+        stats.generated_tokens += sum(map(len, lists))
+        stats.request_rounds += len(lists) - lists.count([]) - starting
+        new_in = dict(zip(rows, lists, strict=True))
+        verified = zip(step.rows.tolist(), drafts.lists(), origins.tolist(), strict=True)
+        for row, own, origin in verified if drafts.counts.any() else ():
+            if own and (new := new_in.get(row)):
+                if new == own[: len(new)]:  # drafts after a stop were never part of the answer
+                    stats.count_drafts(origin, len(new), len(new))
+                else:  # an engine that pads its drafts may accept the padding too
+                    stats.count_drafts(origin, len(own), min(len(new) - 1, len(own)))
 
     def _background(self) -> None:
         metrics = SharedMetrics(self.stats)
@@ -329,10 +343,6 @@ class Adapter(Generic[R]):
             self.remove(request, finished=False)
         self._link.send(time.monotonic())
         self._link.close()
-
-
-def _has_starts(branches: Any) -> bool:
-    return branches.starts is not None
 
 
 def _digest(cache_salt: str | None) -> bytes:

@@ -52,7 +52,7 @@ def hello_of(name: str, tokenizer: Any) -> wire.Hello:
 
 
 def open_models(settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
-    """The model, and its private drafter if it is to have one."""
+    """The model, and its draft model if it is to have one."""
     from spectre.kernels.devices import find_device, is_hopper
 
     # What the device cannot do is refused before any download.

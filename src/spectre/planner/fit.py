@@ -77,7 +77,7 @@ def _answers(rounds: Sequence[Round]) -> Iterable[list[Judged]]:
 
 
 def _agreement(runs: Sequence[Sequence[Round]]) -> tuple[list[int], list[float]]:
-    """Each request's drafts stay together, because agreement comes in runs."""
+    """Each request's drafts stay together, because acceptance comes in runs."""
     answers = [answer for rounds in runs for answer in _answers(rounds)]
     rng = np.random.default_rng(0)
     rank: list[int] = []

@@ -1,4 +1,4 @@
-"""Targets and one drafter, as real engines on paced devices and a simulated clock."""
+"""Targets and one drafter, as real engines on emulated devices and a simulated clock."""
 
 import heapq
 import itertools
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from spectre.engine.commands import Report, Submit
 from spectre.link.sockets import Socket
-from spectre.planner.paced import paced_engine
+from spectre.planner.emulated import emulated_engine
 from spectre.planner.profile import Profile, StepTimes
 from spectre.planner.steady import Figures, SteadyLoad, figures
 from spectre.planner.trace import Trace
@@ -66,7 +66,7 @@ class Node:
     ) -> None:
         self.now, self.due = 0.0, start
         self.name, self._fleet, self._delay = settings.model, fleet, delay
-        self.engine, self._device = paced_engine(
+        self.engine, self._device = emulated_engine(
             settings, times, trace, lambda: self.now, self._pass,
             connect=lambda speculator, lender: [self], **options,
         )  # fmt: skip
@@ -171,7 +171,7 @@ def _events(nodes: dict[Node, Callable[[Report], None]], native: NativeLoad) -> 
 def simulate(profile: Profile, load: Load, targets: int, **options: Any) -> Prediction:
     """With the policy `off`, the drafter serves only its own users.
 
-    `options` go to each target's `paced_engine`.
+    `options` go to each target's `emulated_engine`.
     """
     trace, fleet, delay = profile.trace(), dict[str, Node](), load.round_trip / 2
     base = Settings(

@@ -33,6 +33,6 @@ class Average:
         most = STALL_FACTOR * self.mean + WAKE_UP_SECONDS
         self.add(min(seconds, most) if self.samples else seconds)
 
-    def doubt(self) -> None:
+    def discount(self) -> None:
         """From now on, all that it has seen counts as one sample."""
         self.samples = min(self.samples, 1)

@@ -1,4 +1,4 @@
-"""How a round chooses its drafts, in numpy. `kernels/cuda/rounds.py` does the same on a GPU."""
+"""How a round chooses its drafts, in numpy. `kernels/cuda/programs/rounds.py` is the GPU's."""
 
 from typing import Any, NamedTuple
 

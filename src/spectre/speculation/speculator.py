@@ -209,6 +209,6 @@ class Speculator:
         by_a_model = np.zeros(self.requests.size.rows, np.bool_)
         by_a_model[current.rows] = (origins == Origin.DRAFTER) & (drafts.counts > 0)
         if len(lengths := counts[by_a_model[rows]]):
-            estimates.accepted_length.add(float(lengths.mean()))
+            estimates.acceptance_length.add(float(lengths.mean()))
         if record.mode == "plain":
             record.mode = "ordinary" if by_a_model.any() else "lookup"

@@ -51,7 +51,7 @@ def _column(repeats: Repeats) -> dict[str, str]:
         "each token, ms: p50 / p90 / p99": _latency(
             repeats, lambda r: r.target.token_seconds, ".1f"
         ),
-        "accepted length": _number(repeats.median(lambda run: run.accepted_length), ".2f"),
+        "acceptance length": _number(repeats.median(lambda run: run.accepted_length), ".2f"),
         "rollback ratio": _number(repeats.median(lambda run: run.rollback_ratio), ".2f"),
         f"rounds, %: {' / '.join(MODES)}": _modes(repeats),
         "tokens that were drafts, %": _sources(repeats),

@@ -131,11 +131,8 @@ def describe(
     described = np.zeros(FIELDS * shape.tokens + 1, np.int64)
     fields = described[:-1].reshape(FIELDS, shape.tokens)
     fields[0], fields[3], fields[5] = padding_lane, 1, 1
-    at, tiles, longest = (
-        room.rows + room.drafts,
-        room.rows + room.drafts // shape.tile,
-        room.longest,
-    )
+    at, longest = room.rows + room.drafts, room.longest
+    tiles = room.rows + room.drafts // shape.tile
     picks = [np.full(at, -1)]
     for each in spans:
         sizes = each.sizes

@@ -27,7 +27,8 @@ class CudaRounds:
         self._device, self._vocab_size = tables.all.device, vocab_size
         self._tables, self._tokens_at = (tables.all, tables.width), tables.tokens_at
         lanes = tables.padding_lane
-        self._chosen, self._verdicts = tables.all.new_zeros(2, lanes, RECORD)
+        self._chosen = tables.all.new_zeros(lanes, RECORD)
+        self._verdicts = torch.zeros_like(self._chosen)
         self._chances, self._products = torch.zeros(2, lanes * MAX_DRAFTS, device=self._device)
         self._all_places = torch.arange(lanes * MAX_DRAFTS, device=self._device)
 

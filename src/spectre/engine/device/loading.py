@@ -12,7 +12,7 @@ from spectre.models.decoder import Model
 from spectre.protocol import messages as wire
 from spectre.settings import Settings
 
-# A narrower model's step is bound by launches. FP8 saves it little, and costs some agreement.
+# A narrower model's step is bound by launches. FP8 saves it little, and lowers acceptance.
 FP8_DRAFTER_HIDDEN = 2048
 
 

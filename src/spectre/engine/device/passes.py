@@ -19,7 +19,7 @@ from spectre.engine.step import Spans
 from spectre.kernels import Memory
 from spectre.kernels.layout import Batch, Rows, Shape
 from spectre.models.decoder import Model
-from spectre.speculation.arrays import Ints
+from spectre.speculation.arrays import Ints, TokenRows
 
 # Close enough together that padding costs little once matrix multiplications stop being free.
 BUCKETS = (
@@ -116,22 +116,15 @@ class Passes:
         if likely := (self._cheaper or self.model).likely:
             for sequence, start, size, *_ in rows:
                 if sequence.lent:
-                    likely.notice(
-                        sequence.tokens[start * bool(sequence.uploaded_pages) : start + size]
-                    )
+                    first = start if sequence.uploaded_pages else 0
+                    likely.notice(sequence.tokens[first : start + size])
             for each in spans:
                 if each.tokens is not None:
-                    likely.notice(
-                        each.tokens[np.arange(each.tokens.shape[1]) < each.sizes[:, None]]
-                    )
+                    likely.notice(each.tokens[TokenRows(each.sizes, each.tokens).present])
         tokens = room.rows + room.drafts + sum(int(each.sizes.sum()) for each in spans)
         shape = self._shape(self._padded(tokens), kind := batches.kind_of(spans, room))
-        if (
-            self._cheaper
-            and only_drafts
-            and shape.tokens <= CHEAPER_TOKENS
-            and kind is not Rows.LONG
-        ):
+        is_small = shape.tokens <= CHEAPER_TOKENS and kind is not Rows.LONG
+        if self._cheaper and only_drafts and is_small:
             shape = shape._replace(lent=True)
         described, picks = self._describe(spans, rows, shape, room)
         changes = batches.changes_for(tables, rows, self.folded)
@@ -144,12 +137,8 @@ class Passes:
         # On a CPU, `uploaded` is the same memory as `described`, so the slots there are final.
         sizes = np.concatenate([each.sizes for each in spans] or [picks[:0]])
         firsts = room.rows + room.drafts + sizes.cumsum() - sizes
-        columns = (
-            described[firsts].tolist(),
-            described[shape.tokens + firsts].tolist(),
-            sizes.tolist(),
-        )
-        batch = batches.view(uploaded, shape, list(zip(*columns, strict=True)))
+        columns = np.array([described[firsts], described[shape.tokens + firsts], sizes])
+        batch = batches.view(uploaded, shape, list(zip(*columns.tolist(), strict=True)))
         return Pass(model, uploaded, batch, upload(picks, device), len(picks), rows, None)
 
     def forward(self, prepared: Pass) -> None:

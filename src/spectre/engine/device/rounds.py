@@ -90,11 +90,8 @@ class HostRounds:
 
     def fork(self, survey: Spans, first_sample: int, samples: Tensor) -> Tensor:
         lanes, firsts, counts, ends = survey_columns(survey, first_sample)
-        lanes, committed, branches = (
-            lanes[:, None],
-            (ends - counts)[:, None],
-            np.arange(survey.width),
-        )
+        lanes, committed = lanes[:, None], (ends - counts)[:, None]
+        branches = np.arange(survey.width)
         pending = TokenRows(counts, self._tokens[lanes, committed + np.arange(counts.max())])
         ranked = likeliest_outcomes(pending, firsts, samples.numpy(), survey.width)
         self._tokens[lanes, ends[:, None] + branches] = ranked[1]

@@ -78,7 +78,7 @@ def _ring(model: Model, *, lends: bool) -> int:
 
 
 def plan_capacity(settings: Settings, model: Model, drafter: Model | None) -> Capacity:
-    """The target's capacity. A private drafter gets the same number of pages."""
+    """The target's capacity. A draft model gets the same number of pages."""
     longest = model.size.window
     if (window := settings.max_model_len or longest) > longest:
         raise SetupError(f"--max-model-len {window} is past the window of the model, {longest}")

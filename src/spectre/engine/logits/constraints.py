@@ -72,7 +72,7 @@ class Constraint:
 
     def commit(self, tokens: list[int]) -> None:
         for token in tokens:
-            # A finished grammar allows only end-of-text, but counts it as an error.
+            # A finished grammar allows only EOS, but counts it as an error.
             if self._matcher and not self._matcher.is_stopped():
                 self._matcher.consume_token(token)
             if self._thought:
@@ -95,16 +95,20 @@ class Constraint:
         for at in range(len(drafts) + 1):
             thought = thought.after(drafts[at - 1]) if at else thought
             # A grammar allows no closer in the middle of a character, so there it comes later.
-            if (due := thought.due) is not None and len(self.allowed([*drafts[:at], due])) > at:
+            if (due := thought.due) is not None and self._allowed([*drafts[:at], due]) > at:
                 logits[at] = -torch.inf
                 logits[at, due : due + 1] = 0
+
+    def _allowed(self, drafts: list[int]) -> int:
+        """How many of them come before the first that the grammar forbids."""
+        return self._matcher.validate_tokens(drafts) if self._matcher and drafts else len(drafts)
 
     def masks(self, drafts: list[int]) -> list[bytes]:
         """For each of a row's samples, a bit for each token that its grammar allows there."""
         if self._matcher is None:
             return []
         # Nothing is committed after a draft that the grammar forbids, so no mask is needed there.
-        drafts = drafts[: self._matcher.validate_tokens(drafts)] if drafts else drafts
+        drafts = drafts[: self._allowed(drafts)]
         # On a copy, so that drafts leave no trace in the request's own state.
         matcher = self._matcher.deep_copy() if drafts else self._matcher
         masks = [matcher.compute_bitmask()]

@@ -133,7 +133,7 @@ class PagePool:
             self._snapshots.release(sequence)
         self._lanes.append(sequence.lane)
         sequence.lane, sequence.pages, sequence.hashes, sequence.uploaded_pages = -1, [], [], 0
-        sequence.rewind(0)
+        sequence.computed, sequence.epoch = 0, sequence.epoch + 1
 
     def audit(self, sequences: Collection[Sequence]) -> None:
         """Raises unless these sequences hold exactly the pages and lanes that are not free."""

@@ -43,7 +43,7 @@ class Request:
         sequence.computed = len(sequence.tokens) - 1
         stats.generated_tokens += len(tokens)
         if drafted:
-            # Drafts after an accepted end-of-text were never part of the answer.
+            # Drafts after an accepted EOS were never part of the answer.
             output.drafted = accepted if accepted == len(tokens) else drafted
             output.origin = origin
             stats.count_drafts(origin, output.drafted, accepted)

@@ -7,6 +7,7 @@ verdict first, the step is held back until then.
 
 import itertools
 import time
+from collections import deque
 from typing import Any
 
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -19,7 +20,7 @@ from spectre.integrations.vllm import requests, stepping
 from spectre.integrations.vllm.branches import PADDING, BranchTable
 from spectre.integrations.vllm.config import settings_of
 from spectre.integrations.vllm.graphs import captured_depths, largest_graph
-from spectre.integrations.vllm.timing import RoundTimer
+from spectre.integrations.vllm.timing import Scheduled, timing_of
 from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.requests import Size
 
@@ -40,7 +41,8 @@ class Scheduler(AsyncScheduler):
             self._graphs,
             self._stepping,
         )
-        self._timer = RoundTimer(config, overlaps=self._stepping.overlaps)
+        self._under_way: deque[Scheduled] = deque()
+        self._verdict_seconds = self._chores_seconds = 0.0
         self.dynamic_sd_lookup = [0] * (most_requests + 1)
         # What `should_schedule` has found, for `schedule`.
         self._decoding: list[Request] = []
@@ -62,7 +64,7 @@ class Scheduler(AsyncScheduler):
             return False
         if self._has_chores:
             self._do_chores()
-        if self._timer.steps_under_way:
+        if self._under_way:
             self._proposed = self._propose()
             self.held_back = self._proposed is None
         return not self.held_back
@@ -114,7 +116,10 @@ class Scheduler(AsyncScheduler):
                 # does for a grammar. So the drafter is asked sooner, and works meanwhile.
                 output.pending_structured_output_tokens = True
             self._launch(output, proposed)
-            self._timer.scheduled(self._proposing_seconds, time.monotonic() - began)
+            urgent = self._verdict_seconds + time.monotonic() - began
+            self._under_way.append(
+                Scheduled(urgent, self._proposing_seconds + self._chores_seconds)
+            )
             if not self._stepping.overlaps:
                 self._adapter.do_chores()
         return output
@@ -171,7 +176,7 @@ class Scheduler(AsyncScheduler):
     def _do_chores(self) -> None:
         began, self._has_chores = time.monotonic(), False
         self._adapter.do_chores()
-        self._timer.did_chores(time.monotonic() - began)
+        self._chores_seconds = time.monotonic() - began
 
     def update_draft_token_ids(self, draft_token_ids: object) -> None:
         """Ignores the speculator's placeholders."""
@@ -186,11 +191,12 @@ class Scheduler(AsyncScheduler):
         if not all(there := list(map(self.requests.__contains__, names))):
             # A request can end while a step of it is queued.
             names, new = (list(itertools.compress(each, there)) for each in (names, new))
+        timing = timing_of(model_runner_output, self._under_way.popleft(), self.vllm_config)
         with self._adapter.lock:
             # This asks the drafters, so it comes first: the next step will wait for their replies.
-            self._adapter.commit(names, new, self._timer.ended(model_runner_output))
+            self._adapter.commit(names, new, timing)
             outputs = super().update_from_output(scheduler_output, model_runner_output)
-        self._timer.handled_verdict(time.monotonic() - began)
+        self._verdict_seconds = time.monotonic() - began
         return outputs
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:

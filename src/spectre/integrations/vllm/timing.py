@@ -4,13 +4,11 @@ The host's work runs beside the device's, so the longer of the two is the time o
 quick model or a large batch, that is often the host's, and drafts add to it.
 """
 
-from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.v1.outputs import ModelRunnerOutput
 
-from spectre.speculation.average import Average
 from spectre.speculation.speculator import Timing
 
 
@@ -23,39 +21,20 @@ class TimedOutput(ModelRunnerOutput):
     worker_seconds: float = 0.0  # all of the worker's time on the host, that included
 
 
-class RoundTimer:
-    """The scheduler's side."""
+class Scheduled(NamedTuple):
+    """The scheduler's seconds for one step."""
 
-    def __init__(self, config: Any, *, overlaps: bool) -> None:
-        self._queues = overlaps and bool(config.scheduler_config.async_scheduling)
-        self._one_thread = config.parallel_config.distributed_executor_backend == "uni"
-        self._scheduling: deque[float] = deque()  # the seconds for each step that is under way
-        # These vary from round to round with work that is not the step's, such as making a plan.
-        self._proposing, self._handling, self._chores = Average(), Average(), Average()
+    urgent: float  # to take the last verdict and to schedule, which a held step waits for
+    other: float  # to propose and to do chores
 
-    @property
-    def steps_under_way(self) -> int:
-        return len(self._scheduling)
 
-    def scheduled(self, proposing: float, scheduling: float) -> None:
-        self._proposing.add_time(proposing)
-        self._scheduling.append(scheduling)
-
-    def did_chores(self, seconds: float) -> None:
-        self._chores.add_time(seconds)
-
-    def handled_verdict(self, seconds: float) -> None:
-        self._handling.add_time(seconds)
-
-    def ended(self, output: Any) -> Timing | None:
-        """For the oldest step. None if its worker did not time it."""
-        scheduling = self._scheduling.popleft()
-        if not isinstance(output, TimedOutput):
-            return None
-        launching = self._handling.mean + scheduling + output.preparing_seconds
-        if not self._queues:  # every step is held, so holding one costs nothing more
-            return Timing(output.device_seconds + launching)
-        scheduler = self._handling.mean + self._chores.mean + self._proposing.mean + scheduling
-        worker = output.worker_seconds
-        host = scheduler + worker if self._one_thread else max(scheduler, worker)
-        return Timing(max(output.device_seconds, host), launching=launching)
+def timing_of(output: Any, scheduled: Scheduled, config: Any) -> Timing | None:
+    """None if the worker did not time the step."""
+    if not isinstance(output, TimedOutput):
+        return None
+    launching = scheduled.urgent + output.preparing_seconds
+    if not config.scheduler_config.async_scheduling:  # every step is held, whatever the plan
+        return Timing(output.device_seconds + launching)
+    one_thread = config.parallel_config.distributed_executor_backend == "uni"
+    host = (sum if one_thread else max)([sum(scheduled), output.worker_seconds])
+    return Timing(max(output.device_seconds, host), launching=launching)

@@ -65,10 +65,8 @@ class Translating:
         length = int(table.settled[row]) + len(settled) + len(tail)
         grown = length + translation.unread + SESSION_MARGIN - int(table.counted[row])
         if (needed := length + len(pending) + max(steps, 1)) > table.window:
-            peer, fitting = (
-                job.peer,
-                (translation.received - translation.unread) * table.window / needed,
-            )
+            peer = job.peer
+            fitting = (translation.received - translation.unread) * table.window / needed
             peer.narrowed_window, peer.welcome_due = int(NARROWED_SHARE * fitting), True
             peer.narrowed_until = peer.heard_at + NARROWED_SECONDS
             table.end(row, wire.TOO_LONG)

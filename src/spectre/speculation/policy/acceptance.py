@@ -78,7 +78,7 @@ class Calibration:
         self._recent = np.concatenate([sample, self._recent])[:RECENT_OFFERS]
         self._refresh()
 
-    def doubt(self) -> None:
+    def discount(self) -> None:
         """Makes old counts weigh no more than the prior, so that a few rounds can overturn them."""
         scale = PRIOR_WEIGHT / np.maximum(self._tried, PRIOR_WEIGHT)
         self._tried, self._accepted = self._tried * scale, self._accepted * scale
@@ -137,7 +137,7 @@ class BranchHits:
         self._matched *= 1 - 1 / MEMORY_ROUNDS
         self._matched += (tried & (places == ranks[:, None])).sum(axis=0)
 
-    def doubt(self) -> None:
+    def discount(self) -> None:
         scale = PRIOR_WEIGHT / np.maximum(self._tried, PRIOR_WEIGHT)
         self._tried, self._matched = self._tried * scale, self._matched * scale
 

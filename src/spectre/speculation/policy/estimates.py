@@ -42,7 +42,7 @@ class SourceEstimates:
         """What the probe finds will count for more than what is old."""
         self.probe_jobs = PROBE_JOBS
         for estimate in self.calibration, self.branch_hits, self.round_trip, self.job_time:
-            estimate.doubt()
+            estimate.discount()
 
 
 class Stepping(NamedTuple):
@@ -68,13 +68,13 @@ class Estimates:
         self.cost = LearnedCost(cost)
         self.verification = Average()  # a step with no prefill
         self.launch = Average()  # what a round loses if it is not queued behind the last
-        self.accepted_length = Average(LENGTH_MEMORY)  # of the requests with a model's drafts
+        self.acceptance_length = Average(LENGTH_MEMORY)  # of the requests with a model's drafts
         self.prompt_tokens, self.answer_tokens = Average(LENGTH_MEMORY), Average(LENGTH_MEMORY)
 
     @property
     def usual_accepted(self) -> float:
         """How many of a model's drafts a request has accepted in a round, and at least one."""
-        return max(self.accepted_length.mean - 1, 1.0)
+        return max(self.acceptance_length.mean - 1, 1.0)
 
     @property
     def prompt_per_answer(self) -> float:

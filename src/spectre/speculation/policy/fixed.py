@@ -34,7 +34,7 @@ def hybrid(estimates: Estimates, situation: Situation) -> Plan:
         if own.timed and not in_round
     ]
     tolerated = 0  # rollbacks that are not waited for
-    if repairs and (length := estimates.accepted_length.mean):
+    if repairs and (length := estimates.acceptance_length.mean):
         share = threshold(estimates.verification.mean, max(repairs), length)
         if share >= 1:
             return plan

@@ -13,7 +13,7 @@ from spectre.speculation.policy.cost import MOST_SLOWDOWN
 FIRST_PRICES = np.array([0.5, 1.0, 1 / 128, 1 / 512])
 # The rest are standard deviations of logarithms, so 0.1 is about a tenth. This is how wrong each
 # proportion may be at first, and how far a job's time may be from the truth.
-FIRST_DOUBT, NOISE = 0.7, 0.2
+FIRST_ERROR, NOISE = 0.7, 0.2
 # From one job to the next, all prices move together as a drafter's own users come and go, which is
 # followed within about four jobs. Their proportions move far more slowly.
 COMMON_DRIFT, OWN_DRIFT = 0.06, 0.02
@@ -34,7 +34,7 @@ class JobTime:
 
     def __init__(self) -> None:
         self._prices = np.zeros(len(FIRST_PRICES))
-        self._covariance = np.eye(len(FIRST_PRICES)) * FIRST_DOUBT**2
+        self._covariance = np.eye(len(FIRST_PRICES)) * FIRST_ERROR**2
         self.samples = 0
 
     def __call__(self, steps: ArrayLike, sessions: ArrayLike, branches: ArrayLike = 1) -> Floats:
@@ -50,13 +50,13 @@ class JobTime:
         error = min(math.log(seconds / parts.sum()), MOST_SLOWDOWN)
         self.samples += 1
         shares, covariance = parts / parts.sum(), self._covariance + COMMON_DRIFT**2
-        # A proportion that no job shows anything about grows no more doubtful than it first was.
-        covariance += np.diag(OWN_DRIFT**2 * (covariance.diagonal() < FIRST_DOUBT**2))
+        # A proportion that no job shows anything about grows no more uncertain than at first.
+        covariance += np.diag(OWN_DRIFT**2 * (covariance.diagonal() < FIRST_ERROR**2))
         linked = covariance @ shares
         gain = linked / (shares @ linked + NOISE**2)
         self._prices = self._prices * np.exp(gain * error)
         self._covariance = covariance - np.outer(gain, linked)
 
-    def doubt(self) -> None:
+    def discount(self) -> None:
         """The next job will count about as much as all before it."""
         self._covariance = self._covariance + NOISE**2

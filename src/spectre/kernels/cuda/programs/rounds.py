@@ -53,8 +53,8 @@ def match(
     """Makes the first valid branch a request's candidates, if it beats those that it has.
 
     Each has `width` branches of `size` tokens, or with a `width` of 0 one that is all drafts. From
-    `offer_at`, `requests` has the offer's places, origins and starts. From `branches_at`, `branches`
-    has its tokens and then the bits of their chances.
+    `offer_at`, `requests` has the offer's places, origins and starts. From `branches_at`,
+    `branches` has its tokens and then the bits of their chances.
     """
     own, count = tl.program_id(0), tl.num_programs(0)
     places, branch_tokens = requests + offer_at, branches + branches_at

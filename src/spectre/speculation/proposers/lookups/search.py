@@ -96,16 +96,12 @@ class Search:
         rows, texts = self._rows, self.texts
         numbers = rows["text"][requests]
         own_lengths = texts.length[numbers[:, _OWN], None]
-        picked, columns = (
-            (numbers != NO_TEXT) & (rows["found_at"][requests] != own_lengths)
-        ).nonzero()
+        outdated = (numbers != NO_TEXT) & (rows["found_at"][requests] != own_lengths)
+        picked, columns = outdated.nonzero()
         if not len(picked):
             return
-        at, own, numbers = (
-            (requests[picked], columns),
-            numbers[picked, _OWN],
-            numbers[picked, columns],
-        )
+        at = requests[picked], columns
+        own, numbers = numbers[picked, _OWN], numbers[picked, columns]
         old, lengths = rows[at], texts.length[own]
         self._judge(old, columns, own)
         since = lengths - old["marked_at"]

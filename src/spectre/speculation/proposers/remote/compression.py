@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 # A shorter prompt costs the drafter little, and every token of it counts.
 LONG_PROMPT = 256
-# Keeping half of a prompt costs a few percent of the accepted length, and keeping less costs far
+# Keeping half of a prompt costs a few percent of the acceptance length, and keeping less costs far
 # more. So `auto` cuts only to half, only where drafting is slower than verifying, and only a prompt
 # so long that reading it is a large part of a draft step (docs/performance.md).
 AUTO_KEEP = 0.5

@@ -40,15 +40,11 @@ class Connection:
         lending = self.welcome is not None and self.welcome.lending
         return lending and self.breaker.state is not BreakerState.OPEN
 
-    @property
-    def trusted(self) -> bool:
-        return self.breaker.state is BreakerState.CLOSED
-
     def window(self, now: float) -> int:
         """The most tokens of one more session. 0 if it takes none."""
         if not (self.welcome and self.usable) or now < self._no_sessions_until:
             return 0
-        if self.sessions and not self.trusted:
+        if self.sessions and self.breaker.state is BreakerState.PROBING:
             return 0  # one session is enough to test it
         return min(self.welcome.window, wire.MAX_MESSAGE_TOKENS)
 

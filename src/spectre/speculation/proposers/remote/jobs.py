@@ -56,10 +56,8 @@ class Jobs:
         holders = self._sessions.holder[rows]
         numbers = set(holders.tolist())
         for number in numbers:
-            yield (
-                self._sessions.connections[number],
-                np.s_[:] if len(numbers) == 1 else holders == number,
-            )
+            share = np.s_[:] if len(numbers) == 1 else holders == number
+            yield self._sessions.connections[number], share
 
     def _record(self, asked: Asked) -> int:
         self.open[ask_id := next(self._ids)] = asked

@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -97,13 +98,11 @@ class Drafters(Proposer):
             self._unjudged.append((received, max(self._upcoming.number, self._current.number + 1)))
             steps = received.tokens.shape[2] - 1
             self._times.append((asked, steps, now - asked.at, reply.seconds, self._waiting))
+            record = self._upcoming.record
             if asked.beside:
-                self._upcoming.record.ahead = reply.seconds
+                record.ahead = reply.seconds
             else:
-                self._upcoming.record.repair, self._upcoming.record.repair_depth = (
-                    reply.seconds,
-                    steps,
-                )
+                record.repair, record.repair_depth = reply.seconds, steps
 
     def _take_ends(self, holder: int, ended: list[wire.Ended], now: float) -> None:
         causes = {each.session: each.cause for each in ended}
@@ -208,11 +207,8 @@ class Drafters(Proposer):
     def _ask_ahead(self, now: float) -> None:
         """A round gets one job, as soon as it has a session that can take one."""
         current, plan, requests = self._current, self._planning.plan, self._requests
-        if (
-            self._has_asked_ahead
-            or current.ended <= now
-            or not (plan.ahead.depth and self.sessions.count)
-        ):
+        too_late = self._has_asked_ahead or current.ended <= now
+        if too_late or not (plan.ahead.depth and self.sessions.count):
             return
         rows, (drafts, origins) = current.rows, current.selection
         wanted = self.sessions.can_draft(rows) & (requests.room(rows) > drafts.counts + 1)
@@ -229,9 +225,7 @@ class Drafters(Proposer):
         if not wanted.all():
             rows, drafts = rows[wanted], drafts.take(wanted)
         if len(rows):
-            job = (
-                plan.job_beside(current.expected_seconds) if current.record.prefill else plan.ahead
-            )
+            job = plan.job_beside(current.expected_seconds * bool(current.record.prefill))
             self._jobs.ask(rows, now, 1 + job.depth, job.outcomes, current, drafts)
             self._has_asked_ahead = self._drafted_ahead[rows] = True
 
@@ -243,11 +237,9 @@ class Drafters(Proposer):
         usable = {number: each for number, each in sessions.connections.items() if each.usable}
         chosen = [each for each in usable.values() if each.sessions]
         if usable and not chosen:
-            step = estimates.verification.mean
-            ranks = {
-                n: (not each.estimates.timed, sessions.rank(n, step)) for n, each in usable.items()
-            }
-            chosen = [usable[min(ranks, key=ranks.__getitem__)]]
+            timed = [number for number, each in usable.items() if each.estimates.timed]
+            rank = partial(sessions.rank, step_seconds=estimates.verification.mean)
+            chosen = [usable[min(timed or usable, key=rank)]]
         stepping = estimates.stepping
         return [
             Source(
@@ -279,11 +271,8 @@ class Drafters(Proposer):
         """Closes and opens sessions."""
         sessions, requests, planning = self.sessions, self._requests, self._planning
         # One that has outgrown its drafter's context is opened again below, cut to fit.
-        if (
-            sessions.count
-            and (outgrown := (requests.length > sessions.longest) & (sessions.id > 0)).any()
-        ):
-            sessions.close(np.flatnonzero(outgrown))
+        if sessions.count:
+            sessions.close(np.flatnonzero((requests.length > sessions.longest) & (sessions.id > 0)))
         most = int(min(len(requests.hints), planning.plan.sessions))
         if sessions.count > most:
             sessions.close(sessions.rows()[most:])

@@ -53,19 +53,16 @@ class Replies:
         count, width, length = drafted.tokens[own].shape
         tokens = np.empty((count, width, 1 + length), np.int32)
         follows = (asked.committed[places][:, None] + passed).clip(0, asked.tokens.shape[1] - 1)
-        tokens[:, :, 0], tokens[:, :, 1:] = (
-            asked.tokens[places[:, None], follows],
-            drafted.tokens[own],
-        )
+        tokens[:, :, 0] = asked.tokens[places[:, None], follows]
+        tokens[:, :, 1:] = drafted.tokens[own]
         scores = np.zeros(tokens.shape, np.int64)
         scores[:, :, 1:] = drafted.scores[own]
         scores[tokens < 0] = NO_DRAFT
         starts = np.where(passed < 0, NO_BRANCH, sent[:, None] - 1 + passed)
         self._starts[rows], self._chances[rows, :width] = NO_BRANCH, 0
         self._starts[rows, :width], self._tokens[rows, :width, : 1 + length] = starts, tokens
-        self._chances[rows, :width, : 1 + length] = asked.connection.estimates.calibration.by_score[
-            scores
-        ]
+        calibration = asked.connection.estimates.calibration
+        self._chances[rows, :width, : 1 + length] = calibration.by_score[scores]
         self._width[rows], self._length[rows] = width, 1 + length
         self._after[rows] = self._requests.round[rows]
         return Received(asked, rows, self._requests.serial[rows], starts, tokens, scores)

@@ -89,9 +89,8 @@ class Sessions:
         own, load = connection.estimates, connection.welcome.load if connection.welcome else 0.0
         rate = own.calibration.acceptance_rate if own.timed else 1.0
         tokens = sum(rate**drafts for drafts in range(FIXED_DEPTH + 1))
-        return (
-            step_seconds + _repair_seconds(connection) * (1 + load)
-        ) / tokens, connection.sessions
+        seconds = step_seconds + _repair_seconds(connection) * (1 + load)
+        return seconds / tokens, connection.sessions
 
 
 def _repair_seconds(connection: Connection) -> float:

@@ -40,7 +40,7 @@ class _Ticket(NamedTuple):
         return self.clock() >= self.end
 
 
-class PacedDevice:
+class EmulatedDevice:
     uuid = ""
 
     def __init__(
@@ -152,21 +152,21 @@ class _NumberedTokens(NamedTuple):
         return {f"t{index}": index for index in range(self.size)}
 
 
-def paced_checkpoint(name: str, trace: Trace) -> Checkpoint:
+def emulated_checkpoint(name: str, trace: Trace) -> Checkpoint:
     return Checkpoint(name, cast(Any, None), _NumberedTokens(len(trace)), frozenset(), list)
 
 
-def paced_engine(
+def emulated_engine(
     settings: Settings,
     times: StepTimes,
     trace: Trace,
     clock: Callable[[], float],
     wait_until: Callable[[float], None],
-    make_device: Callable[..., PacedDevice] = PacedDevice,
+    make_device: Callable[..., EmulatedDevice] = EmulatedDevice,
     **options: Any,
-) -> tuple[Engine, PacedDevice]:
+) -> tuple[Engine, EmulatedDevice]:
     """`options` go to `assemble`."""
-    checkpoint = paced_checkpoint(settings.model, trace)
+    checkpoint = emulated_checkpoint(settings.model, trace)
     device = make_device(settings, times, trace, clock, wait_until)
     options |= {"clock": clock, "make_pool": HeadStartPool}
     return assemble(settings, checkpoint, device, times.cost_curve(), **options), device

@@ -1,4 +1,4 @@
-"""Starts as `spectre serve` does, with planted shapes. It takes settings as JSON, and --port."""
+"""Starts as `spectre serve` does, with synthetic shapes. It takes settings as JSON, and --port."""
 
 import argparse
 import json
@@ -19,13 +19,13 @@ def main() -> None:
         import uvloop
 
         from benchmarks.rigs.controls import timeable, wait_for_turn
-        from benchmarks.rigs.planted import planted
+        from benchmarks.rigs.synthetic import synthetic
         from benchmarks.rigs.traces import load_trace
         from spectre.serving.http import server
 
         trace = load_trace()
-        draft = settings.draft_model and planted(settings.draft_model, trace, drafter=True)
-        checkpoint = planted(settings.model, trace)
+        draft = settings.draft_model and synthetic(settings.draft_model, trace, drafter=True)
+        checkpoint = synthetic(settings.model, trace)
         checkpoint = replace(checkpoint, tensors=partial(timeable, checkpoint.tensors))
         wait_for_turn()
         with server.bind(settings) as listener:

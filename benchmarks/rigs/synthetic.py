@@ -1,4 +1,4 @@
-"""Random weights in real models' shapes, with a real pair's agreement planted in them.
+"""Random weights in real models' shapes, with a real pair's agreement built into them.
 
 The target's head maps token i of a `Trace` to i+1, and the drafter's to its four candidates. The
 engine is unmodified: it does all of its work, and meets real agreement.
@@ -50,7 +50,7 @@ def degraded(trace: Trace, agreement: float) -> Trace:
     return Trace(np.where(lost, misses, trace.rank), trace.confidence * survives)
 
 
-def planted(shape: str, trace: Trace, *, drafter: bool = False, **changes: object) -> Checkpoint:
+def synthetic(shape: str, trace: Trace, *, drafter: bool = False, **changes: object) -> Checkpoint:
     if shape.startswith("tiny"):
         changes["vocab_size"] = trace.vocab_size
     config = config_of(shape, **changes)

@@ -1,4 +1,4 @@
-"""Paced servers: the real engine and link on the wall clock, with a device that follows a trace."""
+"""Emulated servers: the real engine and link on the wall clock, whose device follows a trace."""
 
 import contextlib
 import itertools
@@ -21,7 +21,7 @@ from spectre.link.address import parse
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.resolver import Resolver
 from spectre.link.target import TargetLink
-from spectre.planner.paced import PacedDevice, paced_engine
+from spectre.planner.emulated import EmulatedDevice, emulated_engine
 from spectre.planner.profile import Profile, StepTimes
 from spectre.planner.trace import Trace
 from spectre.settings import Settings
@@ -44,15 +44,15 @@ def connect(addresses: Sequence[str]) -> Connect:
     return links
 
 
-def paced_target(settings: Settings, times: StepTimes, trace: Trace) -> Engine:
+def emulated_target(settings: Settings, times: StepTimes, trace: Trace) -> Engine:
     links = connect(settings.drafter)
-    engine, _ = paced_engine(settings, times, trace, time.monotonic, spin_until, connect=links)
+    engine, _ = emulated_engine(settings, times, trace, time.monotonic, spin_until, connect=links)
     quiet_collector()
     return engine
 
 
-class PacedPair:
-    """Stands in for `Planted` with no GPU. The host's time is then this machine's own."""
+class EmulatedPair:
+    """Stands in for `Synthetic` with no GPU. The host's time is then this machine's own."""
 
     def __init__(self, profile: Profile, trace: Trace) -> None:
         self._times, self.draft_times = (
@@ -65,8 +65,8 @@ class PacedPair:
         if private:
             raise SystemExit("A private drafter needs a GPU")
         changes = {"lookup": False} | changes
-        settings = Settings("paced target", enable_prefix_caching=False, **changes)
-        return paced_engine(
+        settings = Settings("emulated target", enable_prefix_caching=False, **changes)
+        return emulated_engine(
             settings, self._times, self._trace, time.monotonic, spin_until, **options
         )[0]
 
@@ -92,7 +92,7 @@ class _FarLender:
 
 def _lend(address: str, orders: Connection) -> None:
     listener = Listener(parse(address), None)
-    settings = Settings("paced drafter", lend=address, enable_prefix_caching=False, lookup=False)
+    settings = Settings("emulated drafter", lend=address, enable_prefix_caching=False, lookup=False)
     while order := orders.recv():
         times, trace, round_trip, ring, watch = order
         far: list[_FarLender] = []
@@ -103,8 +103,8 @@ def _lend(address: str, orders: Connection) -> None:
             far.append(_FarLender(lender, round_trip))
             return [DrafterLink(far[0] if round_trip else lender, listener)]
 
-        device = partial(PacedDevice, ring=ring)
-        engine, _ = paced_engine(
+        device = partial(EmulatedDevice, ring=ring)
+        engine, _ = emulated_engine(
             settings, times, trace, time.monotonic, spin_until, device, connect=links
         )
         watched = watch(engine) if watch else None
@@ -124,7 +124,7 @@ def _lend(address: str, orders: Connection) -> None:
     listener.close()
 
 
-class PacedDrafter:
+class EmulatedDrafter:
     """A process that lends at `address` while `lending` lasts."""
 
     def __init__(self) -> None:
