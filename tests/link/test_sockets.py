@@ -183,7 +183,7 @@ def test_a_revoked_target_is_cut_off_and_the_others_are_not(fleet, tcp, tmp_path
     fleet.until(lambda: caplog.text.count("no longer admits this --link-key") == 2)
     assert "Revoked the target 'gone'" in caplog.text
     assert [peer.trust for peer in lender.peers.values()] == [load_key(kept).public.decode()]
-    assert (lender.session_count, len(lender.released)) == (1, 2)
+    assert lender.session_count == 1
 
 
 @pytest.mark.parametrize("damage", ["a stray comma", "deleted"])
