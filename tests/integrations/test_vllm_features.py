@@ -72,13 +72,17 @@ def scripted_pair(folder, policy, *flags, tokenizer=None, **options):
         yield stock.ready(), target.connected(), drafter
 
 
-def check(stock, target, drafter, tolerance, prompts=PROMPTS, at_once=4, **options):
+def compare(stock, target, drafter, tolerance, prompts=PROMPTS, at_once=4, **options):
     expected = ask_all(stock, prompts, COUNT, **options)
     drafter.scripts = {tuple(p): each.tokens for p, each in zip(prompts, expected, strict=True)}
-    with some_drafts_pass_and_some_fail(target):
-        answers = ask_all(target, prompts, COUNT, at_once, **options)
+    answers = ask_all(target, prompts, COUNT, at_once, **options)
     assert_same_but_for_near_ties(expected, answers, tolerance)
     return answers
+
+
+def check(stock, target, *args, **options):
+    with some_drafts_pass_and_some_fail(target):
+        return compare(stock, target, *args, **options)
 
 
 @pytest.mark.parametrize("policy", ["parallel", "ordinary"], ids=["queued", "held"])
@@ -118,14 +122,16 @@ def test_auto_with_asynchronous_scheduling_drafts_ahead_and_changes_no_answer(tm
         stock, target, drafter = pair
 
         def drafts_ahead():
-            check(*pair, tolerance, PROMPTS[: len(PROMPTS) // 2], at_once=1, cache_salt="ours")
+            compare(*pair, tolerance, PROMPTS[: len(PROMPTS) // 2], at_once=1, cache_salt="ours")
             return target.metric("rounds_total", mode="parallel")
 
-        wait_until(drafts_ahead, "a step verifies drafts that were made during the last", 200)
-        assert drafter.salts == {hashlib.sha256(b"ours").digest()}
-        check(*pair, tolerance, at_once=len(PROMPTS))
-        expected, drafter.scripts = ask_all(stock, PROMPTS, COUNT), {}  # now it is useless
-        assert_same_but_for_near_ties(expected, ask_all(target, PROMPTS, COUNT), tolerance)
+        # `auto` may verify so few drafts in one part that all of those happen to be right.
+        with some_drafts_pass_and_some_fail(target):
+            wait_until(drafts_ahead, "a step verifies drafts that were made during the last", 200)
+            assert drafter.salts == {hashlib.sha256(b"ours").digest()}
+            compare(*pair, tolerance, at_once=len(PROMPTS))
+            expected, drafter.scripts = ask_all(stock, PROMPTS, COUNT), {}  # now it is useless
+            assert_same_but_for_near_ties(expected, ask_all(target, PROMPTS, COUNT), tolerance)
 
 
 @pytest.mark.parametrize(
