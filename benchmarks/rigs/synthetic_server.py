@@ -22,6 +22,7 @@ def main() -> None:
         from benchmarks.rigs.synthetic import synthetic
         from benchmarks.rigs.traces import load_trace
         from spectre.serving.http import server
+        from spectre.serving.http.keys import Keyring
 
         trace = load_trace()
         draft = settings.draft_model and synthetic(settings.draft_model, trace, drafter=True)
@@ -29,7 +30,9 @@ def main() -> None:
         checkpoint = replace(checkpoint, tensors=partial(timeable, checkpoint.tensors))
         wait_for_turn()
         with server.bind(settings) as listener:
-            uvloop.run(server.serve(settings, listener, checkpoint, draft, child))
+            uvloop.run(
+                server.serve(settings, Keyring(settings), listener, checkpoint, draft, child)
+            )
 
 
 if __name__ == "__main__":

@@ -2,12 +2,18 @@
 
 import dataclasses
 import random
+import statistics
+from unittest import mock
 
 import pytest
+import torch
 
 from spectre.engine.commands import Penalties, SetPolicy
+from spectre.engine.draft_model import DraftModel
+from spectre.settings import Settings
 from spectre.speculation.arrays import Origin
-from tests.support.models import checkpoint_of, greedy_answer, random_model, random_prompt
+from spectre.speculation.policy.plan import Plan
+from tests.support.models import blurred, checkpoint_of, greedy_answer, random_model, random_prompt
 from tests.support.rig import BASE, Rig
 
 PROMPTS = [random_prompt(random.Random(length), length) for length in (1, 20, 70)]
@@ -43,6 +49,27 @@ def test_its_rounds_are_queued_before_the_verdict_with_hooks_too(target):
         plain.add("target", target)
         assert rig.answers(PROMPTS, 80, **own) == plain.answers(PROMPTS, 80, **own)
         assert engine.runner.queued_drafts > engine.speculator.rounds.total() / 2
+
+
+@pytest.mark.parametrize(
+    ("device", "lagging", "fewest"),
+    [("cpu", False, 1), ("cpu", True, 2), *[("cuda", False, 2)] * torch.cuda.is_available()],
+)
+def test_it_stops_when_its_drafts_are_unlikely_and_a_gpu_one_pass_later(device, lagging, fewest):
+    model = random_model("qwen3", head_dim=32)
+    base = dataclasses.replace(BASE, device=device, kv_cache_memory_bytes=1 << 26)
+    rig = Rig(lagging=lagging, base=base)
+    engine = rig.add("target", checkpoint_of(model), draft=checkpoint_of(blurred(model)))
+    for least, depth in [(1.0, fewest), (1e-30, 8)]:
+        plan = Plan(in_round_requests=1, in_round_depth=4, least_chance=least)
+        engine.speculator.planning.set_policy(lambda *_, plan=plan: plan, Settings("target"))
+        learn = engine.speculator._proposers[-1]._calibrate
+        with mock.patch.object(DraftModel, "_calibrate", side_effect=learn) as judged:
+            request = rig.submit(PROMPTS[2], 100)
+            rig.finish(limit=400_000)
+        depths = [call.args[4].shape[1] for call in judged.call_args_list]
+        assert rig.tokens(request) == greedy_answer(model, PROMPTS[2], 100)
+        assert statistics.mode(depths) == depth
 
 
 @pytest.mark.parametrize(("first_policy", "read"), [("ordinary", 70 % 16 + 1), ("off", 71)])

@@ -6,6 +6,7 @@ import random
 from typing import get_args
 
 import jsonschema
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -15,7 +16,9 @@ from llguidance import LLMatcher
 from spectre.engine.commands import Abort, SetPolicy
 from spectre.protocol import messages as wire
 from spectre.protocol.messages import Sampling
+from spectre.protocol.packing import Updates, pack_ask
 from spectre.settings import PolicyName
+from spectre.speculation.arrays import TokenRows
 from spectre.speculation.drafter.lender import Terms
 from tests.support.models import (
     EOS,
@@ -268,7 +271,7 @@ def test_the_drafter_sees_the_two_ends_of_a_long_prompt(target):
     assert session.answer_start == 40
 
 
-def test_a_private_drafter_that_fails_costs_no_answer(model, target, monkeypatch, caplog):
+def test_a_draft_model_that_fails_costs_no_answer(model, target, monkeypatch, caplog):
     rig = Rig()
     engine = rig.add("target", target, draft=target, policy="ordinary")
     request = rig.submit(PROMPT, 40)
@@ -293,11 +296,16 @@ sampling = st.builds(
     st.sampled_from([0, 1e-300, 1]),
     st.sampled_from([0, 2**63 - 1]),
 )
-opening = st.builds(wire.Open, st.sampled_from([1 - 2**30, 0, 2**30 - 1]), sampling)
-ask = st.builds(
-    wire.Ask, st.integers(0, 2), st.just(0), tokens, st.integers(0, 16),
-    st.lists(st.integers(0, 300), max_size=16), st.integers(0, 16), opening,
+opening = st.builds(
+    wire.Open, st.integers(0, 2), tokens.filter(len), st.sampled_from([1 - 2**30, 0, 2**30 - 1]),
+    sampling,
 )  # fmt: skip
+update = st.tuples(tokens, st.lists(st.integers(-1, 300), max_size=16))
+ask = st.tuples(
+    st.lists(opening, max_size=2),
+    st.dictionaries(st.integers(0, 2), update),
+    st.fixed_dictionaries({"length": st.integers(0, 17), "outcomes": st.integers(1, 16)}),
+)
 
 
 @settings(max_examples=60)
@@ -308,10 +316,14 @@ def test_no_asks_disturb_a_drafters_own_users(model, target, script, lagging):
     welcome = engine.lender._welcome
     rig.network.post("peer", "drafter", wire.Hello(welcome.version, "", welcome.fingerprint))
     request, sent = rig.submit(PROMPT, 50, "drafter"), {}
-    for number, (one, steps) in enumerate(script):
-        one.start = sent.get(one.session, 0)
-        sent[one.session] = one.start + len(one.tokens)
-        rig.network.post("peer", "drafter", wire.Asks(number, [one]))
+    for number, ((opens, updates, wanted), steps) in enumerate(script, 1):
+        for each in opens:
+            sent.setdefault(each.session, len(each.tokens))
+        sizes = [(n, sent.get(n, 0), len(new), len(more)) for n, (new, more) in updates.items()]
+        texts = TokenRows.of([new + pending for new, pending in updates.values()]).tokens
+        arrays = Updates(*np.array(sizes, np.int64).reshape(-1, 4).T, texts)
+        sent |= {n: start + new for n, start, new, _ in sizes if n in sent}
+        rig.network.post("peer", "drafter", pack_ask(number, arrays, opens=opens, **wanted))
         rig.step(steps)
     rig.finish()
     assert rig.tokens(request) == greedy_answer(model, PROMPT, 50)

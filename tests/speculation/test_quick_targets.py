@@ -40,9 +40,9 @@ def test_a_burst_of_new_sessions_does_not_pause_drafting(quick_run):
 
 def job_beside_prefill_over_usual(rounds):
     pairs = list(itertools.pairwise(rounds))
-    # A round's record has the time of the job that ran beside the step before it.
+    # A round's record has the size of the job that ran beside the step before it.
     beside_prefill, usual = (
-        np.median([later.ahead for each, later in pairs if bool(each.prefill) == prefill])
+        np.median([b.ahead_depth * b.outcomes for a, b in pairs if bool(a.prefill) == prefill])
         for prefill in (True, False)
     )
     return beside_prefill / usual

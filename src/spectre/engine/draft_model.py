@@ -5,6 +5,7 @@ Its passes count from each request's length on the device, so they can be queued
 """
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,9 @@ from spectre.speculation.proposers.proposer import Proposer, Round
 from spectre.speculation.requests import Requests
 
 log = logging.getLogger(__name__)
+
+# A first pass that reads more tokens than one round can commit is reading a prompt.
+FEW_TOKENS = 2 + MAX_DRAFTS
 
 
 @dataclass(slots=True)
@@ -100,13 +104,19 @@ class DraftModel(Proposer):
             return None
         places, sizes = places[sizes > 0], sizes[sizes > 0]
         rows, depth = rows[places], plan.in_round_depth
-        if plan.least_chance and not self._runner.overlaps:  # it stops as soon as more do not pay
+        # Stopping early makes the host wait for each pass. On a GPU that pays only for a lone
+        # request, and not while the wait would hold back its first token.
+        may_stop = not self._runner.overlaps or (len(upcoming.rows) == 1 and sizes[0] <= FEW_TOKENS)
+        if least := plan.least_chance * may_stop:
             depth = min(2 * depth, self._planning.depth)
         settled = self._requests.length[rows] - 1
         first = Spans(rows, -sizes, sizes, np.ones_like(rows), settled, Kind.RELATIVE)
 
         def draft(most: Ints) -> Branches | None:
-            return self._guarded(partial(self._draft, upcoming, first, min(depth, int(most.max()))))
+            began, steps = time.monotonic(), min(depth, int(most.max()))
+            branches = self._guarded(partial(self._draft, upcoming, first, steps, least))
+            upcoming.host_proposing_seconds = time.monotonic() - began
+            return branches
 
         expected = self.estimates.calibration.typical(len(rows))[:, :depth]
         return Offer(places, np.full(len(rows), Origin.DRAFTER), draft, depth, expected)
@@ -159,21 +169,28 @@ class DraftModel(Proposer):
             texts = TokenRows(counts, self._requests.read(rows, starts, counts.max()))
             likely.notice(texts.tokens[texts.present])
 
-    def _draft(self, upcoming: Round, spans: Spans, depth: int) -> Branches | None:
-        """The device calls this as the round begins."""
+    def _draft(self, upcoming: Round, spans: Spans, depth: int, least: float) -> Branches | None:
+        """The device calls this as the round begins. It stops at a mean chance under `least`.
+
+        A GPU has the next pass queued while the host reads the last, so that it is never idle.
+        """
         passes, rows, on_host = self._passes, spans.lanes, not self._runner.overlaps
-        by_score, least = self.estimates.calibration.by_score, self._planning.plan.least_chance
+        by_score = self.estimates.calibration.by_score
         self._notice(rows, self._computed[rows])
-        reads_a_prompt = bool(spans.sizes.max() > 2 + MAX_DRAFTS)
-        steps, chances = [], np.ones(len(rows))
+        reads_a_prompt = bool(spans.sizes.max() > FEW_TOKENS)
+        steps, unread, chances = [], [], np.ones(len(rows))
         for _ in range(depth):
             passes.forward(prepared := passes.prepare([spans], [], Room()))
             samples = passes.sample(prepared)
             assert samples is not None
             steps.append(samples[1 : 2 + CANDIDATES : CANDIDATES, : len(rows)].clone())
             spans = spans.following()
-            if on_host:
-                chances *= by_score[scores_of(steps[-1][1].numpy().view(np.float32))]
+            if least:
+                unread.append((download(steps[-1][1]), self._runner.mark()))
+            if len(unread) > (0 if on_host else 1):
+                confidences, copied = unread.pop(0)
+                copied.wait()
+                chances *= by_score[scores_of(confidences.view(np.float32))]
                 if chances.mean() < least:
                     break
         if not steps:

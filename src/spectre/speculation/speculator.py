@@ -202,7 +202,7 @@ class Speculator:
         estimates.cost.add(record.tokens, timing.verifying, prefill=record.prefill > 0)
         if not record.prefill:
             estimates.verification.add_time(timing.verifying)
-            estimates.launch.add_time(timing.launching)
+            estimates.launch.add_time(max(timing.launching - current.host_proposing_seconds, 0))
         record.drafts = int(drafts.counts.sum())
         if not record.drafts:
             return

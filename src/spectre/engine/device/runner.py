@@ -35,10 +35,14 @@ class Mark:
     def passed(self) -> bool:
         return self._event is None or bool(self._event.query())
 
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()
+
     def seconds_until(self, later: "Mark") -> float:
         if self._event is None or later._event is None:
             return later._at - self._at
-        later._event.synchronize()
+        later.wait()
         return float(self._event.elapsed_time(later._event)) / 1000
 
 
@@ -116,6 +120,9 @@ class Runner:
             if self._stream:
                 torch.cuda.set_stream(self._outer_stream)
 
+    def mark(self) -> Mark:
+        return Mark(self._stream)
+
     def add_pages(self, sequences: list[Sequence]) -> None:
         if known := [Row(s, 0, 0, 0) for s in sequences if 0 < s.uploaded_pages < len(s.pages)]:
             tables = self.memory.tables
@@ -128,7 +135,7 @@ class Runner:
         decodes, chosen, room = step.decodes, Chosen([]), Room()
         spans = [Spans.of(step.rows), *step.spans] if step.rows else step.spans
         with self.on_stream():
-            began = Mark(self._stream)
+            began = self.mark()
             if len(decodes.lanes):
                 chosen = self.rounds.select(decodes)
                 if chosen.rows:
@@ -139,7 +146,7 @@ class Runner:
             if len(decodes.lanes):
                 self.rounds.lay_out(chosen, prepared)
             # An idle device waits while the host prepares, which is no part of the step's cost.
-            selected = Mark(self._stream)
+            selected = self.mark()
             ticket = Ticket(step, chosen, began, selected, prepared)
             if self.overlaps:
                 ticket.verifying = selected
@@ -152,7 +159,7 @@ class Runner:
         if ticket.ended is None:
             with self.on_stream():
                 if ticket.verifying is None:
-                    ticket.verifying = Mark(self._stream)
+                    ticket.verifying = self.mark()
                     self.passes.forward(ticket.prepared)
                 self._finish(ticket, hooks)
 
@@ -175,7 +182,7 @@ class Runner:
             samples = passes.sample(prepared)
             assert samples is not None
             ticket.samples.append(download(samples))
-        ticket.ended = Mark(self._stream)
+        ticket.ended = self.mark()
 
     def collect(self, ticket: Ticket) -> Result:
         assert ticket.verifying and ticket.ended

@@ -120,7 +120,8 @@ class Scheduler(AsyncScheduler):
             self._under_way.append(
                 Scheduled(urgent, self._proposing_seconds + self._chores_seconds)
             )
-            if not self._stepping.overlaps:
+            # After an idle time, a drafter can then read the prompt while this step is dispatched.
+            if not self._stepping.overlaps or not self._decoding:
                 self._adapter.do_chores()
         return output
 

@@ -51,7 +51,8 @@ def budget(
     elif stepping.overlaps or not any(callable(offer.branches) for offer in offers):
         # The step is padded to the size of a graph, so drafts may as well fill that.
         spare = estimates.cost.padded(batch + prefill + sizes[best]) - batch - prefill
-        return most, np.zeros(min(spare * bool(best), most.sum()) + 1)
+        total = min(spare * bool(best), most.sum())
+        return np.minimum(most, total) if total else most, np.zeros(total + 1)
     else:  # the step's size can wait until the drafts' own chances are known
         return most, rate * estimates.cost.exact(batch + prefill + np.arange(most.sum() + 1))
     return most, np.zeros(most.sum() + 1)

@@ -30,6 +30,7 @@ class Round:
     # While it is being proposed for: when the round before it should be followed by a launch, or
     # None if these rows have had all their verdicts.
     launch_by: float | None = None
+    host_proposing_seconds: float = 0.0  # of its launch, spent beside a proposer on the device
     # Once it has started:
     serials: Ints = field(default_factory=NO_ROWS.copy)
     lengths: Ints = field(default_factory=NO_ROWS.copy)
@@ -42,7 +43,7 @@ class Round:
 
 
 class Proposer(ABC):
-    """Gives candidates for the rows of a round. No call may block."""
+    """Gives candidates for the rows of a round. Only the function in an offer may block."""
 
     def __init__(self, requests: Requests, planning: Planning) -> None:
         self._requests, self._planning = requests, planning

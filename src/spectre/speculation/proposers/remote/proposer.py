@@ -100,7 +100,8 @@ class Drafters(Proposer):
             self._times.append((asked, steps, now - asked.at, reply.seconds, self._waiting))
             record = self._upcoming.record
             if asked.beside:
-                record.ahead = reply.seconds
+                record.ahead, record.ahead_depth = reply.seconds, asked.length - 1
+                record.outcomes = asked.outcomes
             else:
                 record.repair, record.repair_depth = reply.seconds, steps
 
@@ -211,7 +212,7 @@ class Drafters(Proposer):
         if too_late or not (plan.ahead.depth and self.sessions.count):
             return
         rows, (drafts, origins) = current.rows, current.selection
-        wanted = self.sessions.can_draft(rows) & (requests.room(rows) > drafts.counts + 1)
+        wanted = self.sessions.can_draft(rows) & (requests.room(rows) > 1)
         wanted &= requests.still_there(rows, current.serials)
         # A long copy will probably go on, and may have more drafts than an ask can carry.
         longest_copy = min(self._planning.estimates.usual_accepted, wire.MAX_DEPTH)
@@ -314,7 +315,6 @@ class Drafters(Proposer):
             lacking = current.selection.origins == NO_ORIGIN
             record.rolled_back += int(np.count_nonzero(drafted_ahead & lacking))
             record.mode = "ordinary" if record.repaired else "parallel"
-            record.ahead_depth, record.outcomes, _ = self._planning.plan.ahead
 
     def _judge(self, received: Received, ended: Round) -> None:
         """Finds which branch foresaw each verdict, and how many of its drafts were right."""
