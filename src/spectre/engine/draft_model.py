@@ -104,9 +104,9 @@ class DraftModel(Proposer):
             return None
         places, sizes = places[sizes > 0], sizes[sizes > 0]
         rows, depth = rows[places], plan.in_round_depth
-        # Stopping early makes the host wait for each pass. On a GPU that pays only for a lone
-        # request, and not while the wait would hold back its first token.
-        may_stop = not self._runner.overlaps or (len(upcoming.rows) == 1 and sizes[0] <= FEW_TOKENS)
+        # Only a lone request's depth follows its drafts, since a batch's chances average out. The
+        # host then waits for each pass, which after a prompt would hold back the first token.
+        may_stop = len(upcoming.rows) == 1 and not (self._runner.overlaps and sizes[0] > FEW_TOKENS)
         if least := plan.least_chance * may_stop:
             depth = min(2 * depth, self._planning.depth)
         settled = self._requests.length[rows] - 1
@@ -170,7 +170,7 @@ class DraftModel(Proposer):
             likely.notice(texts.tokens[texts.present])
 
     def _draft(self, upcoming: Round, spans: Spans, depth: int, least: float) -> Branches | None:
-        """The device calls this as the round begins. It stops at a mean chance under `least`.
+        """The device calls this as the round begins. It stops at a chance under `least`.
 
         A GPU has the next pass queued while the host reads the last, so that it is never idle.
         """
@@ -178,7 +178,7 @@ class DraftModel(Proposer):
         by_score = self.estimates.calibration.by_score
         self._notice(rows, self._computed[rows])
         reads_a_prompt = bool(spans.sizes.max() > FEW_TOKENS)
-        steps, unread, chances = [], [], np.ones(len(rows))
+        steps, unread, chance = [], [], 1.0
         for _ in range(depth):
             passes.forward(prepared := passes.prepare([spans], [], Room()))
             samples = passes.sample(prepared)
@@ -190,8 +190,8 @@ class DraftModel(Proposer):
             if len(unread) > (0 if on_host else 1):
                 confidences, copied = unread.pop(0)
                 copied.wait()
-                chances *= by_score[scores_of(confidences.view(np.float32))]
-                if chances.mean() < least:
+                chance *= by_score[scores_of(confidences.view(np.float32))[0]]
+                if chance < least:
                     break
         if not steps:
             return None

@@ -95,11 +95,10 @@ def _pays(
 
 
 def _following(way: Ways, ways: Ways, forecast: Forecast, estimates: Estimates) -> Plan:
-    rate, batch = float(way.rates), forecast.batch
+    rate = float(way.rates)
     # One more draft step pays while it adds as many tokens as its time is worth.
-    rows = batch if forecast.in_round else 1
-    draft_step = float(forecast.work(2, rows) - forecast.work(1, rows))
-    plan = Plan(least_chance=min(rate * draft_step / rows / forecast.acceptance_rate, 1))
+    draft_step = float(forecast.work(2, 1) - forecast.work(1, 1))
+    plan = Plan(least_chance=min(rate * draft_step / forecast.acceptance_rate, 1))
     if forecast.in_round:
         return plan._replace(in_round_requests=math.inf, in_round_depth=int(way.fresh_depth))
     job, lag = Job(int(way.depth), int(way.outcomes)), int(way.lag)

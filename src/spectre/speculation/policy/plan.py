@@ -54,7 +54,7 @@ class Plan(NamedTuple):
     # stands for any larger number, and 0 means going on without them.
     repair_depths: Sequence[int] = (0,)
 
-    # Drafting that a round waits for may stop once its drafts are less likely than this.
+    # Drafting for one request, that a round waits for, may stop below this chance.
     least_chance: float = 0.0
     # A request is drafted for only if this many tokens are to come, for each that must be read.
     least_to_come: float = 0.0
