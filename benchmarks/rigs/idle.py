@@ -13,7 +13,7 @@ from spectre.engine.device.runner import Mark, Ticket
 from spectre.engine.draft_model import DraftModel
 from spectre.engine.engine import Engine
 from spectre.engine.step import Result, Step
-from spectre.speculation.arrays import Ints, Proposal
+from spectre.speculation.arrays import Branches, Ints, Proposal
 from spectre.speculation.journal import Round
 
 
@@ -61,9 +61,15 @@ class IdleMeter:
         self._next = _Metered()
         return self._runner.launch(step)
 
+    def deliver(self, ticket: Any, branches: Branches) -> None:
+        self._under_way[-1].waited |= len(self._under_way) == 1
+        self._runner.deliver(ticket, branches)
+
     def collect(self, ticket: Any) -> Result:
         result, step = self._runner.collect(ticket), self._under_way.pop(0)
-        step.seconds, step.seen_at = result.seconds + result.proposing, time.monotonic()
+        # The time before a step's verification counts as work, unless it went on a mailbox.
+        proposing = 0 if ticket.step.decodes.proposal.awaited else result.proposing
+        step.seconds, step.seen_at = result.seconds + proposing, time.monotonic()
         step.end = ticket.ended if isinstance(ticket, Ticket) else ticket.end
         self._steps.append(step)
         return result

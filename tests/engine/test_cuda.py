@@ -33,6 +33,7 @@ from tests.support.models import (
     random_model,
     random_prompt,
 )
+from tests.support.network import Weather
 from tests.support.rig import BASE, Rig
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -103,15 +104,19 @@ def test_a_busy_stream_reads_each_steps_own_inputs():
         assert queued or not graphs  # eager steps can fill the driver's queue, and then wait
 
 
-@pytest.mark.parametrize("policy", ["ordinary", "auto"])
-def test_grammars_preemption_and_a_remote_drafter_change_nothing(policy):
+@pytest.mark.parametrize(
+    ("policy", "drafter_on"), [("ordinary", "cuda"), ("auto", "cuda"), ("parallel", "cpu")]
+)
+def test_grammars_preemption_and_a_remote_drafter_change_nothing(policy, drafter_on, monkeypatch):
+    # A drafter on another device delivers to the mailbox, far later than the rig's clock says.
+    monkeypatch.setattr("spectre.engine.device.cuda_rounds.POLL_SECONDS", 5e-8)
     model, rng = random_model("qwen3", head_dim=32), random.Random(0)
     target, prompts = checkpoint_of(model), [random_prompt(rng, 30) for _ in range(4)]
     grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": "^[a-z ]{40}$"})
     options = {"grammar": grammar, "ignore_eos": False}
-    on_cpu, rig = Rig(), Rig(base=CUDA)
+    on_cpu, rig = Rig(), Rig(weather=Weather(delay=0.002), base=CUDA)
     on_cpu.add("target", target)
-    rig.add("drafter", checkpoint_of(blurred(model)), lend="memory")
+    rig.add("drafter", checkpoint_of(blurred(model)), lend="memory", device=drafter_on)
     engine = rig.add("target", target, pages=12, drafter=("drafter",), policy=policy)
     rig.step(5)
     assert finish_slowly(rig, prompts) == on_cpu.answers(prompts, 60)

@@ -64,6 +64,18 @@ def test_any_drafter_or_none_gives_the_same_tokens(target, drafter, kind, sampli
     rig.assert_nothing_leaked()
 
 
+@pytest.mark.parametrize("options", [{}, {"grammar": "start: /[a-z ]+/"}], ids=["free", "grammar"])
+def test_a_round_is_queued_before_its_branches_have_come(target, options):
+    prompts = [random_prompt(random.Random(length), length) for length in (3, 40, 70)]
+    rig = Rig(weather=Weather(delay=0.002), lagging=True)
+    rig.add("drafter", target, lend="memory")
+    engine = rig.add("target", target, 14, drafter=("drafter",), policy="parallel")
+    assert rig.answers(prompts, 80, **options) == plain(target, prompts, 80, **options)
+    assert engine.runner.deliveries > 10 and engine.stats.preemptions > 0
+    assert engine.stats.accepted_tokens > (0 if options else 100)
+    rig.assert_nothing_leaked()
+
+
 @settings(max_examples=40)
 @given(
     seed=st.integers(0, 2**32),

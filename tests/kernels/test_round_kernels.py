@@ -1,5 +1,6 @@
 """The kernels that select, commit and fork, against numpy, on random rounds."""
 
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,12 +8,12 @@ import pytest
 import torch
 
 from spectre.engine.device import batch as batches
-from spectre.engine.device import states
+from spectre.engine.device import cuda_rounds, states
 from spectre.engine.device.batch import Room
 from spectre.engine.device.runner import rounds_for
 from spectre.engine.step import Decodes, Kind, Spans
 from spectre.kernels.layout import FOLDED, FORKS, LENGTH, Shape, Tables
-from spectre.speculation.arrays import MAX_DRAFTS, NO_BRANCH, Branches, Offer, Proposal
+from spectre.speculation.arrays import MAX_DRAFTS, NO_BRANCH, Awaited, Branches, Offer, Proposal
 from tests.support.steps import DEVICE
 
 pytest.importorskip("triton")
@@ -65,6 +66,30 @@ def test_rounds_select_lay_out_and_commit_as_numpy_does(seed):
     for offers in (seed % 4, 1):
         tables[0].all[:, FOLDED] = tables[1].all[:, FOLDED].cpu()
         check_a_round(rng, offers, tables, host, device)
+
+
+@pytest.mark.parametrize("rows", [1, LANES])
+@pytest.mark.parametrize("in_time", [False, True])
+def test_a_round_waits_at_the_mailbox_but_not_for_ever(rows, in_time, monkeypatch):
+    (own, _), (_, device) = both(rng := np.random.default_rng(0))
+    lanes, lengths = np.arange(rows), own.all[:rows, LENGTH].numpy()
+    starts, tokens = np.full((rows, 16), NO_BRANCH), rng.integers(VOCAB, size=(rows, 16, 18))
+    blanks = Branches(starts.copy(), 0 * tokens, np.ones(tokens.shape))
+    starts[:, -1], tokens[:, -1, 0] = lengths - 1, own.tokens[lanes, lengths - 1]
+    branches, most = Branches(starts, tokens, blanks.chances), np.full(rows, 17)
+    if in_time and DEVICE.type == "cpu":  # the interpreter runs a kernel in the call
+        words = np.concatenate([[1], *cuda_rounds._flat(branches)]).astype(np.int32)
+        monkeypatch.setattr(torch, "zeros", lambda *_, **__: torch.from_numpy(words))
+    # The first round loads the kernels, for which the host would have to wait for the stream.
+    for seconds in (0, 5 if in_time else 1e-4):
+        offer = Offer(lanes, 0 * lanes, blanks, 17, None, awaited=Awaited(None, seconds))
+        proposal = Proposal([offer], most, lengths + 99, np.zeros(most.sum() + 1))
+        chosen = device.select(Decodes(lanes, lengths, proposal))
+    if in_time:
+        time.sleep(0.05)
+        chosen.deliver(branches)
+    found = device._chosen[:rows, 3 : 3 + 17].tolist()
+    assert found == (tokens[:, -1, 1:] * in_time).tolist()
 
 
 def check_a_round(rng, offers, tables, host, device):

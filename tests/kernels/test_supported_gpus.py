@@ -22,7 +22,8 @@ SHARED_KIB = {
 }  # fmt: skip
 IN_EVERY_GPU = {
     "rotate_and_store", "paged_attention", "rms_norm", "gate", "route", "expert_product", "gather",
-    "convolve", "scan", "finish", "sample",
+    "convolve", "scan", "finish", "sample", "receive", "match", "lay_out", "commit", "fork",
+    "rebase",
 }  # fmt: skip
 
 

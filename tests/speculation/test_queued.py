@@ -20,12 +20,13 @@ def pair(stepping, policy, weather=None, **options):
 @pytest.mark.parametrize("stepping", [GPU, PLUGIN], ids=["engine", "plugin"])
 def test_the_device_finds_the_drafts_that_a_step_after_the_verdict_would_have(stepping):
     speeds = []
-    for own in (GPU._replace(overlaps=False), stepping):
+    for own in (GPU._replace(overlaps=False, has_mailbox=False), stepping):
         world, target, _ = pair(own, "parallel")
         speeds.append(world.speed(target, 20))
         assert target.done
         assert all(r.answer == true_answer(r.prompt, r.count) for r in target.done)
     assert target.queued_steps > 0.9 * 20 / STEP
+    assert (target.delivered_steps > 0.9 * 20 / STEP) == stepping.has_mailbox
     assert speeds[1] == pytest.approx(speeds[0], rel=0.05)
     assert speeds[1] > 1.3 * BATCH / STEP
 

@@ -8,15 +8,19 @@ memory. After changing a block size, pass `--all` to see whether they are still 
 
 import json
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from spectre.engine.device.cuda_rounds import CudaRounds
+from spectre.engine.step import Decodes, Spans
 from spectre.kernels import Memory, devices
 from spectre.kernels.cuda.ops import TritonOps
-from spectre.kernels.layout import BRANCHING_RING, PAGE, StateRows, States
+from spectre.kernels.layout import BRANCHING_RING, PAGE, Shape, StateRows, States, Tables
 from spectre.kernels.weights import (
     FP8,
     SCALE_BLOCK,
@@ -28,6 +32,7 @@ from spectre.kernels.weights import (
     Linear,
     Mlp,
 )
+from spectre.speculation.arrays import Awaited, Branches, Offer, Proposal
 from tests.support.steps import DEVICE, WINDOW, heads_of, make_step, size_of
 
 DTYPE = torch.bfloat16
@@ -102,6 +107,19 @@ def scan_and_sample(width=128, vocab=151_936):
     ops.delta_net(inputs, rates, net, batch, States(heads, 1, 2, BRANCHING_RING, DEVICE, DTYPE))
 
 
+def run_a_round():
+    rounds, one = CudaRounds(Tables(1, WINDOW, DEVICE), 512), np.ones(1, np.int64)
+    branches = Branches(one[None], one[None, None], np.ones((1, 1, 1)))
+    offer = Offer(0 * one, one, branches, 1, None, awaited=Awaited(None, 0))
+    chosen = rounds.select(Decodes(0 * one, one, Proposal([offer], one, one, np.zeros(2))))
+    inputs, samples = empty(64, dtype=torch.int64), empty(9, 2, dtype=torch.int32)
+    batch = SimpleNamespace(shape=Shape(2, 8))
+    rounds.lay_out(chosen, SimpleNamespace(described=inputs, picks=inputs, batch=batch))
+    rounds.commit(chosen, samples)
+    rounds.fork(Spans(0 * one, one, one, one, one), 0, samples)
+    rounds.rebase(inputs, 2)
+
+
 def nearest_variants():
     """Every kernel. Attention and the GEMMs are in their variants with the most shared memory."""
     if devices.is_hopper(DEVICE):
@@ -113,6 +131,7 @@ def nearest_variants():
     route(64, ["16 bits"])
     # At real sizes these are slow to compile, and need under a third of any GPU's limit.
     scan_and_sample(width=32, vocab=512)
+    run_a_round()
 
 
 def all_variants():
@@ -126,6 +145,7 @@ def all_variants():
     for tokens in (8, 64, 512):
         route(tokens)
     scan_and_sample()
+    run_a_round()
 
 
 def main(variants):

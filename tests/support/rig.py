@@ -1,5 +1,6 @@
 """Real engines in one process, joined by the network in memory."""
 
+import copy
 import dataclasses
 import itertools
 import random
@@ -45,32 +46,49 @@ class LaggingRunner:
     As on a stream, all its work is done in the order of the calls, and seen only later.
     """
 
-    overlaps = True
+    overlaps = has_mailbox = True
     stalled = False  # no step ends while it is
-    queued_drafts = (
-        0  # steps that were launched with candidates before the verdict that they follow
-    )
+    queued_drafts = 0  # steps that were launched with candidates before the last verdict
     late_samples = 0  # steps whose sampling waited for the verdict before them
+    deliveries = 0
 
     def __init__(self, runner, rng):
         self._runner, self._rng, self._under_way = runner, rng, 0
+        self._behind_the_mailbox = None  # the pages that are added while a step waits there
 
     def __getattr__(self, name):
         return getattr(self._runner, name)
 
     def launch(self, step):
-        ticket = self._runner.launch(step)
-        if not step.hooked:
-            self._runner.resume(ticket, None)
         self.queued_drafts += bool(self._under_way and step.decodes.proposal.offers)
         self.late_samples += bool(self._under_way and step.hooked)
         self._under_way += 1
-        return _LaggingTicket(
-            ticket,
-            ticket.decode_tokens,
-            lambda: ticket.selection() if self._rng.random() < 0.8 else None,
-            lambda: not self.stalled and self._rng.random() < 0.5,
-        )
+        lagging = _LaggingTicket(self, self._rng, step)
+        if step.decodes.proposal.awaited:
+            rows = [row._replace(sequence=_as_it_is_now(row.sequence)) for row in step.rows]
+            lagging.step, self._behind_the_mailbox = step._replace(rows=rows), []
+        else:
+            self._run(lagging, step)
+        return lagging
+
+    def _run(self, lagging, step):
+        lagging.ticket = self._runner.launch(step)
+        if not step.hooked:
+            self._runner.resume(lagging.ticket, None)
+
+    def add_pages(self, sequences):
+        if self._behind_the_mailbox is None:
+            self._runner.add_pages(sequences)
+        else:
+            self._behind_the_mailbox += (_as_it_is_now(s) for s in sequences if s.uploaded_pages)
+
+    def deliver(self, lagging, branches):
+        step, self.deliveries = lagging.step, self.deliveries + 1
+        decodes = step.decodes._replace(proposal=step.decodes.proposal.completed_by(branches))
+        self._run(lagging, step._replace(decodes=decodes))
+        for sequence in self._behind_the_mailbox:
+            self._runner.add_pages([sequence])
+        self._behind_the_mailbox = None
 
     def resume(self, lagging, hooks):
         self._runner.resume(lagging.ticket, hooks)
@@ -80,12 +98,25 @@ class LaggingRunner:
         return self._runner.collect(lagging.ticket)._replace(seconds=TICK, proposing=TICK / 2)
 
 
-@dataclasses.dataclass
+def _as_it_is_now(sequence):
+    """A GPU's runner reads a sequence in the call, though the work on it comes later."""
+    frozen, sequence.uploaded_pages = copy.deepcopy(sequence), len(sequence.pages)
+    return frozen
+
+
 class _LaggingTicket:
-    ticket: object
-    decode_tokens: int
-    selection: object
-    done: object
+    def __init__(self, runner, rng, step):
+        self._runner, self._rng, self.step, self.ticket = runner, rng, step, None
+
+    @property
+    def decode_tokens(self):
+        return self.ticket.decode_tokens
+
+    def selection(self):
+        return self.ticket.selection() if self.ticket and self._rng.random() < 0.8 else None
+
+    def done(self):
+        return not self._runner.stalled and self._rng.random() < 0.5
 
 
 class Rig:

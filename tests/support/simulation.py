@@ -1,5 +1,6 @@
 """The real core of both roles on a simulated clock, with arithmetic in place of models."""
 
+import math
 import random
 from collections import deque
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import numpy as np
 from benchmarks.rigs.common import first_difference
 from spectre.protocol import messages as wire
 from spectre.settings import Settings
-from spectre.speculation.arrays import MAX_DRAFTS, Proposal, TokenRows
+from spectre.speculation.arrays import MAX_DRAFTS, Awaited, Proposal, TokenRows
 from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.policy.estimates import Stepping
 from spectre.speculation.requests import Hints, Size
@@ -19,9 +20,9 @@ from tests.support.network import Clock, Network, TargetEnd
 
 VOCAB = 1000
 HELLO = wire.Hello(wire.PROTOCOL_VERSION, "target", "same")
-POLL = 0.05
+POLL, DEADLINE_CHECK = 0.05, 0.002
 # How each kind of engine steps.
-GPU, CPU = Stepping(), Stepping(overlaps=False, shares_cores=True)
+GPU, CPU = Stepping(has_mailbox=True), Stepping(overlaps=False, shares_cores=True)
 PLUGIN, LOCKSTEP = Stepping(selects=False), Stepping(selects=False, may_wait=False)
 
 
@@ -49,9 +50,10 @@ class _Round:
     requests: dict  # by row
     proposal: Proposal
     tokens: int
+    awaited: Awaited | None
     drafts: list | None = None  # once it has started
     seconds: float = 0.0
-    end: float = 0.0
+    end: float = math.inf
 
 
 class Target:
@@ -75,23 +77,35 @@ class Target:
         self.link = TargetEnd(world.network, name, self.speculator, drafters)
         self.queue, self.running, self.done = [], {}, []
         self.due, self.under_way = world.clock.now, deque()
-        self.committed = self.accepted = self.queued_steps = 0
+        self.committed = self.accepted = self.queued_steps = self.delivered_steps = 0
         self.longest_wait, self._free_since = 0.0, None
 
     def act(self, now):
         self.link.receive(now)
         if self.under_way and self.under_way[0].end <= now:
             self._commit(self.under_way.popleft(), now)
-            if self.under_way:
-                self._start(self.under_way[0], now)
+        if self.under_way:
+            self._deliver(self.under_way[-1], now)
+            if (step := self.under_way[0]).drafts is None and not step.awaited:
+                self.longest_wait = max(self.longest_wait, now - self._free_since)
+                self._start(step, now)
         self.speculator.tick(now)
         self.due = now + POLL
-        while len(self.under_way) <= self._stepping.overlaps and self._try_to_launch(now):
+        while self._may_launch() and self._try_to_launch(now):
             self.speculator.tick(now)
         if self.under_way:
-            end = self.under_way[0].end
+            end = now + DEADLINE_CHECK if self.under_way[0].awaited else self.under_way[0].end
             self.due = min(self.due, end) if self._stepping.overlaps else end
         self.link.send(now)
+
+    def _deliver(self, step, now):
+        if step.awaited and (branches := step.awaited.take(now)):
+            step.proposal, step.awaited = step.proposal.completed_by(branches), None
+            self.delivered_steps += 1
+
+    def _may_launch(self):
+        all_started = all(step.drafts is not None for step in self.under_way)
+        return all_started and len(self.under_way) <= self._stepping.overlaps
 
     def _try_to_launch(self, now):
         speculator = self.speculator
@@ -109,8 +123,8 @@ class Target:
         if isinstance(proposal, float):
             self.due = min(self.due, proposal)
             return False
-        speculator.launched(rows, len(rows) + proposal.drafts, 0)
-        self.under_way.append(_Round(dict(self.running), proposal, len(rows) + proposal.drafts))
+        speculator.launched(rows, tokens := len(rows) + proposal.drafts, 0)
+        self.under_way.append(_Round(dict(self.running), proposal, tokens, proposal.awaited))
         if len(self.under_way) == 1:
             self.longest_wait = max(self.longest_wait, now - (self._free_since or now))
             self._start(self.under_way[0], now + self._launch)

@@ -118,7 +118,12 @@ def assemble(
         on_device = partial(DraftModel, cast(Runner, runner), drafter, sequence_in)
     if settings.speculates:
         size = Size(runner.capacity.lanes, runner.capacity.window, runner.vocab_size)
-        stepping = Stepping(overlaps=runner.overlaps, uuid=runner.uuid, shares_cores=shares_cores)
+        # A device that waits at a mailbox could not draft meanwhile, for itself or for others.
+        has_mailbox = runner.has_mailbox and not (settings.lend or draft)
+        stepping = Stepping(
+            overlaps=runner.overlaps, has_mailbox=has_mailbox, uuid=runner.uuid,
+            shares_cores=shares_cores,
+        )  # fmt: skip
         speculator = Speculator(
             settings, checkpoint.hello, size, cost, stepping, on_device, policies
         )

@@ -23,7 +23,7 @@ from spectre.link.sockets import Link
 from spectre.models.checkpoint import Checkpoint
 from spectre.settings import Settings
 from spectre.speculation import journal
-from spectre.speculation.arrays import Selection
+from spectre.speculation.arrays import Awaited
 from spectre.speculation.drafter.lender import Lender
 from spectre.speculation.drafter.turns import Turn
 from spectre.speculation.speculator import Speculator, Timing
@@ -52,6 +52,7 @@ class Flight:
     work: Work | None  # of the server's own requests
     record: journal.Round
     launch_seconds: float
+    awaited: Awaited | None  # the branches that it has yet to be given
     started: bool = False  # whether the host has seen its selection
 
 
@@ -112,6 +113,7 @@ class Engine:
     def step(self) -> float:
         """Does what can be done now, and returns how long it may sleep if no message comes."""
         self.receive()
+        self._deliver()
         wake_at = self._launch()
         self._start()
         if collected := self._collect():
@@ -128,6 +130,8 @@ class Engine:
         # A drafter is idle until it hears of the next selection, which is moments away.
         if not (borrows and self._flights and not self._flights[0].started):
             self._do_chores()
+        elif self._flights[0].awaited:  # the wait may be long, and no token should share it
+            self.scheduler.settle()
         if busy or collected or self._flights or wake_at is None:
             return 0.0
         longest = COMPILING_SECONDS if self._intake.busy else IDLE_SECONDS
@@ -188,36 +192,36 @@ class Engine:
         if work and self.speculator:
             others = sum(chunk.row.size for chunk in mix.chunks) + mix.lent.size
             record = self.speculator.launched(work.lanes, decodes.size + others, others)
-            if not flights and (early := self.speculator.select(decodes.lanes, decodes.proposal)):
-                # The drafters were the slower side, so they get their next job before the device.
-                self._announce(work, early)
-                decodes = decodes._replace(proposal=early.as_proposal(decodes.proposal))
         rows = [chunk.row for chunk in mix.chunks] + mix.lent.rows
         step = Step(decodes, rows, mix.lent.spans, mix.lent.repeats, bool(work and work.hooked))
         ticket = self.runner.launch(step)
         seconds = (self._clock() - now) * self.runner.overlaps
-        flights.append(Flight(step, ticket, mix, work, record, seconds))
+        flights.append(Flight(step, ticket, mix, work, record, seconds, decodes.proposal.awaited))
         self._has_chores = True
         return None
 
-    def _announce(self, work: Work, selection: Selection) -> None:
-        selection = self.scheduler.start(work, selection)
-        if self.speculator:
-            self.speculator.started(selection, self._clock())
-            if not self.runner.overlaps:  # the forward pass will take this thread
-                self.speculator.tick(self._clock())
-            self._send()
+    def _deliver(self) -> None:
+        """Puts the branches that the last step is waiting for in its mailbox, once they are due."""
+        flight = self._flights[-1] if self._flights else None
+        if flight and flight.awaited and (branches := flight.awaited.take(self._clock())):
+            flight.awaited = None
+            self.runner.deliver(flight.ticket, branches)
 
     def _start(self) -> None:
         """Once the oldest step's drafts are known, the drafters and its hooks can follow them."""
         if not self._flights or (flight := self._flights[0]).started:
             return
         work, ticket = flight.work, flight.ticket
-        if work and work.selection is None:
+        if work:
             if (selection := ticket.selection()) is None:
                 return
-            self._announce(work, selection)
-        flight.started = True
+            selection = self.scheduler.start(work, selection)
+            if self.speculator:
+                self.speculator.started(selection, self._clock())
+                if not self.runner.overlaps:  # the forward pass will take this thread
+                    self.speculator.tick(self._clock())
+                self._send()
+        flight.started, flight.awaited = True, None
         self.runner.resume(
             ticket, self.scheduler.hooks(work, ticket.decode_tokens) if work else None
         )

@@ -1,6 +1,8 @@
 """The real engine on a device that computes nothing: it follows a trace, at measured times."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -11,7 +13,7 @@ from spectre.engine.device.interface import Capacity, Hooks
 from spectre.engine.device.sizing import STEP_SAMPLES, STEP_TOKENS
 from spectre.engine.engine import Engine
 from spectre.engine.sequence import Sequence
-from spectre.engine.step import Decodes, Kind, Result, Sampled, Spans, Step, describe_step
+from spectre.engine.step import Kind, Result, Sampled, Spans, Step, describe_step
 from spectre.kernels.layout import PAGE, TAIL
 from spectre.models.checkpoint import Checkpoint
 from spectre.planner.profile import StepTimes
@@ -19,21 +21,24 @@ from spectre.planner.steady import HeadStartPool
 from spectre.planner.trace import Trace
 from spectre.protocol.messages import MAX_BRANCHES
 from spectre.settings import Settings
-from spectre.speculation.arrays import Selection, TokenRows
+from spectre.speculation.arrays import Branches, Ints, Proposal, Selection, TokenRows
 from spectre.speculation.drafter.outcomes import CANDIDATES, likeliest_outcomes
 from spectre.speculation.selection import select
 
 KV_TOKENS = 1 << 22  # so many that memory never limits a run
 
 
-class _Ticket(NamedTuple):
-    decode_tokens: int
-    selected: Selection
-    result: Result
-    end: float
+@dataclass(slots=True)
+class _Ticket:
+    step: Step
+    ending: list[tuple[int, int, int]]  # the lane, length and last token of each prompt that ends
     clock: Callable[[], float]
+    decode_tokens: int = 0
+    selected: Selection | None = None
+    result: Result | None = None
+    end: float = math.inf
 
-    def selection(self) -> Selection:
+    def selection(self) -> Selection | None:
         return self.selected
 
     def done(self) -> bool:
@@ -60,7 +65,8 @@ class EmulatedDevice:
         tokens = max(STEP_TOKENS["cuda" if times.queued else "cpu"], settings.max_num_seqs)
         window, samples = settings.max_model_len or 1 << 16, min(tokens, max(STEP_SAMPLES, lanes))
         self.capacity = Capacity(window, KV_TOKENS // PAGE, lanes, tokens, samples, ring)
-        self.vocab_size, self.overlaps = trace.vocab_size, times.queued
+        self.vocab_size, self.awaits_branches = trace.vocab_size, False
+        self.overlaps = self.has_mailbox = times.queued
         self._times, self._cost = times, times.cost_curve()
         self._clock, self._wait_until = clock, wait_until
         ids, shares = trace.candidates()
@@ -80,28 +86,42 @@ class EmulatedDevice:
         """It holds no KV."""
 
     def launch(self, step: Step) -> _Ticket:
-        began, times, decodes = self._clock(), self._times, step.decodes
-        selection, committed = self._verify(decodes, step)
-        tokens = len(decodes.lanes) + int(selection.drafts.counts.sum())
-        record = describe_step(step, None, tokens := decodes.size if self.overlaps else tokens)
-        sampled = [self._draft(spans, step.repeats) for spans in step.spans]
+        times, ending = self._times, [row.sequence for row in step.rows if row.sampled]
+        ticket = _Ticket(step, [(s.lane, len(s.tokens), s.tokens[-1]) for s in ending], self._clock)
+        rows = len(step.decodes.lanes) + len(step.rows) + sum(len(s.lanes) for s in step.spans)
         # Working out the result is the device's part, so it counts towards the host's time.
-        ready = began + times.host + times.host_per_row * record.rows
-        seconds = step.repeats * times.seconds(self._cost(record.tokens), record)
-        self.ends.append(end := max([ready, *self.ends]) + seconds)
-        self.events += 1
+        ready = self._clock() + times.host + times.host_per_row * rows
+        if step.decodes.proposal.awaited:
+            self.awaits_branches = True
+        else:
+            self._run(ticket, step.decodes.proposal, ready)
         self._wait_until(ready)
-        result = Result(committed, np.ones(len(committed.counts), np.bool_), sampled, seconds)
-        return _Ticket(tokens, selection, result, end, self._clock)
+        self.events += 1
+        return ticket
 
-    def _verify(self, decodes: Decodes, step: Step) -> tuple[Selection, TokenRows]:
-        lanes, lengths = decodes.lanes, self._lengths[decodes.lanes]
-        selection = select(decodes.proposal, self._tokens, lanes, lengths, self.vocab_size)
-        if ending := [row.sequence for row in step.rows if row.sampled]:
-            for each in ending:
-                self._lengths[each.lane] = len(each.tokens)
-                self._tokens[each.lane, len(each.tokens) - 1] = each.tokens[-1]
-            lanes = np.append(lanes, [each.lane for each in ending])
+    def deliver(self, ticket: _Ticket, branches: Branches) -> None:
+        self._run(ticket, ticket.step.decodes.proposal.completed_by(branches), self._clock())
+        self.awaits_branches, self.events = False, self.events + 1
+
+    def _run(self, ticket: _Ticket, proposal: Proposal, ready: float) -> None:
+        step, decodes = ticket.step, ticket.step.decodes
+        ticket.selected, committed = self._verify(decodes.lanes, proposal, ticket.ending)
+        unpadded = len(decodes.lanes) + int(ticket.selected.drafts.counts.sum())
+        ticket.decode_tokens = decodes.size if self.overlaps else unpadded
+        record = describe_step(step, None, ticket.decode_tokens)
+        sampled = [self._draft(spans, step.repeats) for spans in step.spans]
+        seconds = step.repeats * self._times.seconds(self._cost(record.tokens), record)
+        ticket.end = max([ready, *self.ends]) + seconds
+        ticket.result = Result(committed, np.ones(len(committed.counts), bool), sampled, seconds)
+        self.ends.append(ticket.end)
+
+    def _verify(
+        self, lanes: Ints, proposal: Proposal, ending: list[tuple[int, int, int]]
+    ) -> tuple[Selection, TokenRows]:
+        selection = select(proposal, self._tokens, lanes, self._lengths[lanes], self.vocab_size)
+        for lane, length, token in ending:
+            self._lengths[lane], self._tokens[lane, length - 1] = length, token
+            lanes = np.append(lanes, lane)
         if not len(lanes):
             return selection, TokenRows.empty(0)
         drafts, lengths = selection.padded(len(lanes)).drafts, self._lengths[lanes]
@@ -140,6 +160,7 @@ class EmulatedDevice:
     def collect(self, ticket: _Ticket) -> Result:
         self.ends.pop(0)
         self.events += 1
+        assert ticket.result
         return ticket.result
 
 

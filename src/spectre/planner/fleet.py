@@ -24,6 +24,7 @@ WARM_ROUNDS, MIN_ROUNDS = 40, 80
 MIN_TOKENS = 12_000  # of all targets: enough to see most of a trace
 NATIVE_REQUESTS = 24
 STAGGER_SECONDS = 0.007
+DEADLINE_CHECK_SECONDS = 0.002  # while its device waits for a drafter, a real engine spins instead
 # Nothing is learned past this, and a queue that only grows would fill memory.
 MAX_NATIVE_BACKLOG = 2048
 
@@ -110,7 +111,8 @@ class Node:
         sleep = self.engine.step()
         if self.engine.rounds:
             on_report(self.engine.report())
-        wakes = [self.now + max(sleep, 1e-6) if sleep or not self._device.ends else math.inf]
+        least = DEADLINE_CHECK_SECONDS if self._device.awaits_branches else 1e-6
+        wakes = [self.now + max(sleep, least) if sleep or not self._device.ends else math.inf]
         wakes += self._device.ends[:1] + [entry[0] for entry in self._inbox[:1]]
         self.due = self.now if self._device.events != events else max(min(wakes), self.now)
 

@@ -74,6 +74,15 @@ class Branches(NamedTuple):
     chances: Any  # of each token, given those before it; 0 where the branch has ended
 
 
+class Awaited(NamedTuple):
+    """Branches that are still on their way. A round can be queued without them, and its device
+    then waits for them at a mailbox.
+    """
+
+    take: Callable[[float], Branches | None]  # given the time: None until they are due
+    seconds: float  # past the last verdict, after which the device need wait no more
+
+
 class Offer(NamedTuple):
     """What one proposer has for a round."""
 
@@ -86,6 +95,7 @@ class Offer(NamedTuple):
     # can tell now, if the request has a valid branch.
     expected: Floats
     valid_share: float = 1.0  # of the requests, that are expected to have one
+    awaited: Awaited | None = None  # if so, `branches` are blanks of the same shape
 
 
 class Proposal(NamedTuple):
@@ -108,6 +118,14 @@ class Proposal(NamedTuple):
         """The most that the round verifies."""
         return len(self.prices) - 1
 
+    @property
+    def awaited(self) -> Awaited | None:
+        return next((offer.awaited for offer in self.offers if offer.awaited), None)
+
+    def completed_by(self, branches: Branches) -> "Proposal":
+        filled = [o._replace(branches=branches) if o.awaited else o for o in self.offers]
+        return self._replace(offers=filled)
+
 
 class Selection(NamedTuple):
     """The drafts that a round verifies."""
@@ -128,13 +146,6 @@ class Selection(NamedTuple):
         own = slice(len(self.origins))
         counts[own], tokens[own], origins[own] = *self.drafts, self.origins
         return Selection(TokenRows(counts, tokens), origins)
-
-    def as_proposal(self, original: Proposal) -> Proposal:
-        """One from which a device can select nothing else."""
-        (counts, tokens), chances = self.drafts, self.drafts.present.astype(np.float64)
-        branches = Branches(None, tokens[:, None], chances[:, None])
-        offer = Offer(np.arange(len(counts)), self.origins, branches, tokens.shape[1], chances)
-        return Proposal([offer], counts, original.limits, np.zeros(counts.sum() + 1))
 
     def take(self, rows: Ints | Bools) -> "Selection":
         return Selection(self.drafts.take(rows), self.origins[rows])

@@ -27,7 +27,6 @@ from spectre.speculation.proposers.lookups.proposer import Lookups
 from spectre.speculation.proposers.proposer import Proposer, Round
 from spectre.speculation.proposers.remote.proposer import Drafters
 from spectre.speculation.requests import Hints, Requests, Size
-from spectre.speculation.selection import select
 
 # With nothing new, `tick` does its chores this often, in seconds.
 CHORES_INTERVAL = 0.01
@@ -133,18 +132,6 @@ class Speculator:
             return Proposal.nothing(len(rows))
         most, prices = budget(offers, room, prefill, self.planning.plan, self.estimates)
         return Proposal(offers, most, self.requests.limit[rows], prices)
-
-    def select(self, rows: Ints, proposal: Proposal) -> Selection | None:
-        """What the device would select, if the drafters are to hear of that before it can tell.
-
-        No round may be under way before it.
-        """
-        drafts_ahead = self.planning.plan.ahead.depth and self.estimates.stepping.overlaps
-        on_host = proposal.offers and not any(callable(each.branches) for each in proposal.offers)
-        if not (drafts_ahead and on_host):
-            return None
-        requests = self.requests
-        return select(proposal, requests.tokens, rows, requests.length[rows], requests.size.vocab)
 
     def launched(self, rows: Ints, tokens: int, prefill: int) -> journal.Round:
         """A step of `tokens` tokens is queued, which gives each of these rows a verdict."""

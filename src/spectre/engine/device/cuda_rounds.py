@@ -1,5 +1,6 @@
-"""Selecting, committing and forking on a GPU. Nothing here waits for the device."""
+"""Selecting, committing and forking on a GPU. The host never waits here."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,17 @@ from spectre.engine.device.transfer import download, upload
 from spectre.engine.step import Decodes, Spans
 from spectre.kernels.cuda.programs import rounds
 from spectre.kernels.layout import FIELDS, Tables
-from spectre.speculation.arrays import MAX_DRAFTS, Selection, TokenRows
+from spectre.speculation.arrays import MAX_DRAFTS, Branches, Selection, TokenRows
 
 RECORD = rounds.RECORD.value
+# A GPU takes at least this long to read a word of the host's memory.
+POLL_SECONDS, MOST_POLLS = 5e-7, 1 << 30
+
+
+def _flat(branches: Branches) -> list[Any]:
+    starts, tokens, chances = branches
+    rest = [tokens.ravel(), chances.astype(np.float32).view(np.int32).ravel()]
+    return rest if starts is None else [starts.ravel(), *rest]
 
 
 class CudaRounds:
@@ -38,30 +47,52 @@ class CudaRounds:
     def select(self, decodes: Decodes) -> Chosen:
         lanes, _, (offers, most, limits, _) = decodes
         parts, found = [np.column_stack([lanes, most, limits]).ravel()], []
-        for places, origins, source, *_ in offers:
-            if branches := source(most[places]) if callable(source) else source:
-                starts, tokens, chances = branches
-                offer_at = sum(map(len, parts))
-                parts += [places, origins] if starts is None else [places, origins, starts.ravel()]
-                found.append((branches, offer_at, sum(map(len, parts))))
-                if not isinstance(tokens, Tensor):
-                    parts += [tokens.ravel(), chances.astype(np.float32).view(np.int32).ravel()]
-        requests = self._upload(np.concatenate(parts))
-        for (starts, tokens, chances), offer_at, branches_at in found:
-            where = requests, branches_at
+        for offer in offers:
+            source = offer.branches
+            if branches := source(most[offer.places]) if callable(source) else source:
+                offer_at, on_host = sum(map(len, parts)), not isinstance(branches.tokens, Tensor)
+                parts += [offer.places, offer.origins, *(_flat(branches) if on_host else ())]
+                found.append((branches, offer_at, offer.awaited))
+        requests, deliver = self._upload(np.concatenate(parts)), None
+        for branches, offer_at, awaited in found:
+            starts, tokens, chances = branches
+            width, starts_at = 0 if starts is None else starts.shape[1], offer_at + 2 * len(tokens)
+            where = requests, starts_at + width * len(tokens)
             if isinstance(tokens, Tensor):
                 where = torch.stack([tokens, chances.view(torch.int32)]), 0
+            if awaited:
+                size = starts.size + 2 * tokens.size
+                deliver = self._wait_for(requests, starts_at, size, awaited.seconds)
             rounds.match[(len(tokens),)](
                 self._chosen, self._chances, self._products, requests, offer_at, *where,
-                *self._tables, self._tokens_at, self._vocab_size,
-                0 if starts is None else starts.shape[1], tokens.shape[2], num_warps=1,
+                *self._tables, self._tokens_at, self._vocab_size, width, tokens.shape[2],
+                num_warps=1,
             )  # fmt: skip
         drafts, candidates = decodes.proposal.drafts, len(lanes) * MAX_DRAFTS
         top = self._products, self._all_places, candidates * bool(drafts)
         if 0 < drafts < most.sum():
             likeliest = self._products[:candidates].topk(drafts, sorted=False)
             top = likeliest.values, likeliest.indices, drafts
-        return Chosen([], (requests, *top), len(lanes), drafts, offered=bool(offers))
+        return Chosen([], (requests, *top), len(lanes), drafts, bool(offers), deliver=deliver)
+
+    def _wait_for(
+        self, requests: Tensor, at: int, size: int, seconds: float
+    ) -> Callable[[Branches], None]:
+        """The stream waits until the returned function has been given what goes at that place.
+
+        The host calls it by the drafter's deadline. But a call such as a kernel's first can make
+        the host wait for the stream, so the device also gives up by itself.
+        """
+        mailbox = torch.zeros(1 + size, dtype=torch.int32, pin_memory=requests.is_cuda)
+        polls = min(int(seconds / POLL_SECONDS), MOST_POLLS)
+        rounds.receive[(1,)](mailbox, requests, at, size, polls, num_warps=8)
+
+        def deliver(branches: Branches) -> None:
+            array = mailbox.numpy()
+            array[1:] = np.concatenate(_flat(branches))
+            array[0] = 1
+
+        return deliver
 
     def lay_out(self, chosen: Chosen, prepared: Pass) -> None:
         requests, top_chances, top_places, count = chosen.state

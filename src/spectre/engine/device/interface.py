@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spectre.engine.sequence import Sequence
 from spectre.engine.step import Result, Step
-from spectre.speculation.arrays import Selection
+from spectre.speculation.arrays import Branches, Selection
 
 
 class Capacity(NamedTuple):
@@ -52,11 +52,18 @@ class Device(Protocol):
     overlaps: bool  # whether it leaves the host free, so that a second step can be queued
     uuid: str  # of its GPU; empty on a CPU
 
+    @property
+    def has_mailbox(self) -> bool:
+        """Whether a step can be launched before its branches have come."""
+
     def add_pages(self, sequences: list[Sequence]) -> None:
         """Tells it of the pages that these have gained since their first step."""
 
     def launch(self, step: Step) -> Ticket:
         """Queues all of the step that need not wait for the host."""
+
+    def deliver(self, ticket: Any, branches: Branches) -> None:
+        """Gives a step the branches that its proposal awaits."""
 
     def resume(self, ticket: Any, hooks: Hooks | None) -> None:
         """Does the rest: the sampling of a hooked step, and on a CPU the forward pass too."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spectre.engine.step import Decodes, Spans
 from spectre.kernels.layout import FIELDS, FORKS, LENGTH, Tables
-from spectre.speculation.arrays import Ints, Selection, TokenRows
+from spectre.speculation.arrays import Branches, Ints, Selection, TokenRows
 from spectre.speculation.drafter.outcomes import likeliest_outcomes
 from spectre.speculation.selection import select
 
@@ -31,6 +31,7 @@ class Chosen:
     drafts: int = 0
     offered: bool = False  # whether the selection is known only once the device has made it
     read: Callable[[], Selection] | None = None  # None if no request had a candidate
+    deliver: Callable[[Branches], None] | None = None  # if the device waits for some
 
     @property
     def tokens(self) -> int:

@@ -20,7 +20,7 @@ from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import Kind, Result, Spans, Step, read_result
 from spectre.kernels.layout import Tables
 from spectre.models.decoder import Model
-from spectre.speculation.arrays import Selection
+from spectre.speculation.arrays import Branches, Selection
 
 
 class Mark:
@@ -120,6 +120,11 @@ class Runner:
             if self._stream:
                 torch.cuda.set_stream(self._outer_stream)
 
+    @property
+    def has_mailbox(self) -> bool:
+        """With no graphs, a step's launches could fill the stream's queue while it waits."""
+        return self._stream is not None and self.passes.padded_to > 0
+
     def mark(self) -> Mark:
         return Mark(self._stream)
 
@@ -154,6 +159,10 @@ class Runner:
                 if not step.hooked:
                     self._finish(ticket, None)
         return ticket
+
+    def deliver(self, ticket: Ticket, branches: Branches) -> None:
+        assert ticket.chosen.deliver
+        ticket.chosen.deliver(branches)
 
     def resume(self, ticket: Ticket, hooks: Hooks | None) -> None:
         if ticket.ended is None:

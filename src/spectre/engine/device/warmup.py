@@ -13,7 +13,7 @@ from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import Decodes, Kind, Spans, Step
 from spectre.protocol.messages import Sampling
-from spectre.speculation.arrays import Branches, Offer, Proposal
+from spectre.speculation.arrays import Awaited, Branches, Offer, Proposal
 from spectre.speculation.drafter.outcomes import CANDIDATES
 from spectre.speculation.policy.cost import CostCurve
 
@@ -60,8 +60,8 @@ def _compile_the_rest(runner: Runner, draft_model: Passes | None) -> None:
     [row], one = _rows(runner, 1), np.ones(1, np.int64)
     seconds_for(runner, Step(rows=[row]), _Float32Logits())
     lanes = one * row.sequence.lane
-    branches = Branches(None, one.reshape(1, 1, 1), np.ones((1, 1, 1)))
-    offer = Offer(0 * one, one, branches, 1, np.ones((1, 1)))
+    branches = Branches(one.reshape(1, 1), np.ones((1, 1, 2), np.int64), np.ones((1, 1, 2)))
+    offer = Offer(0 * one, one, branches, 1, np.ones((1, 1)), awaited=Awaited(lambda _: None, 0))
     seconds_for(runner, Step(Decodes(lanes, 2 * one, Proposal([offer], one, 8 * one, np.zeros(2)))))
     with runner.on_stream():
         spans = Spans(lanes, 0 * one, one, one, 0 * one)

@@ -53,6 +53,7 @@ class Stepping(NamedTuple):
     selects: bool = True
     # Whether its device works beside the host, so that a step's size is fixed before its drafts.
     overlaps: bool = True
+    has_mailbox: bool = False  # whether a round can be queued before its branches have come
     # False if other replicas step with it, since a wait for its drafter would stall them too.
     may_wait: bool = True
     stages: int = 1  # of its pipeline, each of which has a share of the requests

@@ -53,6 +53,7 @@ class Forecast:
     def __init__(self, estimates: Estimates, sources: Sequence[Source], batch: int, depth: int):
         self.sources, self.batch, self._cost = sources, batch, estimates.cost
         self._launch, self._may_wait = estimates.launch.mean, estimates.stepping.may_wait
+        self._launches_late = not estimates.stepping.has_mailbox
         self.in_round = sources[0].in_round
         self.shares_device = any(source.shares_device for source in sources)
         self.depths = np.array(sorted({min(each, depth) for each in DEPTHS}))
@@ -85,7 +86,9 @@ class Forecast:
         """Seconds from a round's start until the next can start with the drafts made ahead."""
         work = self.work(depth + 1, self.batch, outcomes)  # one more step guesses the bonus token
         work = work * (1 + JOB_MARGIN * any(not source.idle for source in self.sources))
-        return np.asarray((depth > 0) * (self.round_trip + work + self._launch))
+        return np.asarray(
+            (depth > 0) * (self.round_trip + work + self._launch * self._launches_late)
+        )
 
     def repair(self, depth: Any, requests: ArrayLike) -> Floats:
         return np.asarray(self.work(depth, requests) + self.round_trip * (depth > 0))

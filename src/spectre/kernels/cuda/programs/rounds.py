@@ -35,6 +35,21 @@ def _kernel(function: Callable[..., None]) -> Any:
 
 
 @_kernel
+def receive(mailbox: tensor, requests: tensor, at: tensor, size: tensor, polls: tensor) -> None:
+    """Waits until the host has set the mailbox's first word, and copies the rest to `requests`.
+
+    It gives up after so many polls. One program does it all.
+    """
+    is_full = tl.load(mailbox, volatile=True)
+    while (is_full == 0) & (polls > 0):
+        is_full = tl.load(mailbox, volatile=True)
+        polls -= 1
+    for block in range(0, size * is_full, BLOCK):
+        t = block + tl.arange(0, BLOCK)
+        tl.store(requests + at + t, tl.load(mailbox + 1 + t, t < size, volatile=True), t < size)
+
+
+@_kernel
 def match(
     chosen: tensor,
     chances: tensor,

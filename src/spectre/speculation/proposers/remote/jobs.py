@@ -1,6 +1,7 @@
 """What the drafters have been asked, and how long a round will wait for each reply."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -104,14 +105,14 @@ class Jobs:
             updates = Updates(*(column[own] for column in columns))
             connection.send(pack_ask(self._record(asked), updates, **wanted))
 
-    def deadline(self, asked: Asked) -> float:
+    def deadline(self, asked: Asked, verdict_due: float = math.inf) -> float:
         """A step past the time that the reply should take, or twice that time if it is longer.
 
         That allows for a hiccup, but a drafter that freezes costs little more than one step.
         Drafts made ahead cost nothing until the verdict, so their deadline is never before it.
         """
         step, own = self._verification.mean, asked.connection.estimates
-        needed = asked.beside.ended if asked.beside else asked.at
+        needed = min(asked.beside.ended, verdict_due) if asked.beside else asked.at
         if not (asked.length and own.timed):
             return needed + longest_wait(step)
         if asked.latency is None:

@@ -10,7 +10,17 @@ import numpy as np
 from spectre.protocol import messages as wire
 from spectre.protocol.packing import Drafted
 from spectre.settings import Settings
-from spectre.speculation.arrays import NO_ORIGIN, Bools, Floats, Ints, Offer, Origin
+from spectre.speculation.arrays import (
+    NO_BRANCH,
+    NO_ORIGIN,
+    Awaited,
+    Bools,
+    Branches,
+    Floats,
+    Ints,
+    Offer,
+    Origin,
+)
 from spectre.speculation.policy.estimates import SourceEstimates
 from spectre.speculation.policy.plan import Source
 from spectre.speculation.policy.planning import Planning
@@ -132,10 +142,10 @@ class Drafters(Proposer):
             return None
         rows, plan = upcoming.rows, self._planning.plan
         wanted = self._uncovered(covered)
+        may_repair = max(plan.repair_depths) > 0 and not upcoming.record.repaired
         if (until := self._wait_for_replies(rows[wanted], upcoming, now)) > now:
             self._waiting = True
-            return until
-        may_repair = max(plan.repair_depths) > 0 and not upcoming.record.repaired
+            return (not may_repair and self._offer_before_the_reply(upcoming)) or until
         if may_repair:
             wanted &= self.sessions.can_draft(rows) & (self._requests.room(rows) > 0)
             if upcoming.launch_by is not None and wanted.any():
@@ -178,6 +188,40 @@ class Drafters(Proposer):
         expected = branches.chances[:, 0, 2 + plan.lag :].cumprod(axis=1)
         deepest = branches.tokens.shape[2] - 2
         return Offer(places, origins, branches, deepest, expected, plan.valid_share)
+
+    def _offer_before_the_reply(self, upcoming: Round) -> Offer | None:
+        """The round is launched while the drafters work, so their replies wait for no launch."""
+        plan, replies = self._planning.plan, self._replies
+        asks = [each for each in self._jobs.open.values() if each.beside is self._current]
+        is_queued = upcoming.launch_by is not None and plan.waits_for_ahead
+        if not (asks and is_queued and self._planning.estimates.stepping.has_mailbox):
+            return None
+        places = np.flatnonzero(self._drafted_ahead[upcoming.rows])
+        # A device that waits is busy, which would hold up a drafter that shares it.
+        if not len(places) or any(self._shares_device(each.connection) for each in asks):
+            return None
+        rows, asked = upcoming.rows[places], asks[0]
+        shape, answered = (asked.outcomes, 1 + asked.length), replies.waiting(rows)
+
+        def take(now: float) -> Branches | None:
+            if self._wait_for_replies(rows, upcoming, now) > now:
+                return None
+            branches, self._waiting = replies.branches(rows, shape), False
+            branches.starts[~(answered | replies.waiting(rows))] = NO_BRANCH
+            replies.forget(rows)
+            return branches
+
+        blanks = replies.branches(rows, shape)
+        blanks.starts[:] = NO_BRANCH
+        due, depth = self._current.due, asked.length - 1
+        awaited = Awaited(take, max(self._jobs.deadline(each, due) for each in asks) - due)
+        expected = asked.connection.estimates.calibration.typical(len(rows))[:, :depth]
+        origins = np.full(len(rows), Origin.DRAFTER)
+        return Offer(places, origins, blanks, depth, expected, plan.valid_share, awaited)
+
+    def _shares_device(self, connection: Connection) -> bool:
+        stepping, welcome = self._planning.estimates.stepping, connection.welcome
+        return stepping.shares_cores or bool(welcome and welcome.device == stepping.uuid != "")
 
     def _repair(self, rows: Ints, upcoming: Round, now: float) -> bool:
         plan, record = self._planning.plan, upcoming.record
@@ -241,11 +285,10 @@ class Drafters(Proposer):
             timed = [number for number, each in usable.items() if each.estimates.timed]
             rank = partial(sessions.rank, step_seconds=estimates.verification.mean)
             chosen = [usable[min(timed or usable, key=rank)]]
-        stepping = estimates.stepping
         return [
             Source(
                 each.estimates,
-                shares_device=stepping.shares_cores or each.welcome.device == stepping.uuid != "",
+                shares_device=self._shares_device(each),
                 share=each.sessions / sessions.count if each.sessions else 1.0,
                 idle=each.welcome.idle,
             )

@@ -40,8 +40,8 @@ class Replies:
     def waiting(self, rows: Ints) -> Bools:
         return np.asarray(self._after[rows] == self._requests.round[rows])
 
-    def forget(self, row: int) -> None:
-        self._after[row] = -1
+    def forget(self, rows: Ints | int) -> None:
+        self._after[rows] = -1
 
     def store(
         self, asked: Asked, rows: Ints, places: Ints, sent: Ints, drafted: Drafted
@@ -67,7 +67,7 @@ class Replies:
         self._after[rows] = self._requests.round[rows]
         return Received(asked, rows, self._requests.serial[rows], starts, tokens, scores)
 
-    def branches(self, rows: Ints) -> Branches:
-        width, length = self._width[rows].max(), self._length[rows].max()
+    def branches(self, rows: Ints, shape: tuple[int, int] | None = None) -> Branches:
+        width, length = shape or (self._width[rows].max(), self._length[rows].max())
         own = rows, slice(width), slice(length)
         return Branches(self._starts[rows, :width], self._tokens[own], self._chances[own])
