@@ -8,66 +8,34 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-GREY, ORANGE, BLUE, PALE = "#8a8a8a", "#e08a1e", "#1f5fbf", "#c4c4c4"
-# A column of a race's table is drawn if its name starts with one of these, so a name may go on to
-# give a depth. Each has its colour, and the GPUs that it uses. Stock vLLM's column comes first.
-RACERS = {
-    "vLLM in FP8": (PALE, 1),
-    "vLLM's draft_model": ("#5c5c5c", 1),
-    "vLLM with DFlash": ("#2e8b57", 1),
-    "vLLM with EAGLE-3": ("#8fce9f", 1),
-    "vLLM with MTP": ("#2aa7a7", 1),
-    "Spectre's --draft-model": ("#8db4f0", 1),
-    "vLLM with the plugin": (ORANGE, 2),
-    "Spectre's engine": (BLUE, 2),
-}
+GREY, PALE, BLUE = "#8a8a8a", "#c4c4c4", "#1f5fbf"
+# One for each of the race's first rows, which are those that draft.
+RACE_COLOURS = "#2e8b57", "#8fce9f", "#8db4f0", BLUE, "#e08a1e"
 
 
-def columns(page: str, heading: str) -> dict[str, list[str]]:
-    """The first table under a heading."""
+def table(page: str, heading: str) -> list[list[str]]:
+    """The first under a heading, without the line below its header."""
     lines = page.partition(f"# {heading}\n")[2].split("\n")
-    table = takewhile(str.strip, dropwhile(lambda line: not line.startswith("|"), lines))
-    rows = [[cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in table]
-    return {name: cells for name, _, *cells in zip(*rows, strict=True)}
-
-
-def bars(axes: Axes, table: dict[str, list[str]], colours: dict[str, str]) -> None:
-    """A bar for each column that has a colour, as a multiple of the first of those.
-
-    Its label is the table's own figure.
-    """
-    across, groups = next(iter(table.items()))
-    width = 0.84 / len(colours)
-    speeds = np.array(
-        [[float(cell.split()[0].replace(",", "")) for cell in table[name]] for name in colours]
+    own = takewhile(str.strip, dropwhile(lambda line: not line.startswith("|"), lines))
+    header, _, *rows = (
+        [cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in own
     )
-    for index, (name, colour) in enumerate(colours.items()):
-        places = np.arange(len(groups)) + (index - (len(colours) - 1) / 2) * width
-        drawn = axes.bar(places, speeds[index] / speeds[0], 0.93 * width, label=name, color=colour)
-        axes.bar_label(
-            drawn, [cell.split()[0] for cell in table[name]], fontsize=7, rotation=90, padding=2
-        )
-    axes.set(xticks=range(len(groups)), xticklabels=groups, xlabel=across)
-    axes.margins(y=0.12)
+    return [header, *rows]
+
+
+def bars(axes: Axes, groups: list[str], series: dict[str, list[str]], colours: tuple) -> None:
+    """A series has a cell for each group, which starts with its median."""
+    width = 0.84 / len(series)
+    for index, ((name, cells), colour) in enumerate(zip(series.items(), colours, strict=True)):
+        places = np.arange(len(groups)) + (index - (len(series) - 1) / 2) * width
+        medians = [cell.split()[0] for cell in cells]
+        style = {"color": colour, "edgecolor": "white", "hatch": "//" * ("2 GPUs" in name)}
+        drawn = axes.bar(places, list(map(float, medians)), width, label=name, **style)
+        axes.bar_label(drawn, medians, fontsize=8, padding=2)
+    axes.set(xticks=range(len(groups)), xticklabels=groups, xlabel="requests at once")
+    axes.margins(y=0.2)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-
-
-def race(axes: Axes, table: dict[str, list[str]]) -> None:
-    """Every server in the table, with its number of GPUs. Those that use two are hatched."""
-    first = next(iter(table))
-    labelled = {first: table[first], "vLLM (1 GPU)": table["vLLM"]}
-    colours = {"vLLM (1 GPU)": GREY}
-    for start, (colour, gpus) in RACERS.items():
-        for name in (name for name in table if name.startswith(start)):
-            label = f"{name} ({gpus} GPU{'s' * (gpus > 1)})"
-            labelled[label], colours[label] = table[name], colour
-    bars(axes, labelled, colours)
-    for group in axes.containers:
-        if group.get_label().endswith("GPUs)"):
-            for bar in group:
-                bar.set(hatch="//", edgecolor="white", linewidth=0)
-    axes.legend(frameon=False, fontsize=8)
+    axes.legend(frameon=False, fontsize=9)
 
 
 def main() -> None:
@@ -75,17 +43,24 @@ def main() -> None:
     parser.add_argument("page", type=Path)
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
-    page, figure = args.page.read_text("utf-8"), Figure(figsize=(14, 4.2), layout="constrained")
-    left, middle, right = figure.subplots(1, 3, width_ratios=(9, 12, 5))
-    methods = "(synthetic weights; the second GPU is an emulated 0.6B drafter)"
-    race(middle, columns(page, "At 8B"))
-    middle.set_title(f"8B on an H100\n{methods}", fontsize=10)
-    race(left, columns(page, "At 32B"))
-    left.set_title(f"32B on an H200\n{methods}", fontsize=10)
-    left.set_ylabel("speed over stock vLLM's, prefill included\n(labels are tokens a second)")
-    colours = {"vLLM": GREY, "llama.cpp": PALE, "Spectre": BLUE}
-    bars(right, columns(page, "Against other servers"), colours)
-    right.set_title("1.7B and 135M on two AVX2 cores\n(real weights)", fontsize=10)
+    page, figure = args.page.read_text("utf-8"), Figure(figsize=(12, 4.4), layout="constrained")
+    gpu, cpu = figure.subplots(1, 2, width_ratios=(5, 2))
+
+    header, *rows = table(page, "At 8B")
+    series = {
+        f"{name} ({gpus} GPU{'s' * (gpus != '1')})": cells[:3]
+        for name, gpus, *cells in rows[: len(RACE_COLOURS)]
+    }
+    bars(gpu, [each.split()[-1] for each in header[2:5]], series, RACE_COLOURS)
+    gpu.axhline(1, color=GREY, linestyle=":")
+    gpu.set_ylabel("speed over stock vLLM's, prefill included")
+    gpu.set_title("8B on an H100 (synthetic weights; a second GPU is emulated)", fontsize=10)
+
+    columns = {name: own for name, *own in zip(*table(page, "Against other servers"), strict=True)}
+    series = {name: columns[name] for name in ("vLLM", "llama.cpp", "Spectre")}
+    bars(cpu, columns["concurrency"], series, (GREY, PALE, BLUE))
+    cpu.set_ylabel("tokens a second")
+    cpu.set_title("1.7B and 135M on two cores\n(real weights)", fontsize=10)
     figure.savefig(args.picture, dpi=110)
 
 

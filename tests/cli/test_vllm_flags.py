@@ -292,7 +292,7 @@ def test_the_command_shows_no_secret(config, tmp_path):
     assert all(name in message.splitlines()[-1] for name in names)
     arguments, environment = following(message, tmp_path, **{name: name * 2 for name in names})
     assert "--api-key API_KEYAPI_KEY API_KEY_2API_KEY_2" in " ".join(arguments)
-    assert environment == {"HF_TOKEN": "HF_TOKENHF_TOKEN"}
+    assert environment == {"HF_TOKEN": "HF_TOKENHF_TOKEN", "KEY_SALT_SECRET": mock.ANY}
     assert "hunter" not in refusal("-tp 2 --api-key hunter1 hunter2")
 
 

@@ -98,7 +98,8 @@ def test_no_part_of_a_value_is_lost():
     assert own_flags("vllm", gpu_memory_utilization=0.12345678).endswith(" 0.12345678")
     assert own_flags("vllm", shutdown_timeout=0.5) == "--shutdown-timeout 1"
     assert own_flags("sglang", device="cuda:3") == "--device cuda --base-gpu-id 3"
-    assert own_flags("vllm", api_key=("one", "two")) == "--api-key one two"
+    salts = "--middleware spectre.integrations.key_salts.KeySalts"
+    assert own_flags("vllm", api_key=("one", "two")) == f"--api-key one two {salts}"
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

@@ -117,18 +117,17 @@ class Engine:
         wake_at = self._launch()
         self._start()
         if collected := self._collect():
-            if not self.runner.overlaps:
+            if self.runner.overlaps and not self._flights:
+                wake_at = self._launch()
+            elif self._borrows and not self._flights:
                 # A CPU's launch would hold back the report, so only the repairs are set going.
                 self.receive()
                 self._decodes(self._clock())
-            elif not self._flights:
-                wake_at = self._launch()
             self._start()
         self._send()
         busy = self.private is not None and self.private.work()
-        borrows = self.speculator and self.speculator.drafters.sessions.count
         # A drafter is idle until it hears of the next selection, which is moments away.
-        if not (borrows and self._flights and not self._flights[0].started):
+        if not (self._borrows and self._flights and not self._flights[0].started):
             self._do_chores()
         elif self._flights[0].awaited:  # the wait may be long, and no token should share it
             self.scheduler.settle()
@@ -136,6 +135,10 @@ class Engine:
             return 0.0
         longest = COMPILING_SECONDS if self._intake.busy else IDLE_SECONDS
         return min(max(wake_at - self._clock(), 0.0), longest)
+
+    @property
+    def _borrows(self) -> bool:
+        return bool(self.speculator and self.speculator.drafters.sessions.count)
 
     def _do_chores(self) -> None:
         """The device has its next step by now, or waits for drafts, so all this costs nothing."""

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import secrets
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from importlib import metadata
 from typing import Any, NamedTuple
 
 from spectre.errors import SetupError
-from spectre.integrations import sglang, vllm
+from spectre.integrations import key_salts, sglang, vllm
 from spectre.integrations.options import OPTIONS, chosen, options_of
 from spectre.integrations.versions import check_installed
 from spectre.settings import Settings, flag
@@ -126,6 +127,9 @@ def command_for(settings: Settings, engine_flags: Sequence[str]) -> Command:
                 arguments += ["--speculative-num-draft-tokens", str(depth + 1)]
     if engine == "sglang":
         arguments.append("--enable-metrics")
+    elif len(settings.api_key) > 1:
+        arguments += ["--middleware", f"{key_salts.__name__}.KeySalts"]
+        environment[key_salts.SECRET_VARIABLE] = secrets.token_hex()
     return Command([*arguments, *engine_flags], environment)
 
 

@@ -1,7 +1,6 @@
 """Remote drafters as one proposer: when they are asked, and when a round waits for them."""
 
 import itertools
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
@@ -28,7 +27,8 @@ from spectre.speculation.proposers.proposer import UNTIL_THE_VERDICT, Proposer, 
 from spectre.speculation.proposers.remote.breaker import Breaker
 from spectre.speculation.proposers.remote.connection import Connection
 from spectre.speculation.proposers.remote.jobs import Asked, Jobs
-from spectre.speculation.proposers.remote.replies import Received, Replies
+from spectre.speculation.proposers.remote.learning import Learning
+from spectre.speculation.proposers.remote.replies import Replies
 from spectre.speculation.proposers.remote.sessions import Sessions
 from spectre.speculation.requests import Requests
 from spectre.speculation.selection import follow
@@ -52,12 +52,8 @@ class Drafters(Proposer):
         self._waiting = False  # whether the upcoming round waits, so that replies are read at once
         self._drafted_ahead = np.zeros(requests.size.rows, np.bool_)  # for each row's next round
         self._used_at: dict[int, float] = {}
-        # What `tick` has yet to learn from: the times of jobs, rounds that have started, and
-        # replies with the round that they were for.
-        self._times: list[tuple[Asked, int, float, float, bool]] = []
-        self._started: list[tuple[Round, Bools]] = []
-        self._unjudged: deque[tuple[Received, int]] = deque()
-        self._unended: deque[Round] = deque()
+        self._learning = Learning(requests, self._calibrate)
+        self._started: list[tuple[Round, Bools]] = []  # since the last tick
 
     # The link's side
 
@@ -105,15 +101,14 @@ class Drafters(Proposer):
         elif drafted.tokens.size:
             places, sent = self._jobs.place[rows], sessions.sent[rows]
             received = self._replies.store(asked, rows, places, sent, drafted)
-            self._unjudged.append((received, max(self._upcoming.number, self._current.number + 1)))
-            steps = received.tokens.shape[2] - 1
-            self._times.append((asked, steps, now - asked.at, reply.seconds, self._waiting))
+            for_round = max(self._upcoming.number, self._current.number + 1)
+            self._learning.note(received, for_round, now, reply.seconds, awaited=self._waiting)
             record = self._upcoming.record
             if asked.beside:
                 record.ahead, record.ahead_depth = reply.seconds, asked.length - 1
                 record.outcomes = asked.outcomes
             else:
-                record.repair, record.repair_depth = reply.seconds, steps
+                record.repair, record.repair_depth = reply.seconds, received.tokens.shape[2] - 1
 
     def _take_ends(self, holder: int, ended: list[wire.Ended], now: float) -> None:
         causes = {each.session: each.cause for each in ended}
@@ -297,7 +292,9 @@ class Drafters(Proposer):
         ]
 
     def tick(self, now: float) -> None:
-        self._learn(now)
+        while self._started:
+            self._round_passed(*self._started.pop(0), now)
+        self._learning.catch_up(now)
         sessions = self.sessions
         for number, connection in sessions.connections.items():
             connection.tick(now)
@@ -310,6 +307,18 @@ class Drafters(Proposer):
         if sessions.connections:
             self._follow_the_plan(now)
             self._jobs.tidy(now)
+
+    def _round_passed(self, current: Round, drafted_ahead: Bools, now: float) -> None:
+        """Completes its record, and tells the breakers whether a reply was missed."""
+        record, lacking = current.record, current.selection.origins == NO_ORIGIN
+        if record.rolled_back or drafted_ahead.any():
+            record.rolled_back += int(np.count_nonzero(drafted_ahead & lacking))
+            record.mode = "ordinary" if record.repaired else "parallel"
+        self._jobs.check_deadlines(now)
+        overdue = {asked.connection for asked in self._jobs.open.values() if asked.overdue}
+        for connection in self.sessions.connections.values():
+            connection.round_passed(now, overdue=connection in overdue)
+        self._learning.unended.append(current)
 
     def _follow_the_plan(self, now: float) -> None:
         """Closes and opens sessions."""
@@ -330,49 +339,3 @@ class Drafters(Proposer):
                 break
             opens.append(sessions.open(row, windows, planning.estimates.verification.mean))
         self._jobs.send_opens(rows[: len(opens)], opens, now)
-
-    def _learn(self, now: float) -> None:
-        for asked, steps, took, working, awaited in self._times:
-            own = asked.connection.estimates
-            working = min(working, took) or took
-            # A reply that no round was waiting for may have lain unread.
-            if awaited or took - working < own.round_trip.mean:
-                own.round_trip.add_time(took - working)
-            own.did_job(working, steps, len(asked.rows), asked.outcomes)
-        for current, drafted_ahead in self._started:
-            self._describe(current, drafted_ahead)
-            self._jobs.check_deadlines(now)
-            overdue = {asked.connection for asked in self._jobs.open.values() if asked.overdue}
-            for connection in self.sessions.connections.values():
-                connection.round_passed(now, overdue=connection in overdue)
-            self._unended.append(current)
-        self._times, self._started = [], []
-        while self._unended and self._unended[0].ended <= now:
-            ended = self._unended.popleft()
-            while self._unjudged and self._unjudged[0][1] <= ended.number:
-                self._judge(self._unjudged.popleft()[0], ended)
-
-    def _describe(self, current: Round, drafted_ahead: Bools) -> None:
-        record = current.record
-        if record.rolled_back or drafted_ahead.any():
-            lacking = current.selection.origins == NO_ORIGIN
-            record.rolled_back += int(np.count_nonzero(drafted_ahead & lacking))
-            record.mode = "ordinary" if record.repaired else "parallel"
-
-    def _judge(self, received: Received, ended: Round) -> None:
-        """Finds which branch foresaw each verdict, and how many of its drafts were right."""
-        requests, own = self._requests, received.asked.connection.estimates
-        there = requests.still_there(received.rows, received.serials)
-        rows, _, starts, tokens, scores = (array[there] for array in received[1:])
-        known = 2 if received.asked.beside else 1  # tokens of a branch that are not drafts
-        if not len(rows) or tokens.shape[2] <= known:
-            return
-        committed = requests.read(rows.repeat(starts.shape[1]), starts.ravel(), known)
-        hits = (committed.reshape(*starts.shape, known) == tokens[:, :, :known]).all(axis=2)
-        hits &= (starts >= 0) & (starts + known <= requests.length[rows, None])
-        hit, branch = hits.any(axis=1), hits.argmax(axis=1)
-        if received.asked.beside:
-            own.branch_hits.count(starts.shape[1], np.where(hit, branch, wire.MAX_BRANCHES))
-        at = np.flatnonzero(hit), branch[hit]
-        drafts = starts[at] + known, tokens[at][:, known:], scores[at][:, known:]
-        self._calibrate(own.calibration, ended.record, rows[hit], *drafts)
