@@ -186,7 +186,7 @@ def test_a_session_has_its_requests_sampling_and_salt():
     world, sampling = World(), wire.Sampling(0.7, key=5, noise=wire.VLLM_NOISE, first_index=2)
     drafter = world.add(Drafter, "drafter")
     target = world.add(Target, "target", ["drafter"], policy="ordinary")
-    target.speculator.add(0, [1, 2, 3], 3, 50, Hints(sampling, salt=b"a tenant's"))
+    target.speculator.add(0, [1, 2, 3], 3, 50, Hints(sampling, tenant=b"a tenant's"))
     world.run(1)
     [session] = drafter.lender.table.open.values()
     assert session.sampling == sampling

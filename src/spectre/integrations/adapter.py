@@ -143,7 +143,7 @@ class Adapter(Generic[R]):
         `extras` are the parameters that the engine passes on unread, which may hold a prediction.
         """
         prediction = self._predictions.tokens_in(extras) if self._settings.lookup else ()
-        hints = Hints(sampling, prediction, salt=_digest(cache_salt))
+        hints = Hints(sampling, prediction, _digest(cache_salt))
         with self.lock:
             if self._free_rows:  # or else the request has no drafts
                 self._rows[request] = row = self._free_rows.pop()

@@ -24,8 +24,7 @@ class Hints(NamedTuple):
 
     sampling: Sampling = Sampling()
     prediction: Sequence[int] = ()
-    tenant: bytes = b""  # requests share earlier answers only under the same one
-    salt: bytes = b""  # and a drafter's cached prefixes only under the same one of these
+    tenant: bytes = b""  # earlier answers and a drafter's prefixes are shared only within one
 
 
 class Requests:

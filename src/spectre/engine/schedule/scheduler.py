@@ -173,7 +173,7 @@ class Scheduler:
         if self._speculator:
             # A request that is to have no drafts is one with no room for any.
             limit = request.limit if submit.speculate else 0
-            hints = Hints(submit.sampling, submit.prediction, submit.tenant, submit.cache_salt)
+            hints = Hints(submit.sampling, submit.prediction, submit.tenant)
             self._speculator.add(
                 sequence.lane, sequence.tokens, sequence.answer_start, limit, hints
             )

@@ -10,6 +10,7 @@ from typing import Any
 
 from spectre.serving import limits
 from spectre.serving.generation.calls.formats import PARAMETER_CLOSER, PARAMETER_OPENER
+from spectre.serving.generation.calls.json_arguments import quoted
 from spectre.serving.generation.calls.values import referred_to, types_of
 from spectre.serving.generation.calls.xml_arguments import LONGEST_NAME
 
@@ -28,7 +29,7 @@ def object_rule(schema: Json, json_rule: Callable[[Json], str]) -> str:
     if not properties or schema.get("additionalProperties"):
         return json_rule(schema)
     members = [
-        f'{json.dumps(json.dumps(name, ensure_ascii=False))} ":" " "? {json_rule(part)}'
+        f'{json.dumps(quoted(name))} ":" " "? {json_rule(part)}'
         for name, part in properties.items()
     ]
     return '"{" ' + _in_any_order(members, schema, comma='"," " "?') + ' "}"'

@@ -8,6 +8,7 @@ from spectre.serving import limits
 from spectre.serving.errors import ApiError
 from spectre.serving.generation import neutral
 from spectre.serving.generation.calls.formats import CALL_TAGS, MISTRAL_LIST, QWEN_XML, CallFormat
+from spectre.serving.generation.calls.json_arguments import quoted
 from spectre.serving.generation.constraints.pattern_checks import PatternChecker
 from spectre.serving.generation.constraints.schema_checks import SchemaChecker
 from spectre.serving.generation.constraints.trials import CannotEnforceError, Trials
@@ -88,7 +89,7 @@ class Grammars:
         """llguidance matches an added token only by its id, never as text."""
         pieces = filter(None, _LEXEMES.split(text))
         rules = (
-            f"<[{self._added[each]}]>" if each in self._added and len(each) > 1 else _text(each)
+            f"<[{self._added[each]}]>" if each in self._added and len(each) > 1 else quoted(each)
             for each in pieces
         )
         return " ".join(rules) or '""'
@@ -96,7 +97,7 @@ class Grammars:
     def _up_to(self, rule: str, tag: str) -> str:
         if tag in self._added:
             return f"{rule}: {_ANY} {self._literal(tag)}"
-        return f"{rule}[lazy]: {_ANY} {_text(tag)}"
+        return f"{rule}[lazy]: {_ANY} {quoted(tag)}"
 
     def _call_rules(
         self, arguments: Mapping[str, str], grammars: Mapping[str, str], parallel: bool
@@ -106,12 +107,12 @@ class Grammars:
         # `named` is the rest of a call from its name on, and `closed` what follows that call.
         tail, ending = literal(form.tail), literal(form.text_ending)
         calls = [
-            f"{_text(name)} {literal(form.after_name)} {rule} {tail} closed"
+            f"{quoted(name)} {literal(form.after_name)} {rule} {tail} closed"
             for name, rule in arguments.items()
         ]
         # A tool's grammar may allow any text, so only the end of the answer is sure to end it.
         calls += [
-            f"{_text(name)} {literal(form.after_name + form.before_text)} {rule} ({ending})?"
+            f"{quoted(name)} {literal(form.after_name + form.before_text)} {rule} ({ending})?"
             for name, rule in grammars.items()
         ]
         rules = [f"call{index}: {call}" for index, call in enumerate(calls)]
@@ -120,13 +121,13 @@ class Grammars:
         if not form.opener:
             marker = f"{literal(_LLAMA_MARKER)}? " if _LLAMA_MARKER in self._added else ""
             return [*rules, f"calls: {marker}call", 'closed: ""']
-        opener, closer, gap = literal(form.opener), literal(form.closer), _text(form.gap)
+        opener, closer, gap = literal(form.opener), literal(form.closer), quoted(form.gap)
         if form is MISTRAL_LIST:
             rest, closed = '" "? "[" call', closer + ' | ", " call' * parallel
         else:
             rest, closed = f"{gap} call", f"{gap} {closer}" + f" ({gap} calls)?" * parallel
         rules += [f"calls: {opener} rest", f"rest: {rest}", f"closed: {closed}"]
-        rules.append(f"unopened[lazy]: /(?s:.*\\n)?\\s*/ {_text(QWEN_XML.before_name)}")
+        rules.append(f"unopened[lazy]: /(?s:.*\\n)?\\s*/ {quoted(QWEN_XML.before_name)}")
         return [*rules, self._up_to("preamble", form.opener)]
 
     def _text_or_calls(self) -> list[str]:
@@ -134,10 +135,6 @@ class Grammars:
             return ["calls", r"/[^{\s](?s:.*)/"]
         # The parser takes an XML call that has no opener, so that must keep to its schema too.
         return [_ANY, "preamble rest", *["unopened named"] * (self._calls is QWEN_XML)]
-
-
-def _text(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 def grammar_error(request: neutral.Request, problem: str) -> ApiError:
@@ -159,12 +156,13 @@ def _constrained_functions(request: neutral.Request) -> Sequence[neutral.Functio
 def _schemas(request: neutral.Request, calls: CallFormat) -> list[Schema]:
     """Those of the functions that have no grammar, and then the format's."""
     syntax: neutral.ArgumentSyntax = "xml" if calls is QWEN_XML else "json"
+    functions = _constrained_functions(request)
     schemas = [
         Schema({"type": "object", **(each.parameters or _NO_ARGUMENTS)}, each.strict, syntax)
-        for each in _constrained_functions(request)
+        for each in functions
         if each.grammar is None
     ]
-    if _constrained_functions(request):
+    if functions:
         describe_tools(request.tools.shown)  # refuses tools over the limit, before any compiling
     if request.format and isinstance(schema := request.format.rule, Schema):
         _check_size(len(json.dumps(schema.definition)), "schema", request.format.param)

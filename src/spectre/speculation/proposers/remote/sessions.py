@@ -78,7 +78,7 @@ class Sessions:
         tokens = requests.tokens[row, :head].tolist()
         tokens += requests.tokens[row, head + dropped : length].tolist()
         hints = requests.hints[row]
-        return wire.Open(session, tokens, prompt - dropped, hints.sampling, hints.salt)
+        return wire.Open(session, tokens, prompt - dropped, hints.sampling, hints.tenant)
 
     def rank(self, holder: int, step_seconds: float) -> tuple[float, int]:
         """The seconds for a token that one more session could expect, and then how many it has.
