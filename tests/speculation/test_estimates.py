@@ -17,11 +17,11 @@ from spectre.speculation.policy.plan import Plan
 from spectre.speculation.selection import likeliest
 
 
-def drafts_to_verify(chances, plan, cost, prefill, valid_share=1.0, selects=True):
+def drafts_to_verify(chances, plan, cost, prefill, selects=True):
     estimates, (rows, depth) = Estimates(CostCurve(), Stepping(selects)), chances.shape
     estimates.cost = cost
     origins, unread = np.full(rows, Origin.DRAFTER), Branches(None, None, None)
-    offer = Offer(np.arange(rows), origins, unread, depth, chances, valid_share)
+    offer = Offer(np.arange(rows), origins, unread, depth, chances)
     most, prices = budget([offer], np.full(rows, depth), prefill, plan, estimates)
     return likeliest(chances * (np.arange(depth) < most[:, None]), prices)
 
@@ -108,13 +108,6 @@ def test_an_engine_that_pads_verifies_to_its_full_depth_or_takes_a_plain_step():
     assert drafts_to_verify(chances, Plan(rate=120), padded, 0).tolist() == [0] * 8
 
 
-@pytest.mark.parametrize(("rows", "places"), [(1, 4), (100, 202)])
-def test_a_queued_round_has_places_only_for_the_branches_that_will_be_valid(rows, places):
-    """A lone request has all of its branch or none, but a large batch has about its share."""
-    chances, flat = np.full((rows, 4), 0.9), CostCurve({1: 0.02, 1024: 0.02})
-    assert drafts_to_verify(chances, Plan(rate=400), flat, 0, valid_share=0.5).sum() == places
-
-
 def test_drafts_do_not_cost_a_step_its_graph_where_that_is_dear():
     cost = LearnedCost(CostCurve(largest_graph=512))
     for tokens, seconds in [(64, 0.008), (448, 0.013), (600, 0.03), (512, 0.014)] * 20:
@@ -122,14 +115,6 @@ def test_drafts_do_not_cost_a_step_its_graph_where_that_is_dear():
     chances = np.tile([0.8, 0.6, 0.4], (64, 1))
     counts = drafts_to_verify(chances, Plan(rate=8000), cost, 384, selects=False)
     assert counts.sum() == 512 - 64 - 384
-
-
-def test_the_fixed_part_of_a_job_is_told_from_its_steps():
-    time = JobTime()
-    for steps, branches in [(2, 1), (3, 2), (6, 2), (3, 1)] * 20 + [(3, 2)] * 200:
-        time.add(0.003 + 0.002 * steps, steps, 32, branches)
-    for steps, branches in (2, 1), (8, 2):
-        assert time(steps, 32, branches) == pytest.approx(0.003 + 0.002 * steps, rel=0.1)
 
 
 def test_a_plugins_plain_step_keeps_its_time_while_only_drafted_ones_run():

@@ -10,22 +10,13 @@ WAKE_UP_SECONDS = 0.004
 
 
 class Average:
-    """`mean` is 0 until the first sample. `deviation` is the mean distance of a sample from it."""
-
-    __slots__ = ("_memory", "deviation", "mean", "samples")
+    """`mean` is 0 until the first sample."""
 
     def __init__(self, memory: int = MEMORY) -> None:
         self._memory = memory
-        self.reset()
-
-    def reset(self) -> None:
-        self.mean = self.deviation = 0.0
-        self.samples = 0
+        self.mean, self.samples = 0.0, 0
 
     def add(self, value: float) -> None:
-        if self.samples:
-            distance = abs(value - self.mean)
-            self.deviation += (distance - self.deviation) / min(self.samples, self._memory)
         self.samples += 1
         self.mean += (value - self.mean) / min(self.samples, self._memory)
 

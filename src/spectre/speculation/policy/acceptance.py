@@ -27,8 +27,7 @@ MEMORY_ROUNDS = 256
 # the counted rates by less than the tolerance is put down to chance.
 ALARM_ROUNDS = 12
 ALARM_TOLERANCE = 0.2
-# Plans are tried on this many recent offers, and one round gives at most so many of them.
-RECENT_OFFERS, OFFERS_A_ROUND = 128, 8
+RECENT_OFFERS = 128  # plans are tried on so many
 # Plans sort drafts into this many bins by their chance, the likeliest first.
 BINS = 24
 BIN_CHANCES = (np.arange(BINS, 0, -1) - 0.5) / BINS
@@ -52,7 +51,6 @@ class Calibration:
         self._tried, self._accepted = np.zeros((2, LEVELS + 1))
         self._first_expected = self._first_accepted = 0.0
         self._recent = np.zeros((0, MAX_DEPTH), np.int64)
-        self._rounds = 0
         self._refresh()
 
     def _refresh(self) -> None:
@@ -70,11 +68,8 @@ class Calibration:
         keep = 1 - 1 / ALARM_ROUNDS
         self._first_expected = keep * self._first_expected + self._counted[levels[:, 0]].sum()
         self._first_accepted = keep * self._first_accepted + int(np.count_nonzero(right))
-        self._rounds += 1
-        stride = -(-len(scores) // OFFERS_A_ROUND)
-        some = scores[self._rounds % stride :: stride, :MAX_DEPTH]
-        sample = np.full((len(some), MAX_DEPTH), NO_DRAFT)
-        sample[:, : some.shape[1]] = some
+        sample = np.full((len(scores), MAX_DEPTH), NO_DRAFT)
+        sample[:, : scores.shape[1]] = scores[:, :MAX_DEPTH]
         self._recent = np.concatenate([sample, self._recent])[:RECENT_OFFERS]
         self._refresh()
 
@@ -93,13 +88,9 @@ class Calibration:
     def _recent_chances(self) -> Floats:
         """[offer, depth]: the chance that a recent offer's drafts up to there are all accepted."""
         recent = self._recent if len(self._recent) else np.full((1, MAX_DEPTH), NO_DRAFT)
-        drafted, each = recent != NO_DRAFT, self.by_score[recent]
         # Depths that were not drafted are filled in, or a shallow plan would never be left.
-        # Acceptance comes in runs, so an offer is taken to go on much as it began.
-        onward = (each.sum(1) + PRIOR_WEIGHT * self.acceptance_rate) / (
-            drafted.sum(1) + PRIOR_WEIGHT
-        )
-        return np.asarray(np.where(drafted, each, onward[:, None]).cumprod(axis=1))
+        each = np.where(recent == NO_DRAFT, self.acceptance_rate, self.by_score[recent])
+        return np.asarray(each.cumprod(axis=1))
 
     def typical(self, count: int) -> Floats:
         """[request, depth]: the chances that so many requests' drafts can be expected to have."""

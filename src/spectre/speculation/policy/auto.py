@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from spectre.settings import FIXED_DEPTH
 from spectre.speculation.journal import PolicyChoices
 from spectre.speculation.policy.estimates import PROBE_JOBS, Estimates
 from spectre.speculation.policy.explanation import explain
@@ -18,8 +19,7 @@ NEAR_BEST = 0.005
 # Drafting has small costs that the forecast leaves out, so it pauses under the first speed-up.
 # Resuming costs the drafter a prefill for each request, so that takes the second.
 PAUSE_BELOW, RESUME_ABOVE = 1.02, 1.06
-# A probe drafts this deep, and probes take at most this share of the time.
-PROBE_DEPTH, PROBE_SHARE = 2, 0.01
+PROBE_SHARE = 0.01  # probes take at most this share of the time
 # A plan takes a millisecond or two to make, so it holds for up to this many seconds.
 PLAN_SECONDS = 0.25
 # A prefill makes a step longer, which gives the drafter more time. A job gets this share of that
@@ -108,20 +108,10 @@ def _following(way: Ways, ways: Ways, forecast: Forecast, estimates: Estimates) 
     plan = plan._replace(sessions=math.inf, ahead=job, lag=lag, valid_share=valid_share)
     if lag or not estimates.stepping.may_wait:
         return plan._replace(waits_for_ahead=False)
-    if way.fresh_depth:
-        plan = plan._replace(repair_depths=_repair_depths(forecast, rate))
     if job.depth and all(source.idle for source in forecast.sources):
         plan = plan._replace(longer_jobs=_longer_jobs(way, ways, forecast))
-    return plan._replace(shortest_step=float(forecast.reply(job.depth, job.outcomes)))
-
-
-def _repair_depths(forecast: Forecast, rate: float) -> list[int]:
-    """For each number of requests that lack drafts, the repair that gains most."""
-    lacking, depths = np.arange(1, forecast.batch + 1)[:, None], forecast.depths
-    drafts, accepted = (forecast.batch * t[depths] for t in (forecast.verified, forecast.accepted))
-    gain = (accepted - rate * forecast.step(drafts)).max(axis=1) / forecast.batch
-    profits = lacking * gain - rate * forecast.repair(depths, lacking)
-    return list(depths[profits.argmax(axis=1)].tolist())
+    reply = float(forecast.reply(job.depth, job.outcomes))
+    return plan._replace(repair_depth=int(way.fresh_depth), shortest_step=reply)
 
 
 def _longer_jobs(usual: Ways, ways: Ways, forecast: Forecast) -> list[Job]:
@@ -148,19 +138,19 @@ def _probing(plan: Plan, source: Source, estimates: Estimates, situation: Situat
     The first probe takes the whole batch, so that one hard passage does not decide.
     """
     requests = 1 if source.estimates.measured else math.inf
-    depth, plain_step = min(PROBE_DEPTH, situation.depth), estimates.cost(situation.batch)
+    depth, plain_step = min(FIXED_DEPTH, situation.depth), estimates.cost(situation.batch)
     plan = plan._replace(least_to_come=0.0, rate=plan.rate or situation.batch / plain_step)
     if plan.in_round_requests if source.in_round else plan.sessions:
         return plan
     if source.in_round:
         return plan._replace(in_round_requests=requests, in_round_depth=depth)
     if source.shares_device or source.estimates.round_trip.mean < plain_step:
-        return plan._replace(sessions=requests, repair_depths=[depth])
+        return plan._replace(sessions=requests, repair_depth=depth)
     # Over a slow link no round waits, and only deep drafts would still be of use.
     return plan._replace(sessions=requests, ahead=Job(situation.depth, 4), waits_for_ahead=False)
 
 
 def _probe_seconds(forecast: Forecast, estimates: Estimates) -> float:
     """What a probe costs the target. A link that is slower than a step is not waited for."""
-    job = min(float(forecast.repair(PROBE_DEPTH, 1)), forecast.plain_step) + estimates.launch.mean
+    job = min(float(forecast.repair(FIXED_DEPTH, 1)), forecast.plain_step) + estimates.launch.mean
     return PROBE_JOBS * job + _prefill_price(forecast, estimates) * estimates.prompt_tokens.mean

@@ -18,7 +18,6 @@ def budget(
     deepest, expected = _by_row(offers, batch)
     most = np.minimum(deepest, room)
     expected = expected * (np.arange(expected.shape[1]) < most[:, None])
-    valid = min(offer.valid_share for offer in offers)
     only_copies = all(offer.origins[0] != Origin.DRAFTER for offer in offers)
     if not (plan.rate or only_copies):  # a fixed policy verifies every draft
         most = np.minimum(most, expected.shape[1]) if stepping.selects else (expected > 0).sum(1)
@@ -31,10 +30,8 @@ def budget(
         gains = np.append(0, expected.sum(axis=0).cumsum())[np.minimum(depths, expected.shape[1])]
     else:
         gains = np.append(0, -np.sort(-expected[expected > 0])).cumsum()
-        # A request with no valid branch leaves its places to the others, if there are others.
-        used = 1 - (1 - valid) * (1 - 1 / batch) * stepping.selects
-        sizes = np.ceil(np.arange(len(gains)) * used).astype(np.int64)
-    gains *= valid
+        sizes = np.arange(len(gains))
+    gains *= min(offer.valid_share for offer in offers)
     seconds = np.maximum(estimates.cost.exact(batch + prefill + sizes), plan.shortest_step)
     rate = plan.rate
     if only_copies:

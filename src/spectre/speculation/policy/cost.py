@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from spectre.speculation.arrays import Floats
+from spectre.speculation.policy.acceptance import PRIOR_WEIGHT
 
 # The sizes that are timed on an engine which gives no start-up measurement.
 UNMEASURED_SIZES = sorted({factor << power for factor in (1, 3) for power in range(13)})
@@ -14,14 +15,12 @@ UNMEASURED_SIZES = sorted({factor << power for factor in (1, 3) for power in ran
 # to cost this share less than it measured, which gets it a try if it is nearly the best.
 UNTRIED_DISCOUNT = 0.05
 # When a size in use takes longer than expected, the cause is usually common to all sizes, such
-# as a busy device. All sizes are scaled by the first share of the error, and that size also moves
-# by the second.
-COMMON_GAIN, OWN_GAIN = 0.25, 0.05
-# The time from start-up is the better of two, so it counts as this many real steps.
-START_UP_WEIGHT = 3
+# as a busy device. So all are scaled by this share of the error, and so are a drafter's prices.
+COMMON_GAIN = 0.25
 # A step counts as at most this much slower than expected, because one stall is no lasting change.
 MOST_SLOWDOWN = 0.5
-# A size that no step has had for this many steps is then forgotten over about as many again.
+# A size averages its own error over this many steps. One that no step has had for so long is then
+# forgotten over about as many again.
 FRESH_STEPS = 48
 
 
@@ -121,8 +120,8 @@ class LearnedCost(CostCurve):
         error = seconds - expected
         if self.measured or self._unused_steps[nearest] < FRESH_STEPS:
             error = min(error, MOST_SLOWDOWN * expected)
-        self._samples = np.minimum(self._samples + weights, 1 / OWN_GAIN)
-        own_gains = weights / np.maximum(self._samples + START_UP_WEIGHT * bool(self.measured), 1)
+        self._samples = np.minimum(self._samples + weights, FRESH_STEPS)
+        own_gains = weights / np.maximum(self._samples + PRIOR_WEIGHT * bool(self.measured), 1)
         if not prefill:
             self._seconds *= 1 + COMMON_GAIN * (1 - own_gains @ weights) * error / expected
         self._seconds = np.maximum(self._seconds + own_gains * error, 1e-6)

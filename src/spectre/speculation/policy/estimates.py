@@ -41,7 +41,7 @@ class SourceEstimates:
     def begin_probe(self) -> None:
         """What the probe finds will count for more than what is old."""
         self.probe_jobs = PROBE_JOBS
-        for estimate in self.calibration, self.branch_hits, self.round_trip, self.job_time:
+        for estimate in self.calibration, self.branch_hits, self.round_trip:
             estimate.discount()
 
 

@@ -17,7 +17,7 @@ def _for_all(situation: Situation) -> Plan:
 
 def ordinary(estimates: Estimates, situation: Situation) -> Plan:
     """Waits for fresh drafts before every verification."""
-    return _for_all(situation)._replace(repair_depths=[situation.depth])
+    return _for_all(situation)._replace(repair_depth=situation.depth)
 
 
 def parallel(estimates: Estimates, situation: Situation) -> Plan:
@@ -33,13 +33,13 @@ def hybrid(estimates: Estimates, situation: Situation) -> Plan:
         for own, in_round, _, share, _ in situation.sources
         if own.timed and not in_round
     ]
-    tolerated = 0  # rollbacks that are not waited for
+    tolerated = 0
     if repairs and (length := estimates.acceptance_length.mean):
         share = threshold(estimates.verification.mean, max(repairs), length)
         if share >= 1:
             return plan
         tolerated = int(share * batch)
-    return plan._replace(repair_depths=[0] * tolerated + [depth])
+    return plan._replace(repair_depth=depth, tolerated=tolerated)
 
 
 def threshold(verify: float, repair: float, length: float) -> float:

@@ -50,9 +50,8 @@ class Plan(NamedTuple):
     waits_for_ahead: bool = True
     lag: int = 0  # if not, how many rounds are expected to go on without the reply
     valid_share: float = 1.0  # of the requests, that are expected to have a valid branch
-    # Item n - 1 is how deep a repair to wait for when n requests lack drafts. The last item also
-    # stands for any larger number, and 0 means going on without them.
-    repair_depths: Sequence[int] = (0,)
+    repair_depth: int = 0  # with 0, a round goes on without the drafts that it lacks
+    tolerated: int = 0  # so many requests may lack drafts before a round waits for a repair
 
     # Drafting for one request, that a round waits for, may stop below this chance.
     least_chance: float = 0.0
@@ -68,9 +67,6 @@ class Plan(NamedTuple):
     def job_beside(self, step_seconds: float) -> Job:
         fitting = (job for job in reversed(self.longer_jobs) if job.step_seconds <= step_seconds)
         return next(fitting, self.ahead)
-
-    def repair_depth(self, lacking: int) -> int:
-        return self.repair_depths[min(lacking, len(self.repair_depths)) - 1]
 
 
 Policy = Callable[[Estimates, Situation], Plan]

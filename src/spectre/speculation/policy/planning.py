@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from spectre.settings import Settings
 from spectre.speculation.arrays import MAX_DRAFTS
-from spectre.speculation.policy.estimates import PROBE_JOBS, Estimates
+from spectre.speculation.policy.estimates import Estimates
 from spectre.speculation.policy.plan import Job, Plan, Policy, Situation, Source
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Planning:
         self._policy, self.depth = policy, settings.depth
         self.lookup_depth = settings.num_speculative_tokens or MAX_DRAFTS
         self.plan = Plan()
-        self._batch = self._rounds_left = self._hold = 0
+        self._batch = self._rounds_left = 0
         self._planned_for: list[tuple[object, ...]] = []
         self.review(1, ())
 
@@ -61,9 +61,7 @@ class Planning:
         self.plan = self._policy(estimates, Situation(batch, self.depth, sources, was_paused))
         if not estimates.stepping.may_wait:
             self.plan = _without_waits(self.plan)
-        # Estimates move fastest after a change, so the first plans hold for only a few rounds.
-        self._hold = min(PROBE_JOBS if changed else 2 * self._hold, self.plan.holds_for)
-        self._batch, self._rounds_left, self._planned_for = batch, self._hold, list(states)
+        self._batch, self._rounds_left, self._planned_for = batch, self.plan.holds_for, list(states)
         if self.paused and not was_paused:
             reason = self.plan.choices.reason
             log.info("Drafting paused: at batch %d, plain decoding is as fast (%s)", batch, reason)
@@ -73,5 +71,5 @@ class Planning:
 
 def _without_waits(plan: Plan) -> Plan:
     """What a plan would have waited for is drafted ahead instead, and used if it comes in time."""
-    ahead = plan.ahead if plan.ahead.depth else Job(max(plan.repair_depths), 1)
-    return plan._replace(ahead=ahead, waits_for_ahead=False, repair_depths=(0,))
+    ahead = plan.ahead if plan.ahead.depth else Job(plan.repair_depth, 1)
+    return plan._replace(ahead=ahead, waits_for_ahead=False, repair_depth=0)

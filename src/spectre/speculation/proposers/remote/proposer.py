@@ -137,7 +137,7 @@ class Drafters(Proposer):
             return None
         rows, plan = upcoming.rows, self._planning.plan
         wanted = self._uncovered(covered)
-        may_repair = max(plan.repair_depths) > 0 and not upcoming.record.repaired
+        may_repair = plan.repair_depth > 0 and not upcoming.record.repaired
         if (until := self._wait_for_replies(rows[wanted], upcoming, now)) > now:
             self._waiting = True
             return (not may_repair and self._offer_before_the_reply(upcoming)) or until
@@ -220,13 +220,13 @@ class Drafters(Proposer):
 
     def _repair(self, rows: Ints, upcoming: Round, now: float) -> bool:
         plan, record = self._planning.plan, upcoming.record
-        if not (len(rows) and (depth := plan.repair_depth(len(rows)))):
+        if len(rows) <= plan.tolerated:
             return False
         least = 0.0
         if len(rows) == 1 and plan.least_chance:
             own = self.sessions.connections[int(self.sessions.holder[rows[0]])].estimates
             least = own.calibration.confidence_for(plan.least_chance)
-        self._jobs.ask(rows, now, depth, least=least)
+        self._jobs.ask(rows, now, plan.repair_depth, least=least)
         record.repaired, record.mode = len(rows), "ordinary"
         record.rolled_back = int(np.count_nonzero(self._drafted_ahead[rows]))
         self._drafted_ahead[rows] = False
