@@ -337,7 +337,7 @@ def test_a_prefix_is_shared_only_under_the_same_key_and_salt(target, second, sal
     if second:
         lent.open(1, LONG[:50], second, salt)
     else:
-        lent.rig.submit(LONG[:50], 1, "drafter", cache_salt=salt)
+        lent.rig.submit(LONG[:50], 1, "drafter", tenant=salt)
     assert lent.run(2) == [[(not second, computed)]]
 
 

@@ -32,7 +32,7 @@ def submit_of(prompter, account_id=b"", **fields):
 def test_each_key_and_salt_has_its_own_prefixes_and_earlier_answers(prompter_with):
     prompter, tenants = prompter_with(), itertools.product([b"one", b"two"], [None, "a", "b"])
     submits = [submit_of(prompter, key, cache_salt=salt) for key, salt in tenants]
-    assert len({each.cache_salt for each in submits}) == len({each.tenant for each in submits}) == 6
+    assert len({each.tenant for each in submits}) == 6
 
 
 @pytest.mark.parametrize("wanted", [{"json": {"const": 1}}, {"regex": "a+"}])

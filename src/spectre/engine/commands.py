@@ -50,8 +50,7 @@ class Submit(msgspec.Struct, tag=True):
     group: int | None = None
     thinking_budget: ThinkingBudget | None = None
     prediction: list[int] = []
-    cache_salt: bytes = b""  # requests share cached prefixes only under the same one
-    tenant: bytes = b""  # and earlier answers only under the same one of these
+    tenant: bytes = b""  # cached prefixes, grammars and earlier answers are shared only within one
     priority: int = 0  # lower runs first
 
 

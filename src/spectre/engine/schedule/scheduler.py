@@ -71,7 +71,7 @@ class Scheduler:
     def add(self, submit: Submit, window: int, constraint: Constraint | None) -> None:
         prompt = len(submit.prompt)
         sequence = Sequence(
-            list(submit.prompt), submit.sampling, prompt, NATIVE_SALT + submit.cache_salt
+            list(submit.prompt), submit.sampling, prompt, NATIVE_SALT + submit.tenant
         )
         ends = (frozenset() if submit.ignore_eos else self._eos).union(submit.stop_tokens)
         limit = min(prompt + submit.max_tokens, window)
@@ -161,7 +161,7 @@ class Scheduler:
         while not self._pool.admit(sequence, spare=len(self.running)):
             if not self._evict_session():
                 return False
-        sequence.salt = NATIVE_SALT + submit.cache_salt
+        sequence.salt = NATIVE_SALT + submit.tenant
         self.waiting.remove(submit.id)
         self.running[submit.id] = self._prefills.under_way[submit.id] = request
         self._group_sizes[request.group] += 1

@@ -167,7 +167,6 @@ class Prompter:
                     group=submits[0].id if submits else request_id,
                     thinking_budget=budget,
                     prediction=prediction,
-                    cache_salt=request.tenant,
                     tenant=request.tenant,
                     priority=request.priority,
                 )
