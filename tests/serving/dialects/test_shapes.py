@@ -20,6 +20,9 @@ from spectre.serving.dialects.shapes.messages import MessagesWriter
 from spectre.serving.dialects.shapes.responses import ResponsesWriter
 from spectre.serving.dialects.store import ResponseStore
 from spectre.serving.errors import ApiError
+from spectre.serving.generation.calls.formats import QWEN
+from spectre.serving.generation.calls.parser import CallParser
+from spectre.serving.generation.neutral import Function
 from spectre.serving.generation.transcript import transcripts_of
 from spectre.settings import Settings
 from tests.support.models import EOS, VOCAB, checkpoint_of
@@ -212,8 +215,14 @@ def test_a_tools_input_is_an_object_whatever_the_model_wrote(write, arguments, e
 
 
 def custom_text(chunks):
-    decoder = CustomInput()
-    return "".join(map(decoder.add, chunks)) + decoder.flush()
+    """The chunks are what the model writes as the arguments, up to its limit of tokens."""
+    schema = {"type": "object", "properties": {"input": {"type": "string"}}}
+    parser = CallParser(QWEN, [Function("patch", parameters=schema)], parallel=True, exact=False)
+    decoder, text = CustomInput(), ""
+    for chunk in [QWEN.opener + QWEN.head("patch"), *chunks]:
+        parser.add(chunk)
+        text += "".join(decoder.add("".join(part.arguments)) for part in parser.take())
+    return text + decoder.flush()
 
 
 @given(st.text(), st.booleans())
@@ -226,7 +235,7 @@ def test_any_custom_input_survives_however_it_is_cut_up(text, escaped):
     ("arguments", "expected"),
     [
         (r'{"input": "\d \ud83c \u12"}', r"\d \ud83c \u12"),
-        ('{"input": "cut\\', "cut\\"),
+        ('{"input": "cut\\', "cut"),
         ('{"input": "a", "more": "b"}', "a"),
         ('{"why": "b", "input": "a"}', "a"),
         (json.dumps({"patch": "a" * 300}), "a" * 300),
