@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from spectre.settings import FIXED_DEPTH
 from spectre.speculation.journal import PolicyChoices
 from spectre.speculation.policy.estimates import PROBE_JOBS, Estimates
 from spectre.speculation.policy.explanation import explain
@@ -19,7 +18,8 @@ NEAR_BEST = 0.005
 # Drafting has small costs that the forecast leaves out, so it pauses under the first speed-up.
 # Resuming costs the drafter a prefill for each request, so that takes the second.
 PAUSE_BELOW, RESUME_ABOVE = 1.02, 1.06
-PROBE_SHARE = 0.01  # probes take at most this share of the time
+# A probe drafts this deep, and probes take at most this share of the time.
+PROBE_DEPTH, PROBE_SHARE = 2, 0.01
 # A plan takes a millisecond or two to make, so it holds for up to this many seconds.
 PLAN_SECONDS = 0.25
 # A prefill makes a step longer, which gives the drafter more time. A job gets this share of that
@@ -138,7 +138,7 @@ def _probing(plan: Plan, source: Source, estimates: Estimates, situation: Situat
     The first probe takes the whole batch, so that one hard passage does not decide.
     """
     requests = 1 if source.estimates.measured else math.inf
-    depth, plain_step = min(FIXED_DEPTH, situation.depth), estimates.cost(situation.batch)
+    depth, plain_step = min(PROBE_DEPTH, situation.depth), estimates.cost(situation.batch)
     plan = plan._replace(least_to_come=0.0, rate=plan.rate or situation.batch / plain_step)
     if plan.in_round_requests if source.in_round else plan.sessions:
         return plan
@@ -152,5 +152,5 @@ def _probing(plan: Plan, source: Source, estimates: Estimates, situation: Situat
 
 def _probe_seconds(forecast: Forecast, estimates: Estimates) -> float:
     """What a probe costs the target. A link that is slower than a step is not waited for."""
-    job = min(float(forecast.repair(FIXED_DEPTH, 1)), forecast.plain_step) + estimates.launch.mean
+    job = min(float(forecast.repair(PROBE_DEPTH, 1)), forecast.plain_step) + estimates.launch.mean
     return PROBE_JOBS * job + _prefill_price(forecast, estimates) * estimates.prompt_tokens.mean
