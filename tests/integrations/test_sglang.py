@@ -2,6 +2,7 @@
 
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -16,6 +17,13 @@ WIDTH = 4
 # Prompts take several chunks, and a request may bring a grammar.
 ENGINE_FLAGS = "--chunked-prefill-size", 8, "--grammar-backend", "llguidance"
 SHARED = PROMPTS[:3]
+# Each truncates, since stock SGLang draws other noise for a step in which no request does.
+SEEDED = [
+    {"temperature": 0.8, "seed": 1, "top_k": 20},
+    {"temperature": 0.8, "seed": 2, "top_k": 20},
+    {"temperature": 0.5, "seed": 3, "top_p": 0.9, "frequency_penalty": 0.5},
+    {"temperature": 0},
+]
 
 
 @pytest.mark.parametrize("width", [1, 2, 5])
@@ -57,10 +65,23 @@ def special_answers(server):
     ]
 
 
+def seeded_answers(server):
+    """They are asked at once, so that a step's requests differ in their settings."""
+
+    def ask(options):
+        reply = server.client.completions.create(
+            model=server.model, prompt=PROMPTS[0], max_tokens=16, extra_body=options
+        )
+        return reply.choices[0].text
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(ask, SEEDED))
+
+
 @pytest.fixture(scope="module")
 def expected():
     with stock("sglang", SMALL, engine_flags=ENGINE_FLAGS) as server:
-        return answers(server.ready(), SHARED), special_answers(server)
+        return answers(server.ready(), SHARED), special_answers(server), seeded_answers(server)
 
 
 @contextmanager
@@ -79,7 +100,7 @@ def widths(steps):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("overlap", [True, False], ids=["overlap", "no-overlap"])
 def test_sglang_overlaps_its_steps_and_widens_only_those_with_drafts(overlap, expected, tmp_path):
-    (texts, special), path = expected, tmp_path / "steps"
+    (texts, special, seeded), path = expected, tmp_path / "steps"
     link = f"tcp://127.0.0.1:{free_port()}"
     borrow = "--drafter", link, "--policy", "ordinary", "--num-speculative-tokens", WIDTH - 1
     flags = ENGINE_FLAGS if overlap else (*ENGINE_FLAGS, "--disable-overlap-schedule")
@@ -91,6 +112,8 @@ def test_sglang_overlaps_its_steps_and_widens_only_those_with_drafts(overlap, ex
         assert widths(plain) == {1}
         assert max(step["requests"] for step in plain) > 1
         assert special_answers(target) == special
+        assert len(set(seeded)) == len(SEEDED)
+        assert seeded_answers(target) == seeded
 
         small_cache = "--max-model-len", 256, "--kv-cache-memory-bytes", 1 << 28
         with Server(MEDIUM, "--lend", link, *small_cache) as lender:
@@ -101,6 +124,10 @@ def test_sglang_overlaps_its_steps_and_widens_only_those_with_drafts(overlap, ex
             assert WIDTH in widths(drafted) <= {1, WIDTH}
             assert sum(step["requests"] for step in drafted) < sum(s["requests"] for s in plain)
             assert special_answers(target) == special
+            with steps_in(path) as sampled:
+                assert seeded_answers(target) == seeded
+            assert WIDTH in widths(sampled)
+            assert sum(step["requests"] for step in sampled) < 13 * len(SEEDED)
             counts_each_token_once(target)
 
             with steps_in(path) as frozen:

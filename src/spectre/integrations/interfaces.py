@@ -18,6 +18,11 @@ from spectre.errors import SetupError
 Interfaces = Mapping[str, Sequence[str]]
 
 
+def members(owner: str, names: str) -> dict[str, tuple[str, ...]]:
+    """Entries for a table, of which no parameter matters."""
+    return {f"{owner}.{name}": () for name in names.split()}
+
+
 def lacking(interfaces: Interfaces, environment: Mapping[str, str]) -> list[str]:
     """Looks in another process, which gets these variables too.
 

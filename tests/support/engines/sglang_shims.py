@@ -116,7 +116,21 @@ def record_steps(module):
         module.TpModelWorker.forward_batch_generation = forward_batch_generation
 
 
+def give_seeds_their_noise(module):
+    """Any noise will do that depends only on the seed and the position."""
+    import torch
+
+    def row(seed, position, columns):
+        generator = torch.Generator().manual_seed(hash((seed, position)))
+        return torch.randint(1 << 32, columns.shape, generator=generator)
+
+    module.murmur_hash32 = lambda seeds, positions, columns: torch.stack(
+        [row(*each, columns) for each in zip(seeds.tolist(), positions.tolist(), strict=True)]
+    )
+
+
 AFTER_IMPORT = {
+    "sglang.srt.layers.sampler": give_seeds_their_noise,
     "sglang.srt.layers.attention.torch_native_backend": give_verify_its_lengths,
     "sglang.srt.managers.tp_worker": record_steps,
 }

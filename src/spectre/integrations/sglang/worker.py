@@ -13,6 +13,7 @@ from sglang.srt.speculative.ngram_info import NgramVerifyInput
 from sglang.srt.speculative.ngram_worker import NGRAMWorker
 from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
 
+from spectre.integrations.sglang import matching
 from spectre.integrations.sglang.algorithm import settings_of
 from spectre.integrations.sglang.chains import Chains
 from spectre.integrations.sglang.plain import PlainSteps
@@ -32,6 +33,7 @@ class Worker(NGRAMWorker):
         self._plain: PlainSteps | None = None
         self._drafts: list[list[int]] = []  # of the step that is being launched
         self._rounds: Rounds | None = None
+        matching.verify_with(self.model_runner)
         if self._ranks.rank_in_group == 0:
             settings = settings_of(get_model().model_path, self._width)
             config, most = self.model_runner.model_config, server_args.max_running_requests
