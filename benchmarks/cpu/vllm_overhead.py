@@ -4,7 +4,7 @@
 
 vLLM's loop and scheduler, the plugin and the link are real. Both devices are emulated, with a 32B's
 and a 0.6B's times on an H200. The plugin's time is that of its scheduler, the speculator, the link,
-and the worker's copy of the drafts, but not the wait for the drafter or the launch of one kernel.
+and the worker's copy of the drafts, but not the wait for the drafter or the launch of a kernel.
 The device's idle time has every cause in it.
 """
 
@@ -16,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest.mock import MagicMock
 
 import msgspec
 
@@ -45,6 +46,7 @@ def install_meter() -> Meter:
         meter.count(AsyncScheduler, name, -1)
         meter.count(AsyncScheduler, name, part="vllm")
     meter.count(Runner, "prepare_inputs")
+    meter.count(Runner, "_receive")
     return meter
 
 
@@ -52,9 +54,9 @@ def pace(scheduler: Any, meter: Meter) -> list[bool]:
     """Stands in for a GPU. Gives a list that grows at each verdict, by whether its step queued."""
     from vllm.v1.outputs import AsyncModelRunnerOutput
 
-    from spectre.integrations.vllm import choosing
+    from spectre.integrations.vllm import choosing, runner
     from spectre.integrations.vllm.runner import StockRunner
-    from spectre.integrations.vllm.timing import TimedOutput
+    from spectre.integrations.vllm.timing import Stopwatch, TimedOutput
     from spectre.integrations.vllm.worker import StockWorker
 
     cost, ring = load_profile(PROFILE).target.cost_curve(), len(load_trace())
@@ -88,17 +90,20 @@ def pace(scheduler: Any, meter: Meter) -> list[bool]:
 
     def execute_model(worker: Any, step: Any) -> None:
         worker.model_runner.add_requests(step)
-        worker.model_runner.prepare_inputs(step)
+        worker.model_runner._stopwatch = Stopwatch(on_gpu=False)
+        worker.model_runner._receive(worker.model_runner.prepare_inputs(step))
         was_queued.append(len(steps) > len(queued))
         steps.append(step)
         begins = max(ends[-1], time.monotonic())
         meter.seconds["idle"] += begins - ends[-1]
         ends.append(begins + cost(step.total_num_scheduled_tokens))
 
-    StockRunner.prepare_inputs = lambda runner, step: None
+    batch = MagicMock()
+    StockRunner.prepare_inputs = lambda runner, step: batch
     StockWorker.execute_model = execute_model
     StockWorker.sample_tokens = lambda worker, masks: Verdict()
-    choosing.follow = lambda *tensors: None  # Triton's interpreter says nothing of a launch's time
+    # Triton's interpreter says nothing of a launch's time.
+    choosing.follow = runner.combine_sampled_and_draft_tokens = lambda *tensors: None
     return queued
 
 
@@ -111,7 +116,7 @@ def start_vllm(args: argparse.Namespace, folder: str, link: str) -> Any:
 
     # Steps are padded as they are on a GPU, though no graph is captured here.
     scheduler.captured_depths = lambda _: dict.fromkeys(range(1, graphs.DEEP + 1), args.batch)
-    stepping.of = lambda _: Stepping()
+    stepping.of = lambda _: Stepping(has_mailbox=True)
     checkpoint = synthetic("tiny", load_trace())
     checkpoint.config.save_pretrained(folder)
     checkpoint.tokenizer.save_pretrained(folder)

@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from spectre.integrations.vllm.branches import PADDING, BranchTable
 from spectre.settings import Settings
 from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.policy.estimates import Stepping
+from spectre.speculation.proposers.remote.jobs import MAX_WAIT_SECONDS
 from spectre.speculation.requests import Size
 from spectre.speculation.speculator import Timing
 from tests.support.engines.scripted import ScriptedDrafter
@@ -136,9 +138,9 @@ def test_metrics_reach_a_page_that_another_process_serves(tmp_path):
 
 
 @contextmanager
-def adapter_for(link, policy="auto"):
+def adapter_for(link, policy="auto", **stepping):
     settings = Settings("target", drafter=(link,), policy=policy, num_speculative_tokens=3)
-    made = Adapter(settings, byte_tokenizer(), SIZE, CostCurve(), Stepping())
+    made = Adapter(settings, byte_tokenizer(), SIZE, CostCurve(), Stepping(**stepping))
     try:
         yield made
     finally:
@@ -158,9 +160,13 @@ class QueuingEngine:
 
     def __init__(self, adapter, names):
         self.adapter, self.texts = adapter, {name: list(range(PROMPT)) for name in names}
-        self.verdict, self.queued_drafts, self.accepted = None, 0, 0
+        self.verdict, self.queued_drafts, self.late_steps, self.accepted = None, 0, 0, 0
+        self.busy_until = 0.0
         for name, text in self.texts.items():
             adapter.add(name, text, PROMPT, SIZE.window, cache_salt=name)
+
+    def device_is_busy(self):
+        return time.monotonic() < self.busy_until
 
     def read_verdict(self):
         if self.verdict:
@@ -175,15 +181,19 @@ class QueuingEngine:
         if proposed.selection:
             drafts = dict(zip(proposed.requests, proposed.selection.drafts.lists(), strict=True))
         else:
-            table = BranchTable.of(proposed, VOCAB)
-            drafts = {n: table.follow(at, self.texts[n], 3) for at, n in enumerate(table.names)}
+            drafts = dict.fromkeys(names, (PADDING,) * 3)
         names = [name for name in reversed(names) if name not in left_out]
         adapter.launched(proposed, names, drafts, 4 * len(names), 0)
+        if proposed.proposal.awaited:
+            proposed, self.late_steps = adapter.receive(self.device_is_busy), self.late_steps + 1
+        if not proposed.selection:
+            table = BranchTable.of(proposed, VOCAB)
+            drafts |= {n: table.follow(at, self.texts[n], 3) for at, n in enumerate(table.names)}
         adapter.do_chores()
         self.read_verdict()
         self.verdict = {}
         for name in sorted(names):
-            text, own = self.texts[name], drafts.get(name, [])
+            text, own = self.texts[name], list(drafts.get(name, ()))
             truth = list(range(len(text), len(text) + len(own) + 1))
             self.verdict[name] = new = truth[: first_difference(own, truth) + 1]
             text += new
@@ -206,10 +216,11 @@ def test_queued_steps_with_no_drafter_lose_no_token_and_no_count():
         assert (adapter.speculator.rounds, adapter.stats.generated_tokens) == ({"plain": 80}, 200)
 
 
-def test_the_host_knows_what_a_queued_step_verified_though_its_rows_change():
+@pytest.mark.parametrize("has_mailbox", [False, True])
+def test_the_host_knows_what_a_queued_step_verified_though_its_rows_change(has_mailbox):
     with (
         ScriptedDrafter(byte_tokenizer()) as drafter,
-        adapter_for(drafter.link, "parallel") as made,
+        adapter_for(drafter.link, "parallel", has_mailbox=has_mailbox) as made,
     ):
         drafter.scripts = {tuple(range(PROMPT)): list(range(PROMPT, SIZE.window))}
         wait_until(lambda: made.has_a_drafter, "it connects")
@@ -220,8 +231,33 @@ def test_the_host_knows_what_a_queued_step_verified_though_its_rows_change():
         made.do_chores()
         assert texts_in(made) == list(engine.texts.values())
         assert engine.queued_drafts > 40
+        assert bool(engine.late_steps) == has_mailbox
         assert made.stats.accepted_tokens == engine.accepted < made.stats.draft_tokens
         assert drafter.salts == {hashlib.sha256(name.encode()).digest() for name in "abc"}
+
+
+def test_a_launched_step_waits_for_branches_while_the_device_works_and_not_much_longer():
+    with (
+        ScriptedDrafter(byte_tokenizer()) as drafter,
+        adapter_for(drafter.link, "parallel", has_mailbox=True) as made,
+    ):
+        drafter.scripts = {tuple(range(PROMPT)): list(range(PROMPT, SIZE.window))}
+        wait_until(lambda: made.has_a_drafter, "it connects")
+        engine, drafter.delay = QueuingEngine(made, "a"), 0.05
+        engine.STEP = Timing(0.05)
+        wait_until(lambda: engine.step() or engine.late_steps > 2, "steps are launched early")
+        # Each of these replies is past any deadline, but the device has not missed it yet.
+        drafter.delay, engine.busy_until, late = 2 * MAX_WAIT_SECONDS, math.inf, engine.late_steps
+        for _ in range(3):
+            engine.step()
+        assert engine.late_steps == late + 3
+        drafter.delay, engine.busy_until, began = 3600, 0.0, time.monotonic()
+        for _ in range(10):
+            engine.step()
+        assert time.monotonic() - began < 10 * MAX_WAIT_SECONDS
+        assert engine.late_steps <= late + 3 + 2
+        engine.read_verdict()
+        assert texts_in(made) == list(engine.texts.values())
 
 
 def test_drafts_after_a_stop_are_not_counted():

@@ -1,3 +1,5 @@
+from itertools import chain
+
 import numpy as np
 import pytest
 import torch
@@ -37,6 +39,17 @@ def test_the_device_follows_the_branch_that_the_host_makes_masks_for(branches, l
     width = min(slots, length - 1)
     expected = np.where(chances > 0, rest, PADDING)[:, 0, :width]
     assert [each[:width] for each in chosen] == expected.tolist()
+
+
+def test_drafts_are_accepted_up_to_the_first_that_differs_from_the_drawn_token():
+    # Each request's inputs are its last token and its drafts, and a token is drawn after each.
+    inputs = [[9], [9, 1, 2], [9, 1, 7, 3], [9, 7], [9, -1], [9, *range(1, 17)]]
+    drawn = [[9], [1, 2, 9], [1, 2, 3, 4], [1, 2], [0, 2], [*range(1, 18)]]
+    starts = torch.tensor([0, *map(len, inputs)], device=DEVICE).cumsum(0, dtype=torch.int32)
+    flat = (torch.tensor([*chain(*each)], device=DEVICE) for each in (drawn, inputs))
+    tokens, counts = choosing.accept(*flat, starts, width=17)
+    assert counts.tolist() == [1, 3, 2, 1, 1, 17]
+    assert [row[: len(own)] for row, own in zip(tokens.tolist(), drawn, strict=True)] == drawn
 
 
 def test_an_id_that_the_model_lacks_never_reaches_the_device():

@@ -21,6 +21,7 @@ from tests.support.engines.tiny_vllm import (
     GPU,
     ask_all,
     assert_same_but_for_near_ties,
+    late_steps,
     save_seeing_model,
     serve,
     tiny_model,
@@ -34,6 +35,8 @@ PROMPTS = [random_prompt(random.Random(n), 30 + n) for n in range(16 if GPU else
 COUNT = 64 if GPU else 20
 # How far a logprob may move with the shape of its step.
 TOLERANCES = {"float32": 0.02, "bfloat16": 0.15, "fp8": 0.6}
+# A reply that takes this many seconds comes after the next step has been prepared.
+LATE = 0.005 if GPU else 0.15
 SHARED_NUMA_NODE = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
 SHARED_NUMA_NODE |= {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
 SCHEMA = {
@@ -59,7 +62,7 @@ def some_drafts_pass_and_some_fail(server):
 
 
 @contextmanager
-def scripted_pair(folder, policy, *flags, tokenizer=None, **options):
+def scripted_pair(folder, policy, *flags, tokenizer=None, delay=0, **options):
     with (
         ScriptedDrafter(tokenizer or byte_tokenizer()) as drafter,
         serve(folder, *flags, **options) as stock,
@@ -69,6 +72,7 @@ def scripted_pair(folder, policy, *flags, tokenizer=None, **options):
             **options,
         ) as target,
     ):
+        drafter.delay = delay
         yield stock.ready(), target.connected(), drafter
 
 
@@ -80,17 +84,29 @@ def compare(stock, target, drafter, tolerance, prompts=PROMPTS, at_once=4, **opt
     return answers
 
 
-def check(stock, target, *args, **options):
+def check(stock, target, drafter, *args, **options):
+    late = late_steps(target)
     with some_drafts_pass_and_some_fail(target):
-        return compare(stock, target, *args, **options)
+        answers = compare(stock, target, drafter, *args, **options)
+    assert late_steps(target) > late or not drafter.delay
+    return answers
 
 
-@pytest.mark.parametrize("policy", ["parallel", "ordinary"], ids=["queued", "held"])
-def test_penalties_grammars_prefixes_and_preemption_change_no_answer(policy, tmp_path):
+@pytest.mark.parametrize(
+    ("policy", "delay", "executor"),
+    [("parallel", LATE, "uni"), ("parallel", 0, "mp"), ("ordinary", 0, "uni")],
+    ids=["late", "queued", "held"],
+)
+def test_penalties_grammars_prefixes_and_preemption_change_no_answer(
+    policy, delay, executor, tmp_path
+):
     folder, tolerance = save(tiny_model(), tmp_path), TOLERANCES["float32"]
     # There is room for a few requests at once, but not for all.
     small_cache = "--num-gpu-blocks-override", 24 if GPU else 9
-    with scripted_pair(folder, policy, "--dtype", "float32", engine_flags=small_cache) as pair:
+    flags = *small_cache, "--distributed-executor-backend", executor
+    with scripted_pair(
+        folder, policy, "--dtype", "float32", delay=delay, engine_flags=flags
+    ) as pair:
         stock, target, _ = pair
         answers = check(*pair, tolerance, at_once=1)
         # The next turn reads pages that were written beside rejected drafts.
@@ -151,10 +167,13 @@ def test_auto_with_asynchronous_scheduling_drafts_ahead_and_changes_no_answer(tm
 def test_other_kinds_of_model_give_the_same_answers(family, precision, engine_flags, tmp_path):
     folder = save(tiny_model(family), tmp_path)
     dtype = "--dtype", precision.replace("fp8", "bfloat16")
-    with scripted_pair(folder, "parallel", *dtype, engine_flags=engine_flags.split()) as pair:
+    options = {"delay": LATE, "engine_flags": engine_flags.split()}
+    with scripted_pair(folder, "parallel", *dtype, **options) as pair:
         # Alone, a request has steps with no drafts after steps that accepted some.
         check(*pair, TOLERANCES[precision], at_once=1)
         check(*pair, TOLERANCES[precision], at_once=len(PROMPTS))
+        pair[2].delay = 3600  # no step waits for ever for a drafter that has frozen
+        compare(*pair, TOLERANCES[precision], at_once=len(PROMPTS))
 
 
 @needs_gpu
@@ -181,7 +200,7 @@ def test_a_request_with_an_image_gets_no_drafts_and_the_same_answer(tmp_path):
 
     folder, tokenizer = save_seeing_model(tmp_path)
     options = {"tokenizer": tokenizer, "engine_flags": ("--mm-encoder-attn-backend", "TORCH_SDPA")}
-    with scripted_pair(folder, "parallel", "--dtype", "float32", **options) as pair:
+    with scripted_pair(folder, "parallel", "--dtype", "float32", delay=LATE, **options) as pair:
         stock, target, drafter = pair
         with ThreadPoolExecutor() as pool:
             seen = pool.map(look, [target] * 4)

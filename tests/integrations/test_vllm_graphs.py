@@ -22,5 +22,10 @@ def test_a_step_with_a_prompt_gets_larger_graphs_unless_the_user_has_chosen(tmp_
     plugin, stock = graphs["plugin"], graphs["stock"]
     assert plugin["with_prompts"] == [*stock["with_prompts"], *range(544, 1025, 32)]
     assert (plugin["largest"], plugin["largest_full"]) == (1024, 512)
+    assert [plugin[step] for step in ("plain", "padded", "prompt")] == [
+        [32, 1],
+        [96, 3],
+        [608, None],
+    ]
     assert stock["largest"] == graphs["chosen"]["largest"] == 512
     assert graphs["small"]["largest"] < 512

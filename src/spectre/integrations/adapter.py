@@ -1,6 +1,6 @@
 """The speculator and its link, in the shape that another engine's blocking loop can drive.
 
-    add ... propose -> launched -> do_chores -> commit ... remove
+    add ... propose -> launched -> [receive] -> do_chores -> commit ... remove
 
 A step may be proposed for and launched before the last one's `commit`. The adapter turns the
 engine's requests and lists into rows and arrays. A request is anything that can be hashed.
@@ -35,6 +35,7 @@ from spectre.settings import Settings
 from spectre.speculation.arrays import (
     NO_ORIGIN,
     NO_ROWS,
+    Awaited,
     Branches,
     Ints,
     Offer,
@@ -197,10 +198,6 @@ class Adapter(Generic[R]):
             selection = select(proposal, table.tokens, rows, table.length[rows], table.size.vocab)
             return Proposed(requests, rows, proposal, selection)
 
-    def _expects_a_reply(self) -> bool:
-        sessions = self.speculator.drafters.sessions
-        return bool(sessions.count and sessions.owes.any())
-
     def _wait(self, until: float) -> bool:
         """Waits for a message, or until then. Returns False if the verdict should be read first.
 
@@ -210,16 +207,20 @@ class Adapter(Generic[R]):
         speculator, began = self.speculator, time.monotonic()
         due = speculator.launch_by + speculator.estimates.launch.mean
         if verdict_first := bool(self._steps) and (until > due or math.isinf(due)):
-            if math.isinf(due) or not self._expects_a_reply():
+            if math.isinf(due) or not speculator.drafters.sessions.owes.any():
                 return False
             milliseconds = int((due - began) * 1000)
         else:
             milliseconds = math.ceil((until - began) * 1000)
+        arrived = self._poll(max(milliseconds, 0))
+        self.waited_seconds += time.monotonic() - began
+        return arrived or not verdict_first
+
+    def _poll(self, milliseconds: int) -> bool:
         watched = [(socket, zmq.POLLIN) for socket in self._link.sockets]
-        arrived = zmq.zmq_poll(watched, max(milliseconds, 0))
-        self._link.receive(now := time.monotonic())
-        self.waited_seconds += now - began
-        return bool(arrived) or not verdict_first
+        arrived = zmq.zmq_poll(watched, milliseconds)
+        self._link.receive(time.monotonic())
+        return bool(arrived)
 
     def launched(
         self,
@@ -239,6 +240,26 @@ class Adapter(Generic[R]):
             self.speculator.launched(rows, tokens, prefill)
             self._steps.append(_Step(proposed, rows, counts))
             self._start_steps()
+
+    def receive(self, device_is_busy: Callable[[], bool]) -> Proposed[R]:
+        """Waits for the branches that the last step was launched without, and gives it them.
+
+        The verdict before that step cannot be read meanwhile, so the drafters' time runs out by the
+        device's state.
+        """
+        with self.lock:
+            step = self._steps[-1]
+            proposal = step.proposed.proposal
+            awaited = cast(Awaited, proposal.awaited)
+            self._link.receive(now := time.monotonic())
+            deadline = now + awaited.seconds
+            while (branches := awaited.take(now if now < deadline else math.inf)) is None:
+                if device_is_busy():
+                    deadline = now + awaited.seconds
+                self._poll(1)
+                now = time.monotonic()
+            step.proposed = step.proposed._replace(proposal=proposal.completed_by(branches))
+            return step.proposed
 
     def _start_steps(self) -> None:
         """A step's drafts are known, and drafters are told them, once its rows await no verdict."""

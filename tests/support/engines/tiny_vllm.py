@@ -69,6 +69,7 @@ def serve(folder, *flags, engine_flags=(), env=None):
     """With vLLM's default scheduling and, on a GPU, its default graphs."""
     if GPU:
         command, environment = [sys.executable, "-m", "spectre"], LOOPBACK
+        engine_flags = *engine_flags, "--worker-extension-cls", f"{__package__}.vllm_spy.Extension"
     else:
         command = [program("vllm", "python"), "-m", "tests.support.engines.vllm_queued"]
         environment = ENVIRONMENTS["vllm"]
@@ -81,6 +82,11 @@ def serve(folder, *flags, engine_flags=(), env=None):
     return Process(
         folder, [*command, *engine_flags], environment | {"PYTHONPATH": path} | (env or {})
     )
+
+
+def late_steps(server):
+    """How many steps were prepared before their branches came, as `vllm_spy` logs them."""
+    return server.log.count("Late branches")
 
 
 class Answer(NamedTuple):

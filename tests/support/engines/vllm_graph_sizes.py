@@ -5,6 +5,7 @@ vLLM turns graphs off on a CPU, so each set-up turns them on again and has vLLM 
 
 import json
 import sys
+from unittest.mock import MagicMock
 
 from vllm import EngineArgs
 from vllm.config import CompilationConfig, CUDAGraphMode
@@ -13,6 +14,22 @@ from spectre.integrations.vllm import METHOD, SCHEDULER
 from spectre.integrations.vllm.graphs import captured_depths, largest_graph
 
 PLUGIN = {"method": METHOD, "speculator_options": {"lookup": True}}
+
+
+def replayed(config):
+    """The graph that each of a few steps gets, where attention allows full graphs of any shape."""
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    from spectre.integrations.vllm.runner import FullGraphs
+
+    cudagraph_utils.get_pp_group = cudagraph_utils.current_platform = MagicMock()
+    manager = FullGraphs(config, "cpu", CUDAGraphMode.FULL_AND_PIECEWISE, {1: 256, 3: 128})
+    [captured], manager._graphs_captured = manager._capture_descs.values(), True
+    assert len(set(captured)) == len(captured)
+    steps = {"plain": (32, 32, 1), "padded": (32, 96, 3), "prompt": (33, 600, None)}
+    found = {name: manager.dispatch(*step, 0) for name, step in steps.items()}
+    assert all(each in captured and each.cg_mode is CUDAGraphMode.FULL for each in found.values())
+    return {name: (each.num_tokens, each.uniform_token_count) for name, each in found.items()}
 
 
 def graphs(*, plugin, requests=256, **chosen):
@@ -29,7 +46,8 @@ def graphs(*, plugin, requests=256, **chosen):
     assert compilation.prefill_cudagraph_capture_token_sizes == sizes
     depths = captured_depths(config) if plugin else {}
     full = max((most * (1 + depth) for depth, most in depths.items()), default=0)
-    return {"with_prompts": sizes, "largest": largest_graph(config), "largest_full": full}
+    found = {"with_prompts": sizes, "largest": largest_graph(config), "largest_full": full}
+    return found | (replayed(config) if found["largest"] > 512 else {})
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
+import tests.support.engines.vllm_spy  # noqa: F401
+
 
 def all_gatherv(self, tensors, dim, sizes):
     every_ranks = [None] * self.world_size

@@ -1,4 +1,4 @@
-"""The rule of `selection.follow` on vLLM's own tensors, in one launch that waits for nothing."""
+"""Choosing a step's drafts and accepting them, on vLLM's own tensors, in one launch each."""
 
 import numpy as np
 import triton
@@ -56,3 +56,28 @@ def _follow(
     present = rest < tl.where(first < BRANCHES, length, 0)
     chosen = tl.load(tokens + first * length + rest, mask=present, other=PAD)
     tl.store(drafts + row * depth + place, chosen.to(tl.int64), mask=place < depth)
+
+
+def accept(drawn: Tensor, inputs: Tensor, starts: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Each request's row of the tokens drawn after its `inputs`, and how many of them count."""
+    tokens, counts = drawn.new_empty(len(starts) - 1, width), starts.new_empty(len(starts) - 1)
+    _accept[(len(counts),)](tokens, counts, drawn, inputs, starts, width, 2 * MAX_DRAFTS)
+    return tokens, counts
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _accept(
+    tokens: tensor,
+    counts: tensor,
+    drawn: tensor,
+    inputs: tensor,
+    starts: tensor,
+    width: tensor,
+    PLACES: constexpr,
+) -> None:
+    request, place = tl.program_id(0), tl.arange(0, PLACES)
+    at, end = tl.load(starts + request) + place, tl.load(starts + request + 1)
+    own = tl.load(drawn + at, mask=at < end, other=0)
+    drafts = tl.load(inputs + at + 1, mask=at + 1 < end, other=-1)
+    tl.store(tokens + request * width + place, own, mask=place < width)
+    tl.store(counts + request, 1 + tl.min(tl.where(own == drafts, PLACES, place), axis=0))

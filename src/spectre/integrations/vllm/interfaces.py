@@ -3,9 +3,12 @@
 The CPU's worker and runner are left out, because importing them replaces parts of the GPU's.
 """
 
+from spectre.integrations.interfaces import members
+
 _GPU = "vllm.v1.worker.gpu"
 _DECODING = f"{_GPU}.spec_decode"
 _CONFIG = f"{_DECODING}.speculator_config.SpeculatorConfig"
+_MODEL = "vllm.config.ModelConfig"
 _SPECULATOR = f"{_DECODING}.speculator.BaseSpeculator"
 _VERIFIER = f"{_DECODING}.rejection_sampler.RejectionSampler"
 _SCHEDULER = "vllm.v1.core.sched.async_scheduler.AsyncScheduler"
@@ -14,47 +17,44 @@ _REQUEST = "vllm.v1.request.Request"
 _WORKER = "vllm.v1.worker.gpu_worker.Worker"
 _RUNNER = f"{_GPU}.model_runner.GPUModelRunner"
 _OPENAI = "vllm.entrypoints.openai"
+_GRAPHS = f"{_GPU}.cudagraph_utils.ModelCudaGraphManager"
+_SAMPLER = f"{_GPU}.sample.sampler.Sampler"
 _STATES = f"{_GPU}.states.RequestState"
-
-
-def _members(owner: str, names: str) -> dict[str, tuple[str, ...]]:
-    return {f"{owner}.{name}": () for name in names.split()}
-
 
 INTERFACES: dict[str, tuple[str, ...]] = {
     # Configuration
     f"{_DECODING}.speculator_config.register_speculative_method": (),
-    **_members(_CONFIG, "configure default_model speculator_class supported_options"),
-    **_members("vllm.config.ModelConfig", "get_vocab_size is_attention_free is_hybrid is_moe"),
-    **_members(
+    **members(_CONFIG, "configure default_model speculator_class supported_options"),
+    **members(_MODEL, "get_vocab_size is_attention_free is_hybrid is_mm_prefix_lm is_moe"),
+    **members(
         "vllm.config.ParallelConfig",
-        "data_parallel_size distributed_executor_backend pipeline_parallel_size worker_cls",
+        "data_parallel_size distributed_executor_backend pipeline_parallel_size worker_cls "
+        "world_size_across_dp",
     ),
-    **_members("vllm.config.SchedulerConfig", "async_scheduling max_num_seqs scheduler_cls"),
-    **_members(
+    **members("vllm.config.SchedulerConfig", "async_scheduling max_num_seqs scheduler_cls"),
+    **members(
         "vllm.config.SpeculativeConfig",
         "custom_method num_speculative_tokens num_speculative_tokens_per_batch_size "
         "speculator_options target_model_config target_parallel_config",
     ),
     "vllm.config.VllmConfig.num_speculative_tokens": (),
-    **_members("vllm.platforms.interface.Platform", "get_device_uuid is_cpu is_cuda_alike"),
+    **members("vllm.platforms.interface.Platform", "get_device_uuid is_cpu is_cuda_alike"),
     "vllm.tokenizers.cached_tokenizer_from_config": (),
     # Graphs
-    **_members(
+    **members(
         "vllm.config.compilation",
         "CUDAGraphMode.has_full_cudagraphs CUDAGraphMode.separate_routine "
         "CUDAGraphMode.has_piecewise_cudagraphs decode_cudagraph_capture_max_tokens",
     ),
-    **_members(
+    **members(
         "vllm.config.compilation.CompilationConfig",
         "cudagraph_capture_sizes max_cudagraph_capture_size max_decode_cudagraph_capture_requests "
         "max_decode_cudagraph_capture_tokens max_prefill_cudagraph_capture_tokens "
         "prefill_cudagraph_capture_token_sizes",
     ),
     "vllm.config.VllmConfig._set_cudagraph_sizes": (),
-    f"{_GPU}.cudagraph_utils.ModelCudaGraphManager": (
-        *("decode_query_lens", "lora_capture_cases", "ubatch_runner"),
-    ),
+    _GRAPHS: ("decode_query_lens", "lora_capture_cases", "ubatch_runner"),
+    **members(_GRAPHS, "_capture_descs _init_candidates cudagraph_mode"),
     # The scheduler
     "vllm.v1.engine.core.EngineCore.step_with_batch_queue": (),
     f"{_SCHEDULER}._free_request": ("request",),
@@ -64,46 +64,53 @@ INTERFACES: dict[str, tuple[str, ...]] = {
     f"{_SCHEDULER}.get_grammar_bitmask": ("scheduler_output",),
     f"{_SCHEDULER}.update_draft_token_ids": ("draft_token_ids",),
     f"{_SCHEDULER}.update_from_output": ("scheduler_output", "model_runner_output"),
-    **_members(
+    **members(
         _SCHEDULER,
         "current_step dynamic_sd_lookup max_model_len max_num_running_reqs "
         "max_num_scheduled_tokens requests running schedule should_schedule shutdown waiting",
     ),
-    **_members(
+    **members(
         _STEP,
         "has_structured_output_requests has_structured_output_spec_decode num_scheduled_tokens "
         "pending_structured_output_tokens scheduled_spec_decode_tokens total_num_scheduled_tokens",
     ),
-    **_members("vllm.v1.outputs.ModelRunnerOutput", "req_ids sampled_token_ids"),
-    **_members("vllm.v1.outputs.AsyncModelRunnerOutput", "get_kv_connector_output get_output"),
+    **members("vllm.v1.outputs.ModelRunnerOutput", "req_ids sampled_token_ids"),
+    **members("vllm.v1.outputs.AsyncModelRunnerOutput", "get_kv_connector_output get_output"),
     # Requests
-    **_members(
+    **members(
         _REQUEST,
         "all_token_ids cache_salt is_finished is_prefill_chunk max_tokens mm_features "
         "next_decode_eligible_step num_computed_tokens num_prompt_tokens "
         "num_stale_output_tokens num_tokens prompt_embeds resumable sampling_params "
         "spec_token_ids status use_structured_output",
     ),
-    **_members("vllm.v1.request.RequestStatus", "FINISHED_ABORTED FINISHED_ERROR RUNNING"),
+    **members("vllm.v1.request.RequestStatus", "FINISHED_ABORTED FINISHED_ERROR RUNNING"),
     "vllm.sampling_params.SamplingParams.extra_args": (),
     f"{_OPENAI}.chat_completion.protocol.ChatCompletionRequest.to_sampling_params": (),
     f"{_OPENAI}.completion.protocol.CompletionRequest.to_sampling_params": (),
     # The workers
     f"{_WORKER}.__init__": ("vllm_config",),
-    **_members(_WORKER, "_make_model_runner init_device"),
+    **members(_WORKER, "_make_model_runner init_device"),
     f"{_SPECULATOR}.capture": (),
     f"{_SPECULATOR}.init_cudagraph_manager": ("cudagraph_mode",),
     f"{_SPECULATOR}.propose": ("input_batch",),
     f"{_RUNNER}._get_num_drafted_and_verified": ("input_batch",),
     f"{_RUNNER}.prepare_inputs": ("scheduler_output",),
-    **_members(
+    **members(
         _RUNNER,
-        "cudagraph_manager execute_model fast_prefill initialize_kv_cache load_model "
-        "lora_capture_cases rejection_sampler req_states sample sample_tokens sampler step_timing "
-        "ubatch_runner use_pp",
+        "attn_groups cudagraph_manager execute_model fast_prefill initialize_kv_cache load_model "
+        "lora_capture_cases main_stream model_state rejection_sampler req_states sample "
+        "sample_tokens sampler ubatch_runner use_pp",
     ),
-    **_members(_STATES, "all_token_ids draft_tokens req_id_to_index total_len"),
-    f"{_GPU}.async_utils.StepTimingCollector.forward_start": (),
+    **members(
+        _STATES,
+        "all_token_ids draft_tokens last_sampled_tokens prefill_len req_id_to_index total_len",
+    ),
+    f"{_GPU}.input_batch.combine_sampled_and_draft_tokens": (
+        *("input_ids", "idx_mapping", "last_sampled_tokens", "query_start_loc", "seq_lens"),
+        *("prefill_len", "draft_tokens", "cu_num_logits", "num_logits"),
+    ),
+    f"{_GPU}.model_states.interface.ModelState.prepare_attn": ("input_batch",),
     "vllm.utils.torch_utils.async_tensor_h2d": ("device",),
     # Sampling
     f"{_VERIFIER}._verify": (
@@ -111,6 +118,6 @@ INTERFACES: dict[str, tuple[str, ...]] = {
         *("idx_mapping_np", "expanded_idx_mapping", "expanded_local_pos"),
         "seq_lens_upper_bound_np",
     ),
-    f"{_GPU}.sample.sampler.Sampler.sample": ("pos", "expanded_local_pos", "return_logprobs"),
-    **_members(f"{_GPU}.sample.sampler.Sampler", "sampling_states trace_replay_state"),
+    f"{_SAMPLER}.sample": ("pos", "expanded_local_pos", "return_logprobs"),
+    **members(_SAMPLER, "apply_sampling_params sampling_states trace_replay_state"),
 }

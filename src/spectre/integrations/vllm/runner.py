@@ -1,50 +1,79 @@
 """vLLM's model runner, with the scheduler's drafts, graphs for each depth, and timed steps."""
 
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+from vllm.v1.worker.gpu.input_batch import combine_sampled_and_draft_tokens
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from spectre.integrations.vllm import choosing
 from spectre.integrations.vllm.branches import PADDING, BranchTable
 from spectre.integrations.vllm.graphs import captured_depths
 from spectre.integrations.vllm.matching import MatchingSampler
-from spectre.integrations.vllm.stopwatch import Stopwatch
+from spectre.integrations.vllm.timing import Stopwatch
 from spectre.speculation.arrays import NO_BRANCH, TokenRows
 
-if current_platform.is_cpu():
-    from vllm.v1.worker.cpu.model_runner import CPUModelRunner as StockRunner
-else:
+if ON_GPU := not current_platform.is_cpu():
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner as StockRunner
+else:
+    from vllm.v1.worker.cpu.model_runner import CPUModelRunner as StockRunner
+
+FLASH = "FlashAttentionMetadataBuilder"  # by name, because a CPU cannot import it
+
+
+class FullGraphs(ModelCudaGraphManager):
+    """vLLM has full graphs either for each depth or for steps of any shape. This has both."""
+
+    def _init_candidates(self) -> None:
+        graphs = []
+        for mode in CUDAGraphMode.FULL_DECODE_ONLY, CUDAGraphMode.FULL:
+            self.cudagraph_mode = mode
+            super()._init_candidates()
+            graphs += self._capture_descs.pop(CUDAGraphMode.FULL, [])
+        # The smaller ones reuse the memory of the first.
+        self._capture_descs[CUDAGraphMode.FULL] = sorted(graphs, key=lambda each: -each.num_tokens)
 
 
 class Runner(StockRunner):
     cudagraph_manager: Any
     fast_prefill: Any
     rejection_sampler: Any
-
-    def __init__(self, vllm_config: Any, device: torch.device) -> None:
-        super().__init__(vllm_config, device)
-        self.step_timing = Stopwatch(on_gpu=not current_platform.is_cpu())
+    _preparing: Any = None  # the scheduler's output, until its step's forward pass
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        if type(self.rejection_sampler) is RejectionSampler:  # a model may bring its own
+        # A model may bring its own, and only vLLM's can replay a trace.
+        if type(self.rejection_sampler) is RejectionSampler and not self.sampler.trace_replay_state:
             self.rejection_sampler = MatchingSampler(
                 self.sampler, self.speculative_config, self.device
             )
+        # Of vLLM's general kinds of model, none reads a step's tokens before its attention is
+        # prepared. Embeddings come next, and then the forward pass.
+        state, prepare_attn = self.model_state, self.model_state.prepare_attn
+        self._has_own_state = not type(state).__module__.startswith("vllm.v1.")
+
+        def prepare_attn_and_receive(input_batch: Any, *args: Any, **kwargs: Any) -> Any:
+            metadata = prepare_attn(input_batch, *args, **kwargs)
+            if self._preparing:  # and not capturing a graph
+                self._receive(input_batch)
+                self._stopwatch.prepared()
+                self._preparing = None
+            return metadata
+
+        state.prepare_attn = prepare_attn_and_receive
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
         most_requests = {depth + 1: n for depth, n in captured_depths(self.vllm_config).items()}
-        self.cudagraph_manager = ModelCudaGraphManager(
+        manager = FullGraphs if self._can_replay_any_step() else ModelCudaGraphManager
+        self.cudagraph_manager = manager(
             self.vllm_config,
             self.device,
             self.cudagraph_manager.cudagraph_mode,
@@ -56,21 +85,52 @@ class Runner(StockRunner):
             self.fast_prefill = type(self.fast_prefill)(self.cudagraph_manager, self.max_num_tokens)
         self._follow(np.array([[0, NO_BRANCH, PADDING]], np.int32), 1)  # compiles the kernel
 
+    def _can_replay_any_step(self) -> bool:
+        """Whether attention is FlashAttention 3, and nothing else runs between a graph's pieces."""
+        config, groups = self.vllm_config, chain.from_iterable(self.attn_groups)
+        builders = [builder for group in groups for builder in group.metadata_builders]
+        return (
+            self.cudagraph_manager.cudagraph_mode is CUDAGraphMode.FULL_AND_PIECEWISE
+            and all(type(each).__name__ == FLASH and each.aot_schedule for each in builders)
+            and config.parallel_config.world_size_across_dp == 1
+            and not (self._has_own_state or config.model_config.is_mm_prefix_lm)
+            and not (self.fast_prefill or config.kv_transfer_config or config.lora_config)
+        )
+
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        self.step_timing.begin()
+        self._stopwatch = Stopwatch(on_gpu=ON_GPU)
         output = super().execute_model(*args, **kwargs)
-        self.step_timing.pause()
+        self._stopwatch.pause()
         return output
 
     def prepare_inputs(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         """Puts the drafts where vLLM looks for those of its own speculator."""
+        self._preparing = scheduler_output
         if drafts := scheduler_output.scheduled_spec_decode_tokens:
             self.req_states.draft_tokens.fill_(PADDING)
-            if branches := getattr(scheduler_output, "spectre_branches", None):
-                self._choose(branches)
-            else:
+            if not (branches := getattr(scheduler_output, "spectre_branches", None)):
                 self._place(drafts)
-        return super().prepare_inputs(scheduler_output, *args, **kwargs)
+            elif not callable(branches):
+                self._choose(branches)
+        input_batch = super().prepare_inputs(scheduler_output, *args, **kwargs)
+        if self._has_own_state:  # which may read the tokens at any time
+            self._receive(input_batch)
+        return input_batch
+
+    def _receive(self, batch: Any) -> None:
+        """Waits for the branches that the step lacks, and copies its drafts to its inputs again."""
+        output, states = self._preparing, self.req_states
+        if not callable(receive := getattr(output, "spectre_branches", None)):
+            return
+        self._stopwatch.pause()
+        output.spectre_branches = receive(lambda: ON_GPU and not self.main_stream.query())
+        self._stopwatch.resume()
+        self._choose(output.spectre_branches)
+        combine_sampled_and_draft_tokens(
+            batch.input_ids, batch.idx_mapping, states.last_sampled_tokens, batch.query_start_loc,
+            batch.seq_lens, states.prefill_len.gpu, states.draft_tokens, batch.cu_num_logits,
+            len(batch.logits_indices),
+        )  # fmt: skip
 
     def _place(self, drafts: dict[str, list[int]]) -> None:
         states, tokens = self.req_states, TokenRows.of(list(drafts.values())).tokens
@@ -96,12 +156,13 @@ class Runner(StockRunner):
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         sampled = super().sample(*args, **kwargs)
-        self.step_timing.sampled()
+        self._stopwatch.sampled()
         return sampled
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        self.step_timing.resume()
-        output = super().sample_tokens(*args, **kwargs)
+        self._stopwatch.resume()
+        output = self._stopwatch.pending = super().sample_tokens(*args, **kwargs)
+        self._stopwatch.pause()
         # A stage of a pipeline sees only its own share of a step, so there the scheduler times it.
         timed = isinstance(output, AsyncModelRunnerOutput) and not self.use_pp
-        return self.step_timing.added_to(output) if timed else output
+        return self._stopwatch if timed else output

@@ -1,13 +1,14 @@
 """vLLM's scheduler, with drafts from the link. There is one however many ranks there are.
 
 vLLM schedules a step while the last one still runs. Such a step is queued: it carries the drafter's
-branches, and the device follows one when it has the verdict. If the plan would rather see the
-verdict first, the step is held back until then.
+branches, and the device follows one when it has the verdict. A worker in this process can prepare
+it before they have come. If the plan would rather see the verdict first, the step is held back.
 """
 
 import itertools
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -20,7 +21,7 @@ from spectre.integrations.vllm import requests, stepping
 from spectre.integrations.vllm.branches import PADDING, BranchTable
 from spectre.integrations.vllm.config import settings_of
 from spectre.integrations.vllm.graphs import captured_depths, largest_graph
-from spectre.integrations.vllm.timing import Scheduled, timing_of
+from spectre.integrations.vllm.timing import TimedOutput
 from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.requests import Size
 
@@ -41,7 +42,7 @@ class Scheduler(AsyncScheduler):
             self._graphs,
             self._stepping,
         )
-        self._under_way: deque[Scheduled] = deque()
+        self._under_way: deque[float] = deque()  # for each step, the seconds it took to schedule
         self._verdict_seconds = self._chores_seconds = 0.0
         self.dynamic_sd_lookup = [0] * (most_requests + 1)
         # What `should_schedule` has found, for `schedule`.
@@ -110,16 +111,16 @@ class Scheduler(AsyncScheduler):
         # Otherwise vLLM would fetch its speculator's drafts from the workers, for the grammars.
         output.has_structured_output_spec_decode = False
         if output.total_num_scheduled_tokens:
-            if proposed.selection is None and output.scheduled_spec_decode_tokens:
-                output.spectre_branches = BranchTable.of(proposed, self._size.vocab)
+            if proposed.selection is None:
+                awaited, vocab = proposed.proposal.awaited, self._size.vocab
+                output.spectre_branches = (
+                    self._receive if awaited else BranchTable.of(proposed, vocab)
+                )
                 # vLLM then reads the last verdict before it dispatches this step's sampling, as it
                 # does for a grammar. So the drafter is asked sooner, and works meanwhile.
                 output.pending_structured_output_tokens = True
             self._launch(output, proposed)
-            urgent = self._verdict_seconds + time.monotonic() - began
-            self._under_way.append(
-                Scheduled(urgent, self._proposing_seconds + self._chores_seconds)
-            )
+            self._under_way.append(self._proposing_seconds + time.monotonic() - began)
             # After an idle time, a drafter can then read the prompt while this step is dispatched.
             if not self._stepping.overlaps or not self._decoding:
                 self._adapter.do_chores()
@@ -132,6 +133,8 @@ class Scheduler(AsyncScheduler):
         depths = [] if self._prefill else self._graphs.even_depths(len(self._decoding))
         deepest = max(counts)
         padding = [PADDING] * next((depth for depth in depths if depth >= deepest), 0)
+        if proposed.proposal.awaited and not padding:  # nothing says whose drafts will be likeliest
+            padding = [PADDING] * round(sum(counts) / len(counts))
         if padding and not selection:
             for request in self._decoding:
                 request.spec_token_ids = padding
@@ -152,6 +155,10 @@ class Scheduler(AsyncScheduler):
             sampling = [name for name in sizes if not self.requests[name].is_prefill_chunk]
             prefill = tokens - sum(map(sizes.get, self._names, itertools.repeat(0)))
         adapter.launched(proposed, sampling, output.scheduled_spec_decode_tokens, tokens, prefill)
+
+    def _receive(self, device_is_busy: Callable[[], bool]) -> BranchTable:
+        """Stands for a step's branches. The worker calls it, and puts them in its place."""
+        return BranchTable.of(self._adapter.receive(device_is_busy), self._size.vocab)
 
     # While the device works
 
@@ -192,7 +199,9 @@ class Scheduler(AsyncScheduler):
         if not all(there := list(map(self.requests.__contains__, names))):
             # A request can end while a step of it is queued.
             names, new = (list(itertools.compress(each, there)) for each in (names, new))
-        timing = timing_of(model_runner_output, self._under_way.popleft(), self.vllm_config)
+        scheduling, timing = self._verdict_seconds + self._under_way.popleft(), None
+        if isinstance(model_runner_output, TimedOutput):
+            timing = model_runner_output.timing(scheduling, self._chores_seconds, self.vllm_config)
         with self._adapter.lock:
             # This asks the drafters, so it comes first: the next step will wait for their replies.
             self._adapter.commit(names, new, timing)

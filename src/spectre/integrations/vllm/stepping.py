@@ -9,9 +9,11 @@ from spectre.speculation.policy.estimates import Stepping
 
 def of(config: Any) -> Stepping:
     parallel, on_cpu = config.parallel_config, bool(current_platform.is_cpu())
+    one_thread = parallel.distributed_executor_backend == "uni"
     return Stepping(
         # With no worker process and no GPU, dispatching a step returns only when it is over.
-        overlaps=parallel.distributed_executor_backend != "uni" or not on_cpu,
+        overlaps=not (one_thread and on_cpu),
+        has_mailbox=one_thread,  # the worker can then call the scheduler for a step's branches
         # Replicas that do not step together are each told that they are the only one.
         may_wait=parallel.data_parallel_size == 1,
         stages=parallel.pipeline_parallel_size,

@@ -139,8 +139,9 @@ class Drafters(Proposer):
         wanted = self._uncovered(covered)
         may_repair = plan.repair_depth > 0 and not upcoming.record.repaired
         if (until := self._wait_for_replies(rows[wanted], upcoming, now)) > now:
-            self._waiting = True
-            return (not may_repair and self._offer_before_the_reply(upcoming)) or until
+            offer = None if may_repair else self._offer_before_the_reply(upcoming)
+            self._waiting = offer is None
+            return offer or until
         if may_repair:
             wanted &= self.sessions.can_draft(rows) & (self._requests.room(rows) > 0)
             if upcoming.launch_by is not None and wanted.any():
@@ -199,9 +200,10 @@ class Drafters(Proposer):
         shape, answered = (asked.outcomes, 1 + asked.length), replies.waiting(rows)
 
         def take(now: float) -> Branches | None:
-            if self._wait_for_replies(rows, upcoming, now) > now:
+            self._waiting = self._wait_for_replies(rows, upcoming, now) > now
+            if self._waiting:
                 return None
-            branches, self._waiting = replies.branches(rows, shape), False
+            branches = replies.branches(rows, shape)
             branches.starts[~(answered | replies.waiting(rows))] = NO_BRANCH
             replies.forget(rows)
             return branches
