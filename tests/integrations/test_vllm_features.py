@@ -95,7 +95,7 @@ def check(stock, target, drafter, *args, **options):
 @pytest.mark.parametrize(
     ("policy", "delay", "executor"),
     [("parallel", LATE, "uni"), ("parallel", 0, "mp"), ("ordinary", 0, "uni")],
-    ids=["late", "queued", "held"],
+    ids=["queued", "worker-apart", "held"],
 )
 def test_penalties_grammars_prefixes_and_preemption_change_no_answer(
     policy, delay, executor, tmp_path
