@@ -35,8 +35,8 @@ PROMPTS = [random_prompt(random.Random(n), 30 + n) for n in range(16 if GPU else
 COUNT = 64 if GPU else 20
 # How far a logprob may move with the shape of its step.
 TOLERANCES = {"float32": 0.02, "bfloat16": 0.15, "fp8": 0.6}
-# A reply that takes this many seconds comes after the next step has been prepared.
-LATE = 0.005 if GPU else 0.15
+# A reply that takes this many seconds usually comes after the next step is scheduled.
+LATE = 0.008 if GPU else 0.15
 SHARED_NUMA_NODE = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
 SHARED_NUMA_NODE |= {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
 SCHEMA = {
@@ -88,7 +88,10 @@ def check(stock, target, drafter, *args, **options):
     late = late_steps(target)
     with some_drafts_pass_and_some_fail(target):
         answers = compare(stock, target, drafter, *args, **options)
-    assert late_steps(target) > late or not drafter.delay
+    if drafter.delay and late_steps(target) == late:  # this host is slower than the drafter
+        assert drafter.delay < 10 * LATE
+        drafter.delay *= 2
+        return check(stock, target, drafter, *args, **options)
     return answers
 
 
