@@ -225,6 +225,8 @@ def test_replicas_that_step_together_never_wait_for_a_drafter(tmp_path):
     if GPU and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     folder, replicas = save(tiny_model("qwen3_moe"), tmp_path), ("--data-parallel-size", 2)
+    # A CPU's step blocks its thread, so the scheduler needs another to see replies in time.
+    replicas += "--distributed-executor-backend", "mp"
     # On one replica, this policy waits for drafts before every step.
     options = {"engine_flags": replicas, "env": {} if GPU else SHARED_NUMA_NODE}
     with scripted_pair(folder, "ordinary", "--dtype", "float32", **options) as pair:
