@@ -260,6 +260,23 @@ def test_a_launched_step_waits_for_branches_while_the_device_works_and_not_much_
         assert texts_in(made) == list(engine.texts.values())
 
 
+def test_the_ask_that_follows_a_sessions_opening_is_sent_before_its_reply_is_awaited():
+    with (
+        ScriptedDrafter(byte_tokenizer()) as drafter,
+        adapter_for(drafter.link, "parallel", has_mailbox=True) as made,
+    ):
+        wait_until(lambda: made.has_a_drafter, "it connects")
+        with made.lock:  # or the background thread might send it
+            made.add("a", [1] * PROMPT, PROMPT, LIMIT)
+            made.launched(Proposed.nothing(), ["a"], {}, PROMPT, PROMPT)
+            made.do_chores()
+            assert made._link.sockets[0].poll(10_000)  # the session is open
+            made.launched(made.propose(["a"]), ["a"], {}, 4, 0)
+            given_up_at = time.monotonic() + 5
+            proposed = made.receive(lambda: time.monotonic() < given_up_at)
+        assert BranchTable.of(proposed, VOCAB).starts.max() == PROMPT - 1
+
+
 def test_drafts_after_a_stop_are_not_counted():
     with (
         ScriptedDrafter(byte_tokenizer()) as drafter,

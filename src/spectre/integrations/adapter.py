@@ -182,7 +182,7 @@ class Adapter(Generic[R]):
             speculator = self.speculator
             requests, rows = self._known(requests)
             room = np.maximum(np.minimum(speculator.requests.room(rows), self._settings.depth), 0)
-            self._link.receive(time.monotonic())
+            self._exchange()
             while True:
                 proposal = speculator.propose(rows, room, now := time.monotonic(), prefill)
                 if not isinstance(proposal, float):
@@ -219,8 +219,14 @@ class Adapter(Generic[R]):
     def _poll(self, milliseconds: int) -> bool:
         watched = [(socket, zmq.POLLIN) for socket in self._link.sockets]
         arrived = zmq.zmq_poll(watched, milliseconds)
-        self._link.receive(time.monotonic())
+        self._exchange()
         return bool(arrived)
+
+    def _exchange(self) -> float:
+        """Returns the time. A reply can lead to an ask, which must leave before anything waits."""
+        self._link.receive(now := time.monotonic())
+        self._link.send(now)
+        return now
 
     def launched(
         self,
@@ -251,7 +257,7 @@ class Adapter(Generic[R]):
             step = self._steps[-1]
             proposal = step.proposed.proposal
             awaited = cast(Awaited, proposal.awaited)
-            self._link.receive(now := time.monotonic())
+            now = self._exchange()
             deadline = now + awaited.seconds
             while (branches := awaited.take(now if now < deadline else math.inf)) is None:
                 if device_is_busy():
