@@ -39,7 +39,7 @@ LONG = {
     "test_the_demo_streams_measures_and_compares",
 }
 if not torch.cuda.is_available():  # Triton's interpreter is slow
-    LONG |= {"test_cuda_kernels", "test_cuda_layers", "test_graphs"}
+    LONG |= {"test_cuda_kernels", "test_cuda_layers", "test_graphs", "test_tree_kernels"}
 
 
 @pytest.hookimpl(tryfirst=True)  # before tests are selected by their marks

@@ -128,7 +128,9 @@ class Settings:
         (), "Borrowing", "A drafter, as tcp://HOST:PORT or ipc://PATH. Repeat for several."
     )
     draft_model: str | None = option(
-        None, "Borrowing", "Draft with this model, on the same device."
+        None,
+        "Borrowing",
+        "Draft on the same device with this model or draft head, whose kind is found out.",
     )
     policy: PolicyName = option("auto", "Borrowing", "What to verify, and when to wait.")  # noqa: RUF009
     num_speculative_tokens: int | None = option(
@@ -146,6 +148,16 @@ class Settings:
     )
     breaker_rounds: int = option(
         32, "Borrowing", "Rounds before a dropped drafter is probed.", (1, 1_000_000)
+    )
+
+    checkpoint_head: bool = option(
+        True,
+        "Drafts",
+        "Draft with a head that is in the model's own checkpoint, unless the server lends or has a "
+        "--draft-model.",
+    )
+    trees: bool = option(
+        True, "Drafts", "Under auto, verify trees of drafts while there are few requests."
     )
 
     lookup: bool = option(
@@ -327,6 +339,11 @@ class Settings:
     @property
     def borrows(self) -> bool:
         return self.policy != "off" and bool(self.drafter or self.draft_model)
+
+    @property
+    def uses_own_head(self) -> bool:
+        """A lender's draft steps carry its own requests, and would wait for their head."""
+        return self.checkpoint_head and self.policy != "off" and not self.lend
 
     @property
     def speculates(self) -> bool:

@@ -23,6 +23,8 @@ from spectre.kernels.weights import Fp8Linear
 from spectre.models.checkpoint import open_checkpoint
 from spectre.protocol.messages import Sampling
 from spectre.speculation.arrays import Proposal
+from spectre.speculation.policy.plan import Plan
+from tests.support import heads
 from tests.support.fp8 import NarrowingOps, fp8_model, save_in_fp8
 from tests.support.kinds import KINDS, PROMPT, errors_of, expected_logits, logits_of, model_of
 from tests.support.models import (
@@ -34,7 +36,7 @@ from tests.support.models import (
     random_prompt,
 )
 from tests.support.network import Weather
-from tests.support.rig import BASE, Rig
+from tests.support.rig import BASE, Rig, drafts_by_length, follow_plan
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = dataclasses.replace(BASE, device="cuda", kv_cache_memory_bytes=1 << 26)
@@ -238,3 +240,23 @@ def test_a_step_with_a_grammar_is_sampled_after_the_verdict_that_it_queued_behin
     on_cpu.add("target", target)
     rig.add("target", target, policy="off", enforce_eager=eager)
     assert finish_slowly(rig, prompts, **options) == on_cpu.answers(prompts, 60, **options)
+
+
+@pytest.mark.parametrize("kind", heads.KINDS)
+def test_a_head_drafts_on_a_gpu_as_on_a_cpu_and_trees_change_no_answer(kind, tmp_path):
+    checkpoint = heads.saved_pair(kind, tmp_path, few_tokens=True).open()
+    prompts = [random_prompt(random.Random(length), length) for length in (1, 20, 70)]
+    seeded, found = {"sampling": Sampling(1.0, key=7)}, []
+    for base in (BASE, dataclasses.replace(CUDA, max_num_batched_tokens=256)):
+        rig = Rig(base=base)
+        engine = rig.add("target", checkpoint)
+        follow_plan(engine, chains := Plan(in_round_requests=9, in_round_depth=4))
+        drafts = drafts_by_length(engine)
+        answers = finish_slowly(rig, prompts[1:2], **seeded)
+        del engine.speculator.started
+        follow_plan(engine, chains._replace(trees=True))
+        answers += finish_slowly(rig, prompts, **seeded) + finish_slowly(rig, prompts[:1])
+        found.append((answers, {length: own for length, own in drafts.items() if length < 70}))
+        assert engine.stats.accepted_tokens > 40 and engine.speculator._proposers[-1].sources()
+        rig.assert_nothing_leaked()
+    assert found[1] == found[0]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from spectre.engine.commands import Penalties, SetPolicy
-from spectre.engine.draft_model import DraftModel
+from spectre.engine.proposers.draft_model import DraftModel
 from spectre.settings import Settings
 from spectre.speculation.arrays import Origin
 from spectre.speculation.policy.plan import Plan

@@ -12,8 +12,10 @@ from spectre.engine.device.graphs import cuda_recorder
 from spectre.engine.device.loading import beside, load_runners
 from spectre.engine.device.runner import Runner
 from spectre.protocol.messages import Sampling
+from spectre.speculation.policy.plan import Plan
+from tests.support.heads import saved_pair
 from tests.support.models import blurred, checkpoint_of, random_model, random_prompt
-from tests.support.rig import BASE, Rig
+from tests.support.rig import BASE, Rig, follow_plan
 from tests.support.steps import DEVICE
 
 pytest.importorskip("triton")
@@ -32,6 +34,10 @@ def emulated(work):
     return lambda: output.copy_(work()), output
 
 
+def recorder():
+    return cuda_recorder() if DEVICE.type == "cuda" else emulated
+
+
 def in_graphs(settings, checkpoint, draft=None):
     settings = dataclasses.replace(settings, device=DEVICE.type, kv_cache_memory_bytes=1 << 22)
     loaded, drafter = load_runners(settings, checkpoint, draft)
@@ -42,8 +48,14 @@ def in_graphs(settings, checkpoint, draft=None):
         if DEVICE.type == "cpu":
             model.ops = TritonOps(model.size, DEVICE, model.dtype)
             model.ops.workers = 1
+        if DEVICE.type == "cpu" and (head := model.draft_head):
+            head.ops = TritonOps(head.ops._size, DEVICE, model.dtype)
+            head.ops.workers = 1
         with runner.on_stream():
-            passes.capture(cuda_recorder() if DEVICE.type == "cuda" else emulated)
+            passes.capture(recorder())
+    if runner.head_passes:
+        with runner.on_stream():
+            runner.head_passes.capture(recorder(), trees=True)
     return runner, drafter
 
 
@@ -69,3 +81,18 @@ def test_queued_rounds_in_padded_graphs_give_the_answers_of_plain_steps(drafts, 
         found.append([each.tokens(request) for request in requests])
     assert found[1] == found[0]
     assert engine.stats.accepted_tokens > 4
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dflash"])
+def test_a_head_in_padded_graphs_drafts_as_it_does_in_plain_steps(kind, tmp_path, monkeypatch):
+    checkpoint = saved_pair(kind, tmp_path, few_tokens=True, num_hidden_layers=2).open()
+    prompt, found = random_prompt(random.Random(0), 9), []
+    for loader in (load_runners, in_graphs):
+        monkeypatch.setattr("tests.support.rig.load_runners", loader)
+        rig = Rig(base=SMALL)
+        engine = rig.add("target", checkpoint)
+        follow_plan(engine, Plan(in_round_requests=1, in_round_depth=2, trees=True))
+        request = rig.submit(prompt, 8, sampling=Sampling(1.0, key=7))
+        rig.finish(limit=400_000)
+        found.append((rig.tokens(request), engine.stats.accepted_tokens))
+    assert found[1] == found[0] and found[0][1]

@@ -12,6 +12,7 @@ from spectre.engine.device import cuda_rounds, states
 from spectre.engine.device.batch import Room
 from spectre.engine.device.runner import rounds_for
 from spectre.engine.step import Decodes, Kind, Spans
+from spectre.kernels import Memory
 from spectre.kernels.layout import FOLDED, FORKS, LENGTH, Shape, Tables
 from spectre.speculation.arrays import MAX_DRAFTS, NO_BRANCH, Awaited, Branches, Offer, Proposal
 from tests.support.steps import DEVICE
@@ -28,7 +29,7 @@ def both(rng):
     tables[0].all[:, LENGTH] = torch.from_numpy(lengths)
     tables[0].all[:, FOLDED] = torch.from_numpy(lengths - rng.integers(1, 16, LANES + 1))
     tables[1].all.copy_(tables[0].all)
-    return tables, [rounds_for(own, VOCAB, kernels=own is tables[1]) for own in tables]
+    return tables, [rounds_for(Memory(own, [], []), VOCAB, kernels=own is tables[1]) for own in tables]
 
 
 def random_offer(rng, origin, lanes, tables):

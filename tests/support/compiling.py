@@ -17,10 +17,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from spectre.engine.device.cuda_rounds import CudaRounds
+from spectre.engine.device.states import TARGET_RING
 from spectre.engine.step import Decodes, Spans
 from spectre.kernels import Memory, devices
 from spectre.kernels.cuda.ops import TritonOps
-from spectre.kernels.layout import BRANCHING_RING, PAGE, Shape, StateRows, States, Tables
+from spectre.kernels.layout import BRANCHING_RING, PAGE, HeadStates, Shape, StateRows, States, Tables
 from spectre.kernels.weights import (
     FP8,
     SCALE_BLOCK,
@@ -71,12 +72,13 @@ def storages(ops, wanted):
     return wanted if ops.has_fp8 else ["16 bits"]
 
 
-def attend(heads, spans, dtype=DTYPE):
+def attend(heads, spans, dtype=DTYPE, trees=False):
     ops = TritonOps(size_of(heads), DEVICE, dtype)
     batch, tables, pages, _ = make_step(spans, ops)
     cache = empty(pages * PAGE, 2, heads.kv, heads.width, dtype=dtype)
     memory = Memory(tables, [cache], [floats(WINDOW, 2, heads.rotated // 2)])
     layer = Attention(heads, floats(heads.queries + heads.kv, heads.width), 0, 0)
+    batch = batch._replace(shape=batch.shape._replace(trees=trees))
     ops.attention(batch, memory)(empty(batch.shape.tokens, heads.inputs, dtype=dtype), layer)
 
 
@@ -95,7 +97,7 @@ def route(tokens, wanted=STORAGES, hidden=1024, count=16):
         ops.add_experts(x, x, empty(tokens, count), Experts(count, 2, True, gate_up, down), real)
 
 
-def scan_and_sample(width=128, vocab=151_936):
+def scan_and_sample(width=128, vocab=151_936, trees=False):
     ops, heads = TritonOps(size_of(), DEVICE, DTYPE), DeltaHeads(16, 48, width, width, 4)
     batch, tables, _, picks = make_step(VERIFICATION, ops)
     tokens = batch.shape.tokens
@@ -104,18 +106,24 @@ def scan_and_sample(width=128, vocab=151_936):
     gates = floats(heads.values)
     net = DeltaNet(heads, floats(4, heads.convolved), gates, gates, floats(heads.value_width), 0)
     inputs, rates = empty(tokens, heads.convolved + heads.outputs), empty(tokens, 2 * heads.values)
-    ops.delta_net(inputs, rates, net, batch, States(heads, 1, 2, BRANCHING_RING, DEVICE, DTYPE))
+    batch = batch._replace(shape=batch.shape._replace(trees=trees))
+    ring = TARGET_RING if trees else BRANCHING_RING
+    ops.delta_net(inputs, rates, net, batch, States(heads, 1, 2, ring, DEVICE, DTYPE))
 
 
 def run_a_round():
-    rounds, one = CudaRounds(Tables(1, WINDOW, DEVICE), 512), np.ones(1, np.int64)
+    head = HeadStates((), None, empty(2, 8), empty(2, 8))
+    memory = Memory(Tables(1, WINDOW, DEVICE), [empty(PAGE, 8)], [], None, head)
+    rounds, one = CudaRounds(memory, 512), np.ones(1, np.int64)
     branches = Branches(one[None], one[None, None], np.ones((1, 1, 1)))
     offer = Offer(0 * one, one, branches, 1, None, awaited=Awaited(None, 0))
-    chosen = rounds.select(Decodes(0 * one, one, Proposal([offer], one, one, np.zeros(2))))
     inputs, samples = empty(64, dtype=torch.int64), empty(9, 2, dtype=torch.int32)
     batch = SimpleNamespace(shape=Shape(2, 8))
-    rounds.lay_out(chosen, SimpleNamespace(described=inputs, picks=inputs, batch=batch))
-    rounds.commit(chosen, samples)
+    for tree_depth in (0, 1):
+        proposal = Proposal([offer], one, one, np.zeros(2), tree_depth)
+        chosen = rounds.select(Decodes(0 * one, one, proposal))
+        rounds.lay_out(chosen, SimpleNamespace(described=inputs, picks=inputs, batch=batch))
+        rounds.commit(chosen, samples)
     rounds.fork(Spans(0 * one, one, one, one, one), 0, samples)
     rounds.rebase(inputs, 2)
 
@@ -137,6 +145,7 @@ def nearest_variants():
 def all_variants():
     for heads in HEADS:
         attend(heads, VERIFICATION)
+        attend(heads, VERIFICATION, trees=True)
         attend(heads, PREFILL)
     attend(HEADS[0], PREFILL, torch.float32)
     multiply(1024, 16)  # a small model's, which are fused
@@ -145,6 +154,7 @@ def all_variants():
     for tokens in (8, 64, 512):
         route(tokens)
     scan_and_sample()
+    scan_and_sample(trees=True)
     run_a_round()
 
 

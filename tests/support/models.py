@@ -82,7 +82,8 @@ def made_uneven(model):
     for name, weight in model.state_dict().items():
         if name.endswith("A_log"):  # as it starts, a delta net forgets all within a few tokens
             weight.uniform_(-6, 0)
-        elif weight.ndim == 1:  # norms start as ones and biases as zeros, which hides mistakes
+        # Norms start as ones and biases as zeros, which hides mistakes.
+        elif weight.ndim == 1 and weight.is_floating_point():
             weight += 0.2 * torch.randn_like(weight)
     return model.eval()
 

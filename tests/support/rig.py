@@ -233,3 +233,21 @@ def rewrite_drafts(rig, change):
         return pack_reply(message.id, drafted, message.seconds)
 
     rig.network.tamper = tamper
+
+
+def drafts_by_length(engine):
+    """Is filled with the drafts that a lone request verifies, by its length at the time."""
+    found, speculator, started = {}, engine.speculator, engine.speculator.started
+
+    def noted(selection, now):
+        started(selection, now)
+        if selection.drafts.counts.any():
+            [found[int(speculator._under_way[0].lengths[0])]] = selection.drafts.lists()
+
+    speculator.started = noted
+    return found
+
+
+def follow_plan(engine, plan):
+    """Whatever its drafts cost, it takes them all."""
+    engine.speculator.planning.set_policy(lambda *_: plan, Settings("target"))

@@ -15,9 +15,10 @@ from spectre.engine.device.loading import load_runners
 from spectre.engine.device.passes import Passes
 from spectre.engine.device.runner import Runner
 from spectre.engine.device.warmup import warm_up
-from spectre.engine.draft_model import DraftModel
 from spectre.engine.engine import Engine
 from spectre.engine.lending.private import PrivateLink
+from spectre.engine.proposers.draft_model import DraftModel
+from spectre.engine.proposers.head import DraftHead
 from spectre.engine.schedule.pages import PagePool
 from spectre.kernels.layout import PAGE
 from spectre.link import address
@@ -39,7 +40,9 @@ from spectre.speculation.policy import POLICIES
 from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.policy.estimates import Stepping
 from spectre.speculation.policy.plan import Policy
-from spectre.speculation.requests import Size
+from spectre.speculation.policy.planning import Planning
+from spectre.speculation.proposers.proposer import Proposer
+from spectre.speculation.requests import Requests, Size
 from spectre.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
@@ -108,7 +111,8 @@ def assemble(
         return make_pool(capacity.pages, capacity.lanes, **kinds)
 
     others = others or OtherTokenizers.load(settings, checkpoint, private[0] if private else None)
-    speculator = private_link = on_device = None
+    speculator = private_link = None
+    on_device: Callable[[Requests, Planning], Proposer] | None = None
     draft, drafter = private or (None, None)
     if isinstance(drafter, Passes):
 
@@ -116,13 +120,15 @@ def assemble(
             return engine.scheduler.lanes.requests[lane].sequence
 
         on_device = partial(DraftModel, cast(Runner, runner), drafter, sequence_in)
-    if settings.speculates:
+    elif checkpoint.head:
+        on_device = partial(DraftHead, cast(Runner, runner))
+    if settings.speculates or on_device:
         size = Size(runner.capacity.lanes, runner.capacity.window, runner.vocab_size)
         # A device that waits at a mailbox could not draft meanwhile, for itself or for others.
         has_mailbox = runner.has_mailbox and not (settings.lend or draft)
         stepping = Stepping(
             overlaps=runner.overlaps, has_mailbox=has_mailbox, uuid=runner.uuid,
-            shares_cores=shares_cores,
+            shares_cores=shares_cores, tree_depth=runner.capacity.tree_depth,
         )  # fmt: skip
         speculator = Speculator(
             settings, checkpoint.hello, size, cost, stepping, on_device, policies
@@ -183,6 +189,8 @@ def build_engine(
         connect=connect, shares_cores=shares_cores, others=others,
     )  # fmt: skip
     model, capacity = runner.model, runner.capacity
+    if model.draft_head and checkpoint.head:
+        log.info("Drafting with the %s head of %s", model.draft_head.kind, checkpoint.head.name)
     log.info(
         "Loaded %s: %s on %s, window %d, KV cache of %d tokens",
         checkpoint.name, model.dtype, model.device, capacity.window, (capacity.pages - 1) * PAGE,

@@ -173,7 +173,10 @@ class Engine:
         decodes, room = self.scheduler.ready()
         if self.speculator is None or not len(decodes.lanes):
             return decodes
-        proposal = self.speculator.propose(decodes.lanes, room, now, self.scheduler.prefill_tokens)
+        # Grammars, penalties and logprobs follow a request's drafts in order, so they need a chain.
+        lanes, prefill = decodes.lanes, self.scheduler.prefill_tokens
+        trees = not self.scheduler.lanes.constrained[lanes].any()
+        proposal = self.speculator.propose(lanes, room, now, prefill, trees=trees)
         return proposal if isinstance(proposal, float) else decodes._replace(proposal=proposal)
 
     def _launch(self) -> float | None:

@@ -40,6 +40,8 @@ class Kind(Enum):
     # It has the last token of each of those branches, and each sees only its own past. Its `starts`
     # are `step` times `width` past the end of the survey.
     BRANCHES = auto()
+    # It has a request's last token, and then the nodes of a tree of drafts.
+    TREE = auto()
 
 
 class Spans(NamedTuple):
@@ -54,6 +56,7 @@ class Spans(NamedTuple):
     width: int = 1
     step: int = 0
     tokens: NDArray[Any] | None = None  # [row, token], if the device does not have them yet
+    ancestors: Ints | None = None  # [row, node], of a tree
 
     @classmethod
     def of(cls, rows: list[Row]) -> "Spans":

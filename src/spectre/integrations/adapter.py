@@ -342,7 +342,7 @@ class Adapter(Generic[R]):
     ) -> None:
         """So many answers were `starting`, which does not count as a round of theirs."""
         assert step.selection is not None
-        stats, (drafts, origins) = self.stats, step.selection
+        stats, (drafts, origins, _) = self.stats, step.selection
         stats.generated_tokens += sum(map(len, lists))
         stats.request_rounds += len(lists) - lists.count([]) - starting
         new_in = dict(zip(rows, lists, strict=True))

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from spectre.kernels.layout import Batch, Rows, States, Tables
+from spectre.kernels.layout import Batch, HeadStates, Rows, States, Tables
 from spectre.kernels.weights import Attention, DeltaNet, Dimensions, Experts, Linear, Mlp
 
 Attend = Callable[[Tensor, Attention], Tensor]
@@ -19,6 +19,7 @@ class Memory(NamedTuple):
     caches: list[Tensor]  # each is [page * PAGE + offset, key or value, KV head, head]
     rotaries: list[Tensor]  # each is [position, cos or sin, half of the rotated values]
     states: States | None = None
+    head: HeadStates | None = None
 
 
 class Ops(Protocol):
@@ -60,7 +61,10 @@ class Ops(Protocol):
         """
 
     def attention(self, batch: Batch, memory: Memory) -> Attend:
-        """A function that rotates a layer's queries and keys, stores its KV, and attends."""
+        """A function that rotates a layer's queries and keys, stores its KV, and attends.
+
+        For a layer with no queries it only stores, and its result is empty.
+        """
 
     def delta_net(
         self, inputs: Tensor, rates: Tensor, net: DeltaNet, batch: Batch, states: States

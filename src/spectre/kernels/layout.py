@@ -18,11 +18,13 @@ SETTINGS = 8
 LENGTH, FOLDED = SETTINGS, SETTINGS + 1
 FORKS = 16  # from this column: how many of a session's tokens each of its branches sees
 PAGES = FORKS + MAX_BRANCHES  # the page table's first column
-FIELDS = 9  # of a `Batch`, that have an entry for each token
+FIELDS = 10  # of a `Batch`, that have an entry for each token
 # Writing a matrix costs as much as reading it, so settled tokens wait until there are this many.
 FOLD_EVERY = 8
 TAIL = (MAX_BRANCHES + 1) * (MAX_DEPTH + 1)  # room past the window for drafts and branches
 PAGE = 16  # tokens in a page of the KV cache
+# A draft model or a head may run this far past a request's pages, and writes to page 0 there.
+SPARE_PAGES = 4
 # What sampling reports, in place of whether a token agreed, for logits that hold NaN or overflow.
 NOT_FINITE = -1
 # Places in a ring of recurrent state that has room for a session's drafts and branches.
@@ -43,7 +45,7 @@ class Tables:
 
     def __init__(self, lanes: int, window: int, device: torch.device) -> None:
         self.padding_lane = lanes
-        self.tokens_at = PAGES + pages_for(window + TAIL) + 1
+        self.tokens_at = PAGES + pages_for(window + TAIL) + SPARE_PAGES
         self.width = self.tokens_at + window + TAIL
         shape = (lanes + 1, self.width)
         # numpy's zeros take no memory until they are written.
@@ -94,6 +96,16 @@ class States:
             part.view(kind).unflatten(1, (layers, *shape)).transpose(0, 1)
             for part, (shape, kind) in zip(self.all.split(sizes, dim=1), parts, strict=True)
         )
+        self.rings = self.decays, self.inputs, self.keys, self.changes
+
+
+class HeadStates(NamedTuple):
+    """The hidden states that pass from a target to its draft head."""
+
+    layers: tuple[int, ...]  # the head reads their inputs; one past the last, that layer's output
+    tapped: Tensor  # [token, those inputs side by side], of the step under way
+    of_step: Tensor  # [token, value]: the state that the head has made of them
+    last: Tensor  # [lane, value]: the state of each lane's last token that has KV
 
 
 class Rows(Enum):
@@ -111,6 +123,7 @@ class Shape(NamedTuple):
     tile: int  # most queries of one row that attention handles together
     recurrent: bool = False  # whether it is described row by row too
     lent: bool = False  # whether it has only sessions' rows, and a cheaper model for those
+    trees: bool = False  # whether its rows are trees, so that `Batch.ancestors` counts
 
 
 class StateRows(NamedTuple):
@@ -129,6 +142,7 @@ class Batch(NamedTuple):
 
     A drafter extends several branches of one sequence at once. Their tokens are stored in turn,
     so a branch's token is stored further on than its position, and sees only some of the others.
+    The same holds for the nodes of a tree, of which a parent is always stored before its children.
     """
 
     shape: Shape
@@ -142,5 +156,6 @@ class Batch(NamedTuple):
     base: Tensor  # a column of its lane that its places count from, until `rebase`; 0 for none
     tile_first: Tensor  # for each tile, the index of its first token
     tile_size: Tensor  # for each tile, how many tokens it has; 0 for one that is not used
+    ancestors: Tensor  # in a tree, bit j says that it sees slot `visible + j`; it sees itself
     splits: Tensor  # into how many parts attention cuts each tile's KV
     rows: StateRows | None = None

@@ -1,13 +1,15 @@
 """Opens a model: checks that Spectre can run it, and gathers its config, tokenizer and tensors."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spectre.errors import NeedsVllm, SetupError
 from spectre.models.families import support
 from spectre.models.files import USUAL_ACCESS, HubAccess, ModelFiles, one_line, read_json
+from spectre.models.heads import saved
 from spectre.models.tensors import find_weights, read_tensors
 from spectre.models.tokenizer import chosen_tokenizer, in_hub_format, load_tokenizer
 from spectre.protocol import messages as wire
@@ -32,6 +34,7 @@ class Checkpoint:
     tensors: Callable[[], Iterable[tuple[str, "Tensor"]]]
     generation: dict[str, Any] = field(default_factory=dict)  # its generation_config.json
     fp8: bool = False  # whether its weights are stored so
+    head: saved.SavedHead | None = None  # that drafts for it
 
     @cached_property
     def hello(self) -> wire.Hello:
@@ -52,7 +55,7 @@ def hello_of(name: str, tokenizer: Any) -> wire.Hello:
 
 
 def open_models(settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
-    """The model, and its draft model if it is to have one."""
+    """The model with its draft head, or else its draft model, if it is to have either."""
     from spectre.kernels.devices import find_device, is_hopper
 
     # What the device cannot do is refused before any download.
@@ -69,7 +72,28 @@ def open_models(settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
         needed, held = model.tokenizer.vocab_size, model.config.get_text_config().vocab_size
         if needed > held:
             raise SetupError(f"--tokenizer has {needed} tokens, and {model.name} only {held}")
-    return model, open_checkpoint(draft, access) if draft else None
+    if not draft or draft == settings.model and model.head:
+        return (model if draft or settings.uses_own_head else replace(model, head=None)), None
+    files = ModelFiles(draft, access=access)
+    if saved.is_head(stored := read_json(files.folder / "config.json")):
+        return replace(model, head=_open_head(files, stored, model)), None
+    return replace(model, head=None), replace(open_checkpoint(draft, access), head=None)
+
+
+def _open_head(files: ModelFiles, stored: dict[str, Any], target: Checkpoint) -> saved.SavedHead:
+    """It is checked against its target before any of its weights are downloaded."""
+    weights: list[Path] = []
+    try:
+        tensors = partial(read_tensors, weights)
+        head = saved.separate(files.name, stored, tensors, target.name, target.config)
+    except SetupError:
+        raise
+    except Exception as error:  # transformers raises a dozen kinds for a bad file
+        raise SetupError(f"Cannot read the config of {files.name}: {one_line(error)}") from None
+    if files.find("mask_embedding.pt"):
+        raise NeedsVllm(f"{files.name} is a head with a mask_embedding.pt, which Spectre lacks")
+    weights += find_weights(files, None)
+    return head
 
 
 def open_checkpoint(
@@ -83,6 +107,8 @@ def open_checkpoint(
 
     files = ModelFiles(name, access=access, revision=revision)
     stored = read_json(files.folder / "config.json")
+    if saved.is_head(stored):
+        raise SetupError(f"{name} is a draft head. Serve its target, and pass it as --draft-model")
     fp8 = _check_supported(files, stored)
     try:
         config = _decoder_config(AutoConfig.from_pretrained(files.folder))
@@ -94,7 +120,8 @@ def open_checkpoint(
     eos = _token_set(config.eos_token_id, tokenizer.eos_token_id, *stated)
     weights = find_weights(files, stored.get("transformers_weights"))
     tensors = partial(read_tensors, weights)
-    return Checkpoint(name, config, tokenizer, eos, tensors, generation, fp8)
+    head = saved.built_in(name, config, partial(read_tensors, weights, saved.MTP_PREFIX))
+    return Checkpoint(name, config, tokenizer, eos, tensors, generation, fp8, head)
 
 
 def _token_set(*given: int | list[int] | None) -> frozenset[int]:

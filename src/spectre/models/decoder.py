@@ -1,20 +1,25 @@
 """A loaded model of any family, with its operations, and the memory that its sequences need."""
 
 import copy
+import dataclasses
 import logging
 from pkgutil import resolve_name
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from spectre.errors import SetupError
 from spectre.kernels import Memory, Ops, ops_for
-from spectre.kernels.layout import PAGE, TAIL, Batch, States, Tables
+from spectre.kernels.layout import PAGE, TAIL, Batch, HeadStates, States, Tables
 from spectre.kernels.weights import Dimensions, Fp8Linear
 from spectre.models import families
 from spectre.models.checkpoint import Checkpoint
 from spectre.models.families.network import Needs, Network, Step
 from spectre.models.families.rotary import rotary_table
+from spectre.models.heads.head import Head, Target
+from spectre.models.heads.saved import SavedHead
 from spectre.models.likely import LikelyHead
 from spectre.models.weights import Weights
 
@@ -57,13 +62,26 @@ class Model:
                 checkpoint.name, dtype,
             )  # fmt: skip
         weights = Weights(checkpoint.tensors(), self.ops, device, dtype, narrows=fp8)
-        self.needs = Needs()
+        self.needs = Needs(config)
         self.network = _family_of(config)(config, weights, self.needs)
         weights.check_none_is_left()
         self.head = self.network.head
         self.likely: LikelyHead | None = None
+        self.draft_head: Head | None = None
         if fp8 and drafts and self.ops.has_fp8 and not isinstance(self.head, Fp8Linear):
             self.head = Fp8Linear.narrowed(self.head)
+
+    def load_draft_head(self, saved: SavedHead, *, fp8: bool = False) -> None:
+        """Its KV is kept with the model's own, under the same page numbers."""
+        kind: type[Head] = resolve_name(saved.network)
+        ops = ops_for(kind.dimensions(saved), self.device, self.dtype, drafts=True)
+        weights = Weights(saved.tensors(), ops, self.device, self.dtype, narrows=fp8)
+        needs = dataclasses.replace(self.needs, config=saved.config)  # it shares the lists
+        try:
+            self.draft_head = kind(saved, weights, needs, Target(self.network, self.ops, self.size))
+            weights.check_none_is_left()
+        except SetupError as error:
+            raise SetupError(f"Cannot load the draft head of {saved.name}: {error}") from None
 
     def with_likely_head(self, size: int) -> "Model":
         """One that shares these weights, and gives logits for only so many tokens."""
@@ -89,25 +107,46 @@ class Model:
         states = self._states(1, recent, torch.device("meta"))
         return states.lane_bytes if states else 0
 
-    def new_memory(self, tables: Tables, window: int, pages: int, recent: int) -> Memory:
+    def _head_states(self, tokens: int, lanes: int) -> HeadStates | None:
+        if not (head := self.draft_head):
+            return None
+        tapped = len(head.layers) * self.size.hidden
+        shapes = (tokens, tapped), (tokens, head.state_size), (lanes + 1, head.state_size)
+        tensors = (torch.zeros(shape, dtype=self.dtype, device=self.device) for shape in shapes)
+        return HeadStates(head.layers, *tensors)
+
+    def new_memory(
+        self, tables: Tables, window: int, pages: int, recent: int, step_tokens: int
+    ) -> Memory:
         rotaries = [
-            rotary_table(self.config, layer_type, rotated, window + TAIL, self.device)
-            for layer_type, rotated in self.needs.rotaries
+            rotary_table(config, layer_type, rotated, window + TAIL, self.device)
+            for config, layer_type, rotated in self.needs.rotaries
         ]
         # One allocation, because the allocator would round each layer's up.
         shapes = [(pages * PAGE, 2, heads.kv, heads.width) for heads in self.needs.caches]
         sizes = [torch.Size(shape).numel() for shape in shapes]
         parts = torch.empty(sum(sizes), dtype=self.dtype, device=self.device).split(sizes)
         caches = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-        return Memory(
-            tables, caches, rotaries, self._states(tables.padding_lane, recent, self.device)
-        )
+        lanes = tables.padding_lane
+        states, head = self._states(lanes, recent, self.device), self._head_states(step_tokens, lanes)
+        return Memory(tables, caches, rotaries, states, head)
 
     def forward(self, batch: Batch, memory: Memory) -> Tensor:
         step = Step(self.ops, batch, memory)
         if self._drafts:  # its target's embedding table may be padded further than its own
             step.tokens.clamp_(max=self.size.vocab - 1)
-        return self.network.forward(step)
+        step.tap(self.config.num_hidden_layers, x := self.network.forward(step))
+        return x
+
+    def absorb(self, batch: Batch, memory: Memory) -> Tensor:
+        """Gives its draft head the states of a step that has been sampled."""
+        head, own, tokens = self.draft_head, memory.head, batch.shape.tokens
+        assert head and own
+        states = head.absorb(Step(head.ops, batch, memory), own.tapped[:tokens])
+        # This is right for a prompt. After drafts, it is put right as the verdict is committed.
+        ends_a_row = batch.lane != F.pad(batch.lane[1:], (0, 1), value=-1)
+        own.last[torch.where(ends_a_row, batch.lane, memory.tables.padding_lane)] = states
+        return own.of_step[:tokens].copy_(states)
 
     def logits(self, x: Tensor) -> Tensor:
         network = self.network

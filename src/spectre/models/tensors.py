@@ -46,9 +46,13 @@ def _shards(files: ModelFiles, index: Path) -> list[Path]:
         return list(pool.map(find, sorted(set(shard_of.values()))))
 
 
-def read_tensors(paths: list[Path]) -> Iterator[tuple[str, "Tensor"]]:
+def read_tensors(paths: list[Path], prefix: str = "") -> Iterator[tuple[str, "Tensor"]]:
+    """Those whose names have the prefix, under the rest of their names."""
     for path in paths:
-        yield from _read_safetensors(path) if path.suffix == ".safetensors" else _read_torch(path)
+        read = _read_safetensors if path.suffix == ".safetensors" else _read_torch
+        for name, tensor in read(path):
+            if name.startswith(prefix):
+                yield name.removeprefix(prefix), tensor
 
 
 def _read_safetensors(path: Path) -> Iterator[tuple[str, "Tensor"]]:

@@ -1,5 +1,6 @@
 """Gives a family the weights that it names, checked and in the form that the operations take."""
 
+import copy
 import logging
 import math
 import re
@@ -22,7 +23,7 @@ _PREFIX = re.compile(r"(model\.)?(language_model\.)?(model\.)?")
 _DECODER = "embed_tokens", "layers.", "norm.", "per_layer_"
 _OF_A_MATRIX = ".weight", ".bias", "_scale", "_scale_inv"
 _NOT_NEEDED = re.compile(
-    # Encoders of images and sound, and the makers' own drafting layers.
+    # Encoders of images and sound, and a draft head, which is loaded apart.
     r"(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mtp)\..*"
     # Spectre scales FP8 inputs as they come, and keeps KV in 16 bits.
     r"|.*[._]((input|output|prob|[qkv])_scale|input_scale_ub|weight_zero_point)"
@@ -49,7 +50,7 @@ class Weights:
         narrows: bool = False,
     ) -> None:
         """With `narrows`, the layers' 16-bit matrices become FP8."""
-        self._unread, self._ops, self._narrows = iter(tensors), ops, narrows
+        self._unread, self.ops, self._narrows = iter(tensors), ops, narrows
         self.device, self.dtype = device, dtype
         # Those passed over on the way to another. They are mapped files, and take no memory.
         self._waiting: dict[str, Tensor] = {}
@@ -63,14 +64,21 @@ class Weights:
                 self._waiting[_usual_name(entry[0])] = entry[1]
         return found
 
-    def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def copy(self) -> "Weights":
+        """One from which the same tensors can be taken again."""
+        self.find()
+        other = copy.copy(self)
+        other._waiting = dict(self._waiting)
+        return other
+
+    def _take(self, name: str, shape: tuple[int, ...], *, floats: bool = True) -> Tensor:
         if not self.find(name):
             raise SetupError(f"The checkpoint lacks {name}")
         if (tensor := self._waiting.pop(name)).shape != shape:
             raise SetupError(
                 f"{name} has shape {list(tensor.shape)}; the config says {list(shape)}"
             )
-        if not tensor.is_floating_point() or (tensor.itemsize == 1 and tensor.dtype is not FP8):
+        if tensor.is_floating_point() != floats or (tensor.itemsize == 1 and tensor.dtype is not FP8):
             raise SetupError(f"{name} is stored as {tensor.dtype}, which Spectre cannot read")
         return tensor
 
@@ -81,6 +89,9 @@ class Weights:
         if (stored := self._take(name, shape)).dtype is FP8:
             raise SetupError(f"{name} is in FP8, which Spectre reads only for matrix products")
         return _fill(self._empty(*shape, dtype=dtype), stored, name)
+
+    def indices(self, name: str, size: int) -> Tensor:
+        return self._take(name, (size,), floats=False).to(self.device, torch.long)
 
     def norm(self, name: str, size: int, *, from_one: bool = False) -> Tensor:
         """Some families store a gain as its difference `from_one`."""
@@ -108,7 +119,7 @@ class Weights:
         fp8 = [part.linear for part in parts if isinstance(part.linear, Fp8Linear)]
         forms = {linear.blocked for linear in fp8}
         aligned = forms == {False} or all(size % SCALE_BLOCK == 0 for size in sizes)
-        if self._ops.has_fp8 and len(fp8) == len(parts) and len(forms) == 1 and aligned:
+        if self.ops.has_fp8 and len(fp8) == len(parts) and len(forms) == 1 and aligned:
             weight = self._empty(sum(sizes), columns, dtype=FP8)
             for place, linear in zip(weight.split(sizes), fp8, strict=True):
                 place.copy_(linear.weight)
@@ -117,7 +128,7 @@ class Weights:
         whole = Linear(self._empty(sum(sizes), columns))
         for place, (name, own) in zip(whole.weight.split(sizes), parts, strict=True):
             _fill(place, own.widened() if isinstance(own, Fp8Linear) else own.weight, name)
-        return Fp8Linear.narrowed(whole) if narrows and self._ops.has_fp8 else whole
+        return Fp8Linear.narrowed(whole) if narrows and self.ops.has_fp8 else whole
 
     def linear(
         self, rows: list[tuple[str, int]], inputs: int, *, bias: bool = False, exact: bool = False
@@ -131,13 +142,13 @@ class Weights:
         if bias:
             biases = {name: self.tensor(f"{name}.bias", n) for name, n in dict(rows).items()}
             linear.bias = torch.cat([biases[name] for name, _ in rows])
-        self._ops.prepare(linear)
+        self.ops.prepare(linear)
         return linear
 
     def will_be_fp8(self, name: str) -> bool:
         weight = self.find(f"{name}.weight")
         stored_so = weight is not None and self._waiting[weight].dtype is FP8
-        return self._ops.has_fp8 and (self._narrows or stored_so)
+        return self.ops.has_fp8 and (self._narrows or stored_so)
 
     def experts(self, name: str, count: int, hidden: int, inner: int) -> tuple[Linear, Linear]:
         """All of a layer's gates and ups, and all of its downs. Makers store them in two ways."""
@@ -153,7 +164,7 @@ class Weights:
                 down += self._matrices(f"{name}.{index}.down_proj.weight", hidden, inner)
         first, second = (self._stacked(parts, narrows=self._narrows) for parts in (gate_up, down))
         for linear in (first, second):
-            self._ops.prepare(linear, count)
+            self.ops.prepare(linear, count)
         return first, second
 
     def ends(self, vocab: int, hidden: int, *, tied: bool) -> tuple[Tensor, Linear]:
@@ -163,7 +174,7 @@ class Weights:
         embedding = self.tensor(name, vocab, hidden)
         # As in transformers, a head that was stored is used even if the config ties it.
         if tied and not self.find(HEAD):
-            self._ops.prepare(head := Linear(embedding))
+            self.ops.prepare(head := Linear(embedding))
             return embedding, head
         return embedding, self.linear([("lm_head", vocab)], hidden, exact=True)
 

@@ -12,7 +12,10 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 
-MAX_DRAFTS = 32  # that one request verifies in a round
+MAX_DRAFTS = 32  # in a chain, or on one path of a tree
+MAX_NODES = 63  # in a tree, so that each has a bit in a signed word
+MAX_CHAINS = 3  # proposers that give a tree one chain each. One more may give it a lattice
+NO_STATE = -1  # in a lattice, where a candidate has nothing after it
 NO_ROWS: Ints = np.zeros(0, np.int64)
 NO_BRANCH = -(1 << 20)  # as a branch's start, it lies too far back to be valid
 NO_ORIGIN = -1  # of a request that had no candidate
@@ -25,6 +28,12 @@ class Origin(IntEnum):
     LOOKUP = 1
     PREDICTION = 2
     HISTORY = 3
+    HEAD = 4
+
+
+def from_a_model(origins: NDArray[Any]) -> Bools:
+    """The other origins copy their drafts."""
+    return np.asarray((origins == Origin.DRAFTER) | (origins == Origin.HEAD))
 
 
 class TokenRows(NamedTuple):
@@ -74,6 +83,18 @@ class Branches(NamedTuple):
     chances: Any  # of each token, given those before it; 0 where the branch has ended
 
 
+class Lattice(NamedTuple):
+    """Candidates with runners-up, for a tree. Each array is [request, state, candidate].
+
+    State 0 has the candidates that follow the last verdict, and each leads to the state that has
+    its own. Those of a head that drafts a whole block at once all lead to the same state.
+    """
+
+    tokens: Any
+    chances: Any  # of each token, given its path; 0 for one that is absent
+    leads_to: Any
+
+
 class Awaited(NamedTuple):
     """Branches that are still on their way. A round can be queued without them, and its device
     then waits for them at a mailbox.
@@ -88,10 +109,10 @@ class Offer(NamedTuple):
 
     places: Ints  # the requests that it has candidates for, as indices into the round's rows
     origins: Ints
-    # A function is called by the device, after the last verdict, with each request's most drafts.
-    branches: Branches | Callable[[Ints], Branches | None]
+    # A function drafts on the device, after the last verdict. It takes the most that are needed.
+    branches: Branches | Lattice | Callable[[int], Branches | Lattice | None]
     deepest: int  # the most drafts that a request can get from it
-    # [request, draft]: the chance that the drafts up to there are all accepted, as far as the host
+    # [request, draft]: the chance that each is accepted, the likeliest first, as far as the host
     # can tell now, if the request has a valid branch.
     expected: Floats
     valid_share: float = 1.0  # of the requests, that are expected to have one
@@ -107,6 +128,7 @@ class Proposal(NamedTuple):
     # Item n is what verifying n drafts costs, in tokens. Where the step's size is fixed before the
     # drafts are known, all are 0, and the length alone counts.
     prices: Floats
+    tree_depth: int = 0  # the most drafts on a path. With 0, each request verifies a chain
 
     @classmethod
     def nothing(cls, rows: int) -> "Proposal":
@@ -119,8 +141,22 @@ class Proposal(NamedTuple):
         return len(self.prices) - 1
 
     @property
+    def has_trees(self) -> bool:
+        return bool(self.tree_depth and self.offers)
+
+    @property
     def awaited(self) -> Awaited | None:
         return next((offer.awaited for offer in self.offers if offer.awaited), None)
+
+    def drafted(self, lengths: Ints) -> "Proposal":
+        """Runs the proposers that are on the device. Requests have at least these lengths."""
+        needed, offers = np.minimum(self.most, self.limits - lengths - 1), []
+        for offer in self.offers:
+            if not callable(source := offer.branches):
+                offers.append(offer)
+            elif found := source(int(needed[offer.places].max())):
+                offers.append(offer._replace(branches=found))
+        return self._replace(offers=offers)
 
     def completed_by(self, branches: Branches) -> "Proposal":
         filled = [o._replace(branches=branches) if o.awaited else o for o in self.offers]
@@ -130,22 +166,39 @@ class Proposal(NamedTuple):
 class Selection(NamedTuple):
     """The drafts that a round verifies."""
 
-    drafts: TokenRows
+    drafts: TokenRows  # of a tree, its longest path
     origins: NDArray[Any]
+    others: NDArray[Any] | None = None  # how many more nodes each tree has
 
     @classmethod
     def nothing(cls, rows: int) -> "Selection":
         return cls(TokenRows.empty(rows), np.full(rows, NO_ORIGIN))
 
+    @classmethod
+    def of_trees(cls, nodes: TokenRows, ancestors: Ints, origins: NDArray[Any]) -> "Selection":
+        ancestors = np.where(nodes.present, ancestors, 0)
+        longest = ancestors[np.arange(len(origins)), np.bitwise_count(ancestors).argmax(axis=1)]
+        on_path = longest[:, None] >> np.arange(ancestors.shape[1]) & 1
+        depths = on_path.sum(axis=1)
+        order = (-on_path).argsort(axis=1, kind="stable")[:, : depths.max()]
+        path = TokenRows(depths, np.take_along_axis(nodes.tokens, order, axis=1))
+        return cls(path, origins, nodes.counts - depths)
+
+    @property
+    def verified(self) -> NDArray[Any]:
+        """How many drafts each request has in all."""
+        return self.drafts.counts if self.others is None else self.drafts.counts + self.others
+
     def padded(self, rows: int) -> "Selection":
-        """With more requests at its end, which have no drafts."""
+        """With more requests at its end, which have no drafts. Trees never share a step so."""
         if rows == len(self.origins):
             return self
-        (counts, _), origins = Selection.nothing(rows)
+        (counts, _), origins, _ = Selection.nothing(rows)
         tokens = np.zeros((rows, self.drafts.tokens.shape[1]), np.int64)
         own = slice(len(self.origins))
         counts[own], tokens[own], origins[own] = *self.drafts, self.origins
         return Selection(TokenRows(counts, tokens), origins)
 
     def take(self, rows: Ints | Bools) -> "Selection":
-        return Selection(self.drafts.take(rows), self.origins[rows])
+        others = None if self.others is None else self.others[rows]
+        return Selection(self.drafts.take(rows), self.origins[rows], others)

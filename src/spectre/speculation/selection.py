@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from spectre.speculation import trees
 from spectre.speculation.arrays import (
     MAX_DRAFTS,
     NO_ORIGIN,
     Branches,
     Floats,
     Ints,
+    Lattice,
     Proposal,
     Selection,
     TokenRows,
@@ -68,7 +70,7 @@ def better_of(first: Candidates, second: Candidates) -> Candidates:
 def likeliest(chances: Floats, prices: Floats) -> Ints:
     """How many drafts each request verifies: the batch's likeliest, while they beat their price.
 
-    `chances[i, j]` is the chance that request i's drafts up to j are all accepted. It never rises
+    `chances[i, j]` is the chance that request i's draft j is accepted. It never rises
     along a row, so the likeliest drafts of the batch are the first few of each row.
     """
     flat = chances.ravel()
@@ -84,9 +86,8 @@ def select(
     """`lengths` has the committed tokens of each of these rows of `texts`."""
     room, best = np.minimum(proposal.most, proposal.limits - lengths - 1), None
     depth = min(max((offer.deepest for offer in proposal.offers), default=0), MAX_DRAFTS)
-    for places, origins, source, *_ in proposal.offers:
-        if (branches := source(room[places]) if callable(source) else source) is None:
-            continue
+    for places, origins, branches, *_ in proposal.offers:
+        assert isinstance(branches, Branches)
         _, tokens, chances = follow(branches, texts, rows[places], lengths[places])
         shape, width = (len(rows), depth), min(tokens.shape[2], depth)
         own = Candidates(np.zeros(len(rows), np.int64), np.zeros(shape, np.int64), np.zeros(shape))
@@ -101,3 +102,27 @@ def select(
     counts = likeliest(best.chances.cumprod(axis=1), proposal.prices)
     origins = np.where(best.chances[:, 0] > 0, best.origins, NO_ORIGIN)
     return Selection(TokenRows(counts, best.tokens), origins)
+
+
+def select_trees(
+    proposal: Proposal, texts: NDArray[np.int32], rows: Ints, lengths: Ints, vocab_size: int
+) -> tuple[TokenRows, Ints, Ints]:
+    """Each request's nodes, their ancestors, and the origin of its deepest."""
+    sources: list[list[trees.Choices]] = [[] for _ in rows]
+    for places, origins, found, *_ in proposal.offers:
+        if isinstance(found, Lattice):
+            for place, *own in zip(places, origins, *(a.tolist() for a in found), strict=True):
+                sources[place].insert(0, trees.Choices(*own))
+            continue
+        assert isinstance(found, Branches)
+        _, tokens, chances = follow(found, texts, rows[places], lengths[places])
+        chains = tokens[:, 0].tolist(), chances[:, 0].tolist()
+        for place, *own in zip(places, origins, *chains, strict=True):
+            sources[place].append(trees.Choices.of_chain(*own))
+    depths = np.minimum(proposal.limits - lengths - 1, proposal.tree_depth)
+    each = zip(sources, proposal.most.tolist(), depths.tolist(), strict=True)
+    grown = [trees.grow(*own, vocab_size) for own in each]
+    tokens, chances, ancestors = trees.as_arrays(grown)
+    deepest = np.bitwise_count(ancestors).argmax(axis=1)
+    credit = [own[at].origin if own else NO_ORIGIN for own, at in zip(grown, deepest, strict=True)]
+    return TokenRows(likeliest(chances, proposal.prices), tokens), ancestors, np.array(credit)

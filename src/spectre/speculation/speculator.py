@@ -16,12 +16,12 @@ import numpy as np
 from spectre.protocol import messages as wire
 from spectre.settings import PolicyName, Settings
 from spectre.speculation import journal
-from spectre.speculation.arrays import Ints, Offer, Origin, Proposal, Selection, TokenRows
+from spectre.speculation.arrays import Ints, Offer, Proposal, Selection, TokenRows, from_a_model
 from spectre.speculation.policy import POLICIES
 from spectre.speculation.policy.budget import budget
 from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.policy.estimates import Estimates, Stepping
-from spectre.speculation.policy.plan import Policy
+from spectre.speculation.policy.plan import TREE_ROWS, TREE_TOKENS, Policy
 from spectre.speculation.policy.planning import Planning
 from spectre.speculation.proposers.lookups.proposer import Lookups
 from spectre.speculation.proposers.proposer import Proposer, Round
@@ -106,11 +106,14 @@ class Speculator:
         """The last moment at which a launch would keep the device busy, if a round is under way."""
         return self._under_way[-1].due - self.estimates.launch.mean if self._under_way else 0.0
 
-    def propose(self, rows: Ints, room: Ints, now: float, prefill: int = 0) -> Proposal | float:
+    def propose(
+        self, rows: Ints, room: Ints, now: float, prefill: int = 0, *, trees: bool = False
+    ) -> Proposal | float:
         """The candidates for these rows, which have memory for `room` drafts each.
 
-        The step will also have `prefill` tokens of prompts. A time in place of a proposal means:
-        call again then, or as soon as a message or a verdict has come.
+        The step will also have `prefill` tokens of prompts, and these requests may allow `trees`.
+        A time in place of a proposal means: call again then, or as soon as a message or a verdict
+        has come.
         """
         if not len(rows):
             return Proposal.nothing(0)
@@ -118,6 +121,9 @@ class Speculator:
         upcoming.rows, upcoming.launch_by = rows, None
         if under_way and self.requests.round[rows].max() >= under_way[0].number:
             upcoming.launch_by = self.launch_by
+        plan, depth = self.planning.plan, self.estimates.stepping.tree_depth
+        upcoming.trees = bool(trees and plan.trees and depth and len(rows) <= TREE_ROWS)
+        upcoming.trees &= not prefill
         offers: list[Offer] = []
         covered = np.zeros(len(rows))
         for proposer in self._proposers:
@@ -130,8 +136,12 @@ class Speculator:
                 covered[offer.places] = np.maximum(covered[offer.places], sure)
         if not offers:
             return Proposal.nothing(len(rows))
-        most, prices = budget(offers, room, prefill, self.planning.plan, self.estimates)
-        return Proposal(offers, most, self.requests.limit[rows], prices)
+        most, prices = budget(offers, room, prefill, plan, self.estimates)
+        proposal = Proposal(offers, most, self.requests.limit[rows], prices)
+        # It takes runners-up, which only a model in the round has, or else two proposers.
+        if upcoming.trees and (len(offers) > 1 or callable(offers[0].branches)):
+            return proposal._replace(prices=prices[: 1 + TREE_TOKENS - len(rows)], tree_depth=depth)
+        return proposal
 
     def launched(self, rows: Ints, tokens: int, prefill: int) -> journal.Round:
         """A step of `tokens` tokens is queued, which gives each of these rows a verdict."""
@@ -185,16 +195,16 @@ class Speculator:
             self.rollbacks += current.record.rolled_back
 
     def _learn(self, current: Round, rows: Ints, counts: Ints, timing: Timing) -> None:
-        estimates, record, (drafts, origins) = self.estimates, current.record, current.selection
+        estimates, record, (drafts, origins, _) = self.estimates, current.record, current.selection
         estimates.cost.add(record.tokens, timing.verifying, prefill=record.prefill > 0)
         if not record.prefill:
             estimates.verification.add_time(timing.verifying)
             estimates.launch.add_time(max(timing.launching - current.host_proposing_seconds, 0))
-        record.drafts = int(drafts.counts.sum())
+        record.drafts = int(current.selection.verified.sum())
         if not record.drafts:
             return
         by_a_model = np.zeros(self.requests.size.rows, np.bool_)
-        by_a_model[current.rows] = (origins == Origin.DRAFTER) & (drafts.counts > 0)
+        by_a_model[current.rows] = from_a_model(origins) & (drafts.counts > 0)
         if len(lengths := counts[by_a_model[rows]]):
             estimates.acceptance_length.add(float(lengths.mean()))
         if record.mode == "plain":

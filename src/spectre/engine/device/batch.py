@@ -15,6 +15,7 @@ from spectre.kernels.layout import (
     LENGTH,
     PAGE,
     PAGES,
+    SPARE_PAGES,
     Batch,
     Rows,
     Shape,
@@ -22,7 +23,7 @@ from spectre.kernels.layout import (
     Tables,
 )
 from spectre.protocol.messages import VLLM_NOISE
-from spectre.speculation.arrays import NO_ROWS, Ints
+from spectre.speculation.arrays import NO_ROWS, Ints, TokenRows
 
 GREEDY_BELOW = 1e-5  # a temperature
 LONG_ROW = 48  # tokens, from which a row's attention is compute-bound
@@ -36,6 +37,7 @@ class Room(NamedTuple):
     drafts: int = 0
     context: int = 0  # the rows' lengths together, and the longest
     longest: int = 0
+    trees: bool = False  # whether the step has trees, and then it has nothing else
 
 
 class Changes(NamedTuple):
@@ -62,12 +64,12 @@ def changes_for(tables: Tables, rows: list[Row], folded: Ints) -> Changes:
         if not have:
             put(lane, _settings(sequence))
         first = start if have else 0
-        put(lane + tables.tokens_at + first, sequence.tokens[first : start + size])
+        # A head pairs each token's state with the token after it.
+        put(lane + tables.tokens_at + first, sequence.tokens[first : start + size + 1])
         if sampled:  # from here on, the device keeps the request's length
             put(lane + LENGTH, [start + size + 1, int(folded[sequence.lane])])
         if have < len(sequence.pages):
-            # A draft model may run a little past a request's pages, and writes to page 0 there.
-            put(lane + PAGES + have, [*sequence.pages[have:], 0])
+            put(lane + PAGES + have, sequence.pages[have:] + [0] * SPARE_PAGES)
             sequence.uploaded_pages = len(sequence.pages)
     return Changes(np.array(places, np.int64), np.array(values, np.int64))
 
@@ -76,7 +78,7 @@ def with_tokens(changes: Changes, tables: Tables, spans: list[Spans]) -> Changes
     """Adds the tokens that the rows bring."""
     for each in spans:
         if each.tokens is not None:
-            row, place = (np.arange(each.tokens.shape[1]) < each.sizes[:, None]).nonzero()
+            row, place = TokenRows(each.sizes, each.tokens).present.nonzero()
             firsts = each.lanes * tables.width + each.starts + tables.tokens_at
             changes = changes.plus(firsts[row] + place, each.tokens[row, place])
     return changes
@@ -100,6 +102,8 @@ def _settings(sequence: Sequence) -> list[int]:
 
 def kind_of(spans: list[Spans], room: Room) -> Rows:
     largest = max((int(each.sizes.max()) for each in spans), default=1)
+    if room.trees:
+        return Rows.SHORT
     if largest <= LONG_ROW:
         return Rows.SINGLE if largest == 1 and not room.drafts else Rows.SHORT
     # Each row has a say in proportion to the KV that it reads.
@@ -139,7 +143,7 @@ def describe(
         left = sizes.cumsum().repeat(sizes)
         left -= np.arange(count := len(left))  # of its row's tokens, counting itself
         within = sizes.repeat(sizes) - left
-        lane, slot, position, visible, stride, following, base, _, _ = fields[:, at : at + count]
+        lane, slot, position, visible, stride, following, base = fields[:7, at : at + count]
         lane[:], slot[:] = each.lanes.repeat(sizes), each.starts.repeat(sizes) + within
         if each.kind is Kind.BRANCHES:
             position[:], visible[:], stride[:] = each.step, 0, each.width
@@ -149,9 +153,14 @@ def describe(
             # A survey's samples must not replace the pending drafts, which the fork reads.
             following[:] = slot + left if each.kind is Kind.SURVEY else visible
             base[:] = LENGTH * (each.kind is Kind.RELATIVE)
+        if each.ancestors is not None:
+            ancestors = fields[9, at : at + count]
+            ancestors[within > 0] = each.ancestors[TokenRows(sizes - 1, each.ancestors).present]
+            visible[:] = slot - within + 1
+            position[:] = visible - 1 + np.bitwise_count(ancestors)
         picks.append(at + np.flatnonzero(left <= each.sampled.repeat(sizes)))
         firsts = np.flatnonzero(within % shape.tile == 0)
-        fields[-2:, tiles : tiles + len(firsts)] = at + firsts, np.minimum(left[firsts], shape.tile)
+        fields[7:9, tiles : tiles + len(firsts)] = at + firsts, np.minimum(left[firsts], shape.tile)
         at, tiles = at + count, tiles + len(firsts)
         longest = max(longest, (each.settled if each.kind is Kind.RELATIVE else slot).max() + 1)
     described[-1] = max(1, min(workers // max(tiles, 1), longest // LEAST_SPLIT))

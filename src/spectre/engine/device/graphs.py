@@ -41,7 +41,7 @@ def cuda_recorder() -> Record:
 
 def _parts(shape: Shape) -> list[int]:
     """The sizes of a step's inputs: its description, its picks, and the two halves of changes."""
-    room = 2 * shape.tokens + 48  # for a prompt that fits in the step, with its pages and settings
+    room = 2 * shape.tokens + 64  # for a prompt that fits in the step, with its pages and settings
     return [batches.described_size(shape), shape.tokens, room, room]
 
 
@@ -85,6 +85,7 @@ class Graph:
 
         self.forward, self.hidden = record(forward)
         self._sampler = record(sample) if samples and tokens <= MOST_SAMPLED else None
+        self.absorb = record(lambda: model.absorb(self.batch, memory))[0] if model.draft_head else None
 
     def load(self, described: Ints, picks: Ints, changes: Changes) -> None:
         staged = torch.empty(len(self._inputs), dtype=torch.int64, pin_memory=self._inputs.is_cuda)

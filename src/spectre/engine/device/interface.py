@@ -17,6 +17,7 @@ class Capacity(NamedTuple):
     step_tokens: int
     step_samples: int  # most tokens of a step's decodes and draft rows, which each need logits
     recent: int = 0  # places in the ring of a lane's recurrent state; 0 if the model has none
+    tree_depth: int = 0  # the most drafts on a path of a tree; 0 if it verifies only chains
 
 
 class Hooks(Protocol):
@@ -66,6 +67,6 @@ class Device(Protocol):
         """Gives a step the branches that its proposal awaits."""
 
     def resume(self, ticket: Any, hooks: Hooks | None) -> None:
-        """Does the rest: the sampling of a hooked step, and on a CPU the forward pass too."""
+        """Does the rest: the sampling of a step that had to wait for it, and on a CPU the forward pass too."""
 
     def collect(self, ticket: Any) -> Result: ...

@@ -24,6 +24,8 @@ def load_runners(
     try:
         dtype = sizing.choose_dtype(settings.dtype, checkpoint, device)
         model = Model(checkpoint, device, dtype, fp8=settings.quantization == "fp8")
+        if checkpoint.head:
+            model.load_draft_head(checkpoint.head, fp8=settings.draft_weights == "fp8")
         cheaper = _for_drafts(settings, checkpoint, device, model) if settings.lend else model
         drafter = _for_drafts(settings, draft, device) if draft else None
         # What loading has freed counts for the KV cache, or is left to another server on this GPU.
@@ -46,8 +48,8 @@ def load_runners(
 def beside(runner: Runner, drafter: Model, recent: int) -> Passes:
     """Passes that read the runner's tables, and keep their KV under the same page numbers."""
     capacity = runner.capacity
-    memory = drafter.new_memory(runner.memory.tables, capacity.window, capacity.pages, recent)
-    return Passes(drafter, memory, capacity, runner.rounds.rebase)
+    memory = drafter.new_memory(runner.memory.tables, capacity.window, capacity.pages, recent, 0)
+    return Passes(drafter, memory, capacity._replace(tree_depth=0), runner.rounds.rebase)
 
 
 def _for_drafts(

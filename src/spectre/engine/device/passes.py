@@ -20,6 +20,7 @@ from spectre.kernels import Memory
 from spectre.kernels.layout import Batch, Rows, Shape
 from spectre.models.decoder import Model
 from spectre.speculation.arrays import Ints, TokenRows
+from spectre.speculation.policy.plan import TREE_TOKENS
 
 # Close enough together that padding costs little once matrix multiplications stop being free.
 BUCKETS = (
@@ -31,6 +32,10 @@ BUCKETS = (
     *range(1024, 2049, 128),
 )
 CHEAPER_TOKENS = 512  # a larger step is compute-bound, and not worth a second graph
+
+
+def bucket_for(tokens: int) -> int:
+    return (*BUCKETS, tokens)[bisect_left(BUCKETS, tokens)]
 
 
 @dataclass(slots=True)
@@ -70,8 +75,7 @@ class Passes:
         return max(self._buckets, default=0)
 
     def _padded(self, tokens: int) -> int:
-        index = bisect_left(self._buckets, tokens)
-        return self._buckets[index] if index < len(self._buckets) else tokens
+        return bucket_for(tokens) if tokens <= self.padded_to else tokens
 
     def _shape(self, tokens: int, rows: Rows) -> Shape:
         return Shape(tokens, self.model.ops.tile(tokens, rows), self.memory.states is not None)
@@ -97,6 +101,9 @@ class Passes:
         shapes = short | {self._shape(size, Rows.LONG) for size in buckets}
         if self._cheaper:
             short |= {each._replace(lent=True) for each in short if each.tokens <= CHEAPER_TOKENS}
+        if self._capacity.tree_depth:
+            sizes = (size for size in buckets if 1 < size <= TREE_TOKENS)
+            short |= {self._shape(size, Rows.SHORT)._replace(trees=True) for size in sizes}
         inputs = torch.zeros(inputs_size(buckets[-1]), dtype=torch.int64, device=self.model.device)
         for shape in sorted(shapes | short, reverse=True):
             padding, _ = self._describe([], [], shape, Room())
@@ -123,6 +130,7 @@ class Passes:
                     likely.notice(each.tokens[TokenRows(each.sizes, each.tokens).present])
         tokens = room.rows + room.drafts + sum(int(each.sizes.sum()) for each in spans)
         shape = self._shape(self._padded(tokens), kind := batches.kind_of(spans, room))
+        shape = shape._replace(trees=room.trees)
         is_small = shape.tokens <= CHEAPER_TOKENS and kind is not Rows.LONG
         if self._cheaper and only_drafts and is_small:
             shape = shape._replace(lent=True)
@@ -149,6 +157,13 @@ class Passes:
             prepared.hidden = prepared.model.forward(prepared.batch, self.memory)
         if self.memory.states:
             states.save(self.memory.states, prepared.rows)
+
+    def absorb(self, prepared: Pass) -> None:
+        """Gives the draft head, if there is one, the states of a pass that has been sampled."""
+        if prepared.graph and prepared.graph.absorb:
+            prepared.graph.absorb()
+        elif prepared.model.draft_head:
+            prepared.model.absorb(prepared.batch, self.memory)
 
     def sample(self, prepared: Pass, hooks: Hooks | None = None) -> Tensor | None:
         """As `Ops.sample` gives them, perhaps with more columns. None if no token needs one."""

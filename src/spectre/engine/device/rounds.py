@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spectre.engine.step import Decodes, Spans
-from spectre.kernels.layout import FIELDS, FORKS, LENGTH, Tables
+from spectre.engine.step import Decodes, Kind, Spans
+from spectre.kernels import Memory
+from spectre.kernels.layout import FIELDS, FORKS, LENGTH, NOT_FINITE, PAGE
 from spectre.speculation.arrays import Branches, Ints, Selection, TokenRows
 from spectre.speculation.drafter.outcomes import likeliest_outcomes
-from spectre.speculation.selection import select
+from spectre.speculation.selection import select, select_trees
+from spectre.speculation.trees import accepted_path
 
 if TYPE_CHECKING:
     from spectre.engine.device.passes import Pass
@@ -32,6 +34,7 @@ class Chosen:
     offered: bool = False  # whether the selection is known only once the device has made it
     read: Callable[[], Selection] | None = None  # None if no request had a candidate
     deliver: Callable[[Branches], None] | None = None  # if the device waits for some
+    trees: bool = False
 
     @property
     def tokens(self) -> int:
@@ -40,7 +43,7 @@ class Chosen:
 
 class Rounds(Protocol):
     def select(self, decodes: Decodes) -> Chosen:
-        """Runs the proposers that are on the device, and chooses among all the candidates."""
+        """Chooses among the candidates. The proposers on the device must have drafted."""
 
     def lay_out(self, chosen: Chosen, prepared: "Pass") -> None:
         """Describes the rows for which the pass has left room."""
@@ -48,6 +51,8 @@ class Rounds(Protocol):
     def commit(self, chosen: Chosen, samples: Tensor) -> Tensor:
         """Moves each length on. For each request, the result has how many tokens it commits, what
         the sampler reported of the last, and then those tokens.
+
+        What a tree's accepted nodes have stored moves to where a chain would have left it.
         """
 
     def fork(self, survey: Spans, first_sample: int, samples: Tensor) -> Tensor:
@@ -64,17 +69,25 @@ def survey_columns(survey: Spans, first_sample: int) -> tuple[Ints, Ints, Ints, 
 
 
 class HostRounds:
-    def __init__(self, tables: Tables, vocab_size: int) -> None:
-        self._tables, self._tokens = tables.all.numpy(), tables.tokens.numpy()
-        self._vocab_size = vocab_size
+    def __init__(self, memory: Memory, vocab_size: int) -> None:
+        self._memory, self._vocab_size = memory, vocab_size
+        self._tables, self._tokens = memory.tables.all.numpy(), memory.tables.tokens.numpy()
 
     def select(self, decodes: Decodes) -> Chosen:
         lanes, lengths = decodes.lanes, self._tables[decodes.lanes, LENGTH].astype(np.int64)
-        selection = select(decodes.proposal, self._tokens, lanes, lengths, self._vocab_size)
-        row, place = selection.drafts.present.nonzero()
-        self._tokens[lanes[row], lengths[row] + place] = selection.drafts.tokens[row, place]
-        sizes = selection.drafts.counts + 1
-        return Chosen([Spans(lanes, lengths - 1, sizes, sizes, lengths)], read=lambda: selection)
+        inputs = decodes.proposal, self._tokens, lanes, lengths, self._vocab_size
+        if trees := decodes.proposal.has_trees:
+            drafts, ancestors, origins = select_trees(*inputs)
+            selection = Selection.of_trees(drafts, ancestors, origins)
+        else:
+            drafts = (selection := select(*inputs)).drafts
+        row, place = drafts.present.nonzero()
+        self._tokens[lanes[row], lengths[row] + place] = drafts.tokens[row, place]
+        sizes = drafts.counts + 1
+        spans = Spans(lanes, lengths - 1, sizes, sizes, lengths)
+        if trees:
+            spans = spans._replace(settled=lengths - 1, kind=Kind.TREE, ancestors=ancestors)
+        return Chosen([spans], drafts, read=lambda: selection, trees=trees)
 
     def lay_out(self, chosen: Chosen, prepared: "Pass") -> None:
         """The host has described these rows like any others."""
@@ -82,12 +95,38 @@ class HostRounds:
     def commit(self, chosen: Chosen, samples: Tensor) -> Tensor:
         [spans], (reports, tokens) = chosen.spans, samples.numpy()[:2]
         firsts, places = spans.sizes.cumsum() - spans.sizes, np.arange(spans.sizes.max())
-        agreed = reports.take(firsts[:, None] + places, mode="clip") == 1
-        accepted = (agreed & (places < spans.sizes[:, None] - 1)).argmin(axis=1)
+        if chosen.trees:
+            usable = np.where(reports == NOT_FINITE, -1, tokens)
+            paths = self._follow_trees(spans, chosen.state, np.split(usable, firsts[1:]))
+            accepted = paths.counts - 1
+        else:
+            agreed = reports.take(firsts[:, None] + places, mode="clip") == 1
+            accepted = (agreed & (places < spans.sizes[:, None] - 1)).argmin(axis=1)
+        kept = np.minimum(places, accepted[:, None])
+        kept = firsts[:, None] + (np.take_along_axis(paths.tokens, kept, 1) if chosen.trees else kept)
+        if chosen.trees:
+            self._tokens[spans.lanes[:, None], spans.starts[:, None] + 1 + places] = tokens[kept]
         self._tables[spans.lanes, LENGTH] += accepted + 1
-        committed = tokens[firsts[:, None] + np.minimum(places, accepted[:, None])]
-        columns = [accepted + 1, reports[firsts + accepted], committed]
-        return torch.from_numpy(np.column_stack(columns))
+        if head := self._memory.head:
+            head.last[spans.lanes] = head.of_step[kept[:, -1]]
+        return torch.from_numpy(np.column_stack([accepted + 1, reports[kept[:, -1]], tokens[kept]]))
+
+    def _follow_trees(self, spans: Spans, nodes: TokenRows, samples: list[Ints]) -> TokenRows:
+        """Each row's tokens that are kept, with the root as 0. Their entries are moved."""
+        assert spans.ancestors is not None
+        each = zip(nodes.lists(), spans.ancestors.tolist(), samples, strict=True)
+        paths = TokenRows.of([[0, *(1 + node for node in accepted_path(*own))] for own in each])
+        row, rank = (paths.present & (paths.tokens != np.arange(paths.tokens.shape[1]))).nonzero()
+        if len(row):
+            lanes, memory = torch.from_numpy(spans.lanes[row]), self._memory
+            slots = torch.from_numpy(spans.starts[row] + [paths.tokens[row, rank], rank])
+            source, to = memory.tables.pages[lanes, slots // PAGE] * PAGE + slots % PAGE
+            for cache in memory.caches:
+                cache[to] = cache[source]
+            for ring in memory.states.rings if memory.states else ():
+                source, to = slots % ring.shape[2]
+                ring[:, lanes, to] = ring[:, lanes, source]
+        return paths
 
     def fork(self, survey: Spans, first_sample: int, samples: Tensor) -> Tensor:
         lanes, firsts, counts, ends = survey_columns(survey, first_sample)
@@ -101,7 +140,7 @@ class HostRounds:
 
     def rebase(self, described: Tensor, tokens: int) -> None:
         fields = described.numpy()[: FIELDS * tokens].reshape(FIELDS, tokens)
-        lane, slot, position, visible, _, following, base, _, _ = fields
+        lane, slot, position, visible, _, following, base, *_ = fields
         if base.any():
             shift = self._tables[lane, base] * (base > 0)
             position += shift

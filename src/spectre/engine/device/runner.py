@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 
 from spectre.engine.device import batch as batches
 from spectre.engine.device.batch import Room
+from spectre.engine.device.graphs import MOST_SAMPLED
+from spectre.engine.device.head_passes import HeadPasses
 from spectre.engine.device.interface import Capacity, Hooks
-from spectre.engine.device.passes import Pass, Passes
+from spectre.engine.device.passes import Pass, Passes, bucket_for
 from spectre.engine.device.rounds import Chosen, HostRounds, Rounds
 from spectre.engine.device.transfer import download
 from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import Kind, Result, Spans, Step, read_result
+from spectre.kernels import Memory
 from spectre.kernels.layout import Tables
 from spectre.models.decoder import Model
 from spectre.speculation.arrays import Branches, Selection
@@ -50,7 +53,7 @@ class Mark:
 class Ticket:
     step: Step
     chosen: Chosen
-    began: Mark
+    proposing: tuple[Mark, Mark] | None  # around the proposers on the device, if any ran
     selected: Mark
     prepared: Pass
     verifying: Mark | None = None
@@ -73,12 +76,12 @@ class Ticket:
         return self.ended is not None and self.ended.passed()
 
 
-def rounds_for(tables: Tables, vocab_size: int, *, kernels: bool) -> Rounds:
+def rounds_for(memory: Memory, vocab_size: int, *, kernels: bool) -> Rounds:
     if not kernels:
-        return HostRounds(tables, vocab_size)
+        return HostRounds(memory, vocab_size)
     from spectre.engine.device.cuda_rounds import CudaRounds  # a CPU install has no Triton
 
-    return CudaRounds(tables, vocab_size)
+    return CudaRounds(memory, vocab_size)
 
 
 class Runner:
@@ -97,10 +100,13 @@ class Runner:
         self.model, self.capacity, self.vocab_size = model, capacity, model.size.vocab
         device = model.device
         tables = Tables(capacity.lanes, capacity.window, device)
-        self.memory = model.new_memory(tables, capacity.window, capacity.pages, capacity.recent)
+        sizes = capacity.window, capacity.pages, capacity.recent, bucket_for(capacity.step_tokens)
+        self.memory = model.new_memory(tables, *sizes)
         self.overlaps = device.type == "cuda" if kernels is None else kernels
-        self.rounds = rounds_for(tables, self.vocab_size, kernels=self.overlaps)
+        self.rounds = rounds_for(self.memory, self.vocab_size, kernels=self.overlaps)
         self.passes = Passes(model, self.memory, capacity, self.rounds.rebase, cheaper)
+        head = model.draft_head
+        self.head_passes = HeadPasses(head, self.memory, self.rounds.rebase) if head else None
         self._stream, self.uuid = None, ""
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # the new stream would not wait for what is set up above
@@ -137,26 +143,33 @@ class Runner:
                 )
 
     def launch(self, step: Step) -> Ticket:
-        decodes, chosen, room = step.decodes, Chosen([]), Room()
+        decodes, chosen, room, proposing = step.decodes, Chosen([]), Room(), None
         spans = [Spans.of(step.rows), *step.spans] if step.rows else step.spans
         with self.on_stream():
-            began = self.mark()
+            if any(callable(offer.branches) for offer in decodes.proposal.offers):
+                began = self.mark()
+                decodes = decodes._replace(proposal=decodes.proposal.drafted(decodes.lengths))
+                proposing = began, self.mark()
             if len(decodes.lanes):
                 chosen = self.rounds.select(decodes)
-                if chosen.rows:
-                    context = int(decodes.lengths.sum()), int(decodes.lengths.max())
-                    room = Room(chosen.rows, chosen.drafts, *context)
+                assert not (chosen.trees and spans), "a step with trees has nothing else"
+                context = int(decodes.lengths.sum()), int(decodes.lengths.max())
+                room = Room(chosen.rows, chosen.drafts, *context) if chosen.rows else room
+                room = room._replace(trees=chosen.trees)
             lent = not len(decodes.lanes) and all(row.sequence.lent for row in step.rows)
             prepared = self.passes.prepare(chosen.spans + spans, step.rows, room, only_drafts=lent)
             if len(decodes.lanes):
                 self.rounds.lay_out(chosen, prepared)
             # An idle device waits while the host prepares, which is no part of the step's cost.
             selected = self.mark()
-            ticket = Ticket(step, chosen, began, selected, prepared)
+            ticket = Ticket(step, chosen, proposing, selected, prepared)
             if self.overlaps:
                 ticket.verifying = selected
                 self.passes.forward(prepared)
-                if not step.hooked:
+                # A kernel that is not in a graph may have to be loaded, which waits for the stream.
+                # Behind a mailbox that would last until the device gave up, so it is left for later.
+                is_long = step.rows or prepared.batch.shape.tokens > MOST_SAMPLED
+                if not (step.hooked or (chosen.deliver and is_long)):
                     self._finish(ticket, None)
         return ticket
 
@@ -175,7 +188,9 @@ class Runner:
     def _finish(self, ticket: Ticket, hooks: Hooks | None) -> None:
         """Queues all that follows the forward pass."""
         step, passes, spans = ticket.step, self.passes, ticket.step.spans
-        if (samples := passes.sample(ticket.prepared, hooks)) is not None:
+        samples = passes.sample(ticket.prepared, hooks)
+        passes.absorb(ticket.prepared)
+        if samples is not None:
             if len(step.decodes.lanes):
                 ticket.verdicts = download(self.rounds.commit(ticket.chosen, samples))
             first = ticket.decode_tokens + sum(row.sampled for row in step.rows)
@@ -196,6 +211,6 @@ class Runner:
     def collect(self, ticket: Ticket) -> Result:
         assert ticket.verifying and ticket.ended
         seconds = ticket.verifying.seconds_until(ticket.ended)
-        proposing = ticket.began.seconds_until(ticket.selected) if ticket.chosen.read else 0.0
+        proposing = Mark.seconds_until(*ticket.proposing) if ticket.proposing else 0.0
         parts = ticket.decode_tokens, ticket.verdicts, ticket.samples, ticket.forks
         return Result(*read_result(ticket.step, *parts), seconds, proposing)

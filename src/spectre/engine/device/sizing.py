@@ -16,6 +16,7 @@ from spectre.models.checkpoint import Checkpoint
 from spectre.models.decoder import Model, dimensions_of
 from spectre.protocol.messages import MAX_DEPTH
 from spectre.settings import Settings
+from spectre.speculation.arrays import MAX_DRAFTS
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +58,11 @@ def _step_bytes(model: Model, tokens: int, samples: int, lanes: int, window: int
     widest = 3 * size.inner + max(mixers) + (3 + size.experts) * size.hidden
     # In a graph, outside one, again in float32 for a bias, and a grammar's mask.
     logits = 9 * size.vocab
+    if head := model.draft_head:  # what it reads of each token, and its own logits
+        widest += (len(head.layers) + 4) * size.hidden
+        logits += 2 * size.vocab
     tables = 13 * lanes * window  # tokens and pages, and the penalties' tokens as they are regrown
-    tables += 4 * window * sum(rotated for _, rotated in model.needs.rotaries)
+    tables += 4 * window * sum(rotated for *_, rotated in model.needs.rotaries)
     return tokens * 2 * widest * model.dtype.itemsize + samples * logits + tables + GIB // 2
 
 
@@ -116,11 +120,20 @@ def plan_capacity(settings: Settings, model: Model, drafter: Model | None) -> Ca
             )
         log.warning("The KV cache holds only %d tokens, so that is the window", fits)
         window = fits
-    return Capacity(window, pages, lanes, tokens, samples, recent)
+    return Capacity(window, pages, lanes, tokens, samples, recent, _tree_depth(settings, model))
+
+
+def _tree_depth(settings: Settings, model: Model) -> int:
+    # A lender's steps have sessions' rows too, and a step with trees has nothing else.
+    if not settings.trees or settings.lend or not (settings.borrows or model.draft_head):
+        return 0
+    # Attention tells by its slot whether a key is in the window, so all of a path has to be.
+    windows = [heads.sliding_window - 1 for heads in model.size.heads if heads.sliding_window]
+    return min([MAX_DRAFTS, *windows])
 
 
 def private_capacity(settings: Settings, target: Capacity, drafter: Model) -> Capacity:
     window = min(drafter.size.window, target.window + 2 * MAX_DEPTH + 2)
     recent = _ring(drafter, lends=True)
     lanes = target.lanes if recent else min(target.lanes, settings.max_num_seqs)
-    return target._replace(window=window, lanes=lanes, recent=recent)
+    return target._replace(window=window, lanes=lanes, recent=recent, tree_depth=0)

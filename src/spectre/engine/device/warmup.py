@@ -13,7 +13,7 @@ from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import Decodes, Kind, Spans, Step
 from spectre.protocol.messages import Sampling
-from spectre.speculation.arrays import Awaited, Branches, Offer, Proposal
+from spectre.speculation.arrays import MAX_DRAFTS, Awaited, Branches, Offer, Proposal
 from spectre.speculation.drafter.outcomes import CANDIDATES
 from spectre.speculation.policy.cost import CostCurve
 
@@ -43,6 +43,8 @@ def warm_up(runner: Runner, draft_model: Passes | None = None, *, graphs: bool) 
         with runner.on_stream():
             for passes in filter(None, (runner.passes, draft_model)):
                 passes.capture(cuda_recorder())
+            if runner.head_passes:
+                runner.head_passes.capture(cuda_recorder(), trees=capacity.tree_depth > 0)
     sizes = (*BUCKETS, capacity.step_tokens) if on_gpu else CPU_SIZES
     measured = {}
     for tokens in sorted({size for size in sizes if size <= capacity.step_tokens}):
@@ -62,11 +64,15 @@ def _compile_the_rest(runner: Runner, draft_model: Passes | None) -> None:
     lanes = one * row.sequence.lane
     branches = Branches(one.reshape(1, 1), np.ones((1, 1, 2), np.int64), np.ones((1, 1, 2)))
     offer = Offer(0 * one, one, branches, 1, np.ones((1, 1)), awaited=Awaited(lambda _: None, 0))
-    seconds_for(runner, Step(Decodes(lanes, 2 * one, Proposal([offer], one, 8 * one, np.zeros(2)))))
+    for depth in {0, runner.capacity.tree_depth}:
+        proposal = Proposal([offer], one, 8 * one, np.zeros(2), depth)
+        seconds_for(runner, Step(Decodes(lanes, 2 * one, proposal)))
     with runner.on_stream():
         spans = Spans(lanes, 0 * one, one, one, 0 * one)
         samples = torch.zeros(1 + 2 * CANDIDATES, 1, dtype=torch.int32, device=runner.model.device)
         runner.rounds.fork(spans._replace(kind=Kind.SURVEY), 0, samples)
+        for candidates in (2 * MAX_DRAFTS, runner.capacity.lanes * MAX_DRAFTS):
+            torch.zeros(candidates, device=samples.device).topk(MAX_DRAFTS, sorted=False)
         if draft_model:
             draft_model.forward(prepared := draft_model.prepare([spans], [], Room()))
             draft_model.sample(prepared)

@@ -20,15 +20,13 @@ from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import NO_DECODES, Decodes, Result
 from spectre.kernels.layout import PAGE, pages_for
 from spectre.speculation import journal
-from spectre.speculation.arrays import MAX_DRAFTS, NO_ROWS, Bools, Ints, Proposal, Selection
+from spectre.speculation.arrays import MAX_DRAFTS, MAX_NODES, NO_ROWS, Bools, Ints, Proposal, Selection
 from spectre.speculation.requests import Hints
 from spectre.speculation.speculator import Speculator, Timing
 
 NATIVE_SALT = b"native"
 # No page is ever cached under this.
 UNCACHED_SALT = b"uncached"
-# The most that a request can need past its length: for the step under way, and then the next.
-LOOKAHEAD = 2 * (1 + MAX_DRAFTS)
 
 
 @dataclass(slots=True)
@@ -56,6 +54,8 @@ class Scheduler:
     ) -> None:
         self._pool, self._device, capacity = pool, device, device.capacity
         self._max_running = min(max_running, capacity.lanes)
+        # A ring of recurrent state has room for no more drafts than a chain has.
+        self._most_drafts = MAX_NODES if capacity.tree_depth and not capacity.recent else MAX_DRAFTS
         self._eos = eos
         self._stats = stats
         self._speculator = speculator
@@ -115,15 +115,14 @@ class Scheduler:
         table = self.lanes
         if not len(lanes := table.ready()):
             return NO_DECODES, NO_ROWS
-        reserved, limit = table.reserved[lanes], table.limit[lanes]
-        room = np.where(reserved >= limit, MAX_DRAFTS, reserved - table.longest[lanes])
+        room = table.reserved[lanes] - np.minimum(table.longest[lanes], table.limit[lanes])
         if room.min() < 0:
             self.settle()
             for lane in lanes[room < 0].tolist():
                 self._make_room(lane)
             return self.ready()
         decodes = Decodes(lanes, table.length[lanes], Proposal.nothing(len(lanes)))
-        return decodes, np.minimum(room, MAX_DRAFTS)
+        return decodes, np.minimum(room, self._most_drafts)
 
     def _make_room(self, lane: int) -> None:
         """For a request's own next token. Drafts are not worth an eviction or a preemption."""
@@ -281,8 +280,11 @@ class Scheduler:
         table = self.lanes
         # When pages are scarce, a request takes one only as it needs it.
         spare = (self._pool.free // max(len(self.running), 1) - 1) * PAGE
-        lookahead = min(LOOKAHEAD if self._speculator else 2, spare)
-        wanted = np.minimum(table.length + lookahead, table.limit)
+        # It needs room for the step under way, and then for the next. Even near its end, the nodes
+        # of a tree and the passes of a head take more than the tokens that it has left.
+        wanted = table.length + min(2 + MAX_DRAFTS + self._most_drafts, spare)
+        if not self._speculator:
+            wanted = np.minimum(table.length + min(2, spare), table.limit)
         short = np.flatnonzero(table.decoding & (wanted > table.reserved)).tolist()
         for lane in short:
             self._reserve(table.requests[lane], int(wanted[lane]))

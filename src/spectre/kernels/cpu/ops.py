@@ -67,7 +67,7 @@ def load_kernels(instructions: tuple[str, ...]) -> ctypes.CDLL | None:
 class _Step(ctypes.Structure):
     """`Step` in attention.c."""
 
-    _fields_ = (("arrays", c_void_p * 8), ("sizes", c_long * 3), ("epsilon", c_float))
+    _fields_ = (("arrays", c_void_p * 9), ("sizes", c_long * 3), ("epsilon", c_float))
 
 
 class _Heads(ctypes.Structure):
@@ -166,10 +166,11 @@ class CompiledOps(TorchOps):
         return self._product(update, linear, onto=x)
 
     def attention(self, batch: Batch, memory: Memory) -> Attend:
-        tables, tokens = memory.tables, batch.shape.tokens
+        tables, tokens, trees = memory.tables, batch.shape.tokens, batch.shape.trees
         arrays = batch.lane, batch.slot, batch.position, batch.visible, batch.stride
+        tiles, ancestors = (batch.tile_first, batch.tile_size), batch.ancestors
         step = _Step(
-            tuple(map(_address, (*arrays, batch.tile_first, batch.tile_size, tables.pages))),
+            tuple(map(_address, (*arrays, *tiles, ancestors if trees else None, tables.pages))),
             (tables.width, tokens, int(batch.tile_size.count_nonzero())),
             self._size.epsilon,
         )

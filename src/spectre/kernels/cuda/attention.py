@@ -93,6 +93,7 @@ class CudaAttention:
         tables, tokens, tile = memory.tables, batch.shape.tokens, batch.shape.tile
         # The most tiles that a step of this shape can have: each lane may end in a partial one.
         tiles = min(tokens, tables.padding_lane + tokens // tile)
+        ancestors = batch.ancestors if batch.shape.trees else None
 
         def attend(qkv: Tensor, layer: Attention) -> Tensor:
             heads, cache, block_d = layer.heads, memory.caches[layer.cache], _block_d(layer.heads)
@@ -110,10 +111,12 @@ class CudaAttention:
                 launch_pdl=overlap,
             )  # fmt: skip
             out = qkv.new_empty(tokens, heads.queries * heads.width)
+            if not heads.queries:
+                return out
             paged_attention[heads.kv * shares, max(tiles, workers)](
                 out, qkv, cache, tables.pages,
                 batch.lane, batch.slot, batch.position, batch.visible, batch.stride,
-                batch.tile_first, batch.tile_size, batch.splits,
+                ancestors, batch.tile_first, batch.tile_size, batch.splits,
                 self._partial, self._partial_sums, self._arrivals, tables.width, tiles,
                 heads.sliding_window, heads.scale, heads.queries, heads.kv, heads.width,
                 heads.inputs, heads.gated, PAGE, shares, block_m, blocks.keys, block_d, overlap,

@@ -30,7 +30,8 @@ def delta_net(
     matrices, *rings = (part[net.state] for part in parts)
     strides = states.keys.stride(1), states.matrix.stride(1)
     sizes = heads.keys, heads.values, heads.key_width, heads.value_width
-    places = batch.lane, batch.slot, batch.position, batch.visible, batch.stride
+    ancestors = batch.ancestors if batch.shape.trees else None
+    places = batch.lane, batch.slot, batch.position, batch.visible, batch.stride, ancestors
     by_token = tokens, cdiv(heads.convolved, BLOCK)
 
     mixed = inputs.new_empty(tokens, heads.convolved)

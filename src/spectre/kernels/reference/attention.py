@@ -34,14 +34,15 @@ class StepAttention:
     def _rows_for(self, window: int) -> list[_Row]:
         batch, pages = self._batch, self._memory.tables.pages
         rows, first = [], 0
-        for lane, start, count in batch.spans:
+        for lane, _, count in batch.spans:
             tokens = slice(first, first := first + count)
+            end = int(batch.slot[tokens].max()) + 1
             oldest = max(int(batch.position[tokens].min()) + 1 - window, 0) if window else 0
             # The order of torch's sums depends on the number of keys. That is rounded to whole
             # pages, with masked copies of the last key, so that drafts seldom change it.
-            bounds = oldest // PAGE * PAGE, pages_for(start + count) * PAGE
+            bounds = oldest // PAGE * PAGE, pages_for(end) * PAGE
             keys = torch.arange(*bounds, device=pages.device)
-            written = keys.clamp(max=start + count - 1)
+            written = keys.clamp(max=end - 1)
             places = pages[lane, written // PAGE] * PAGE + written % PAGE
             seen = sees(batch, tokens, keys)
             if window:
@@ -69,6 +70,8 @@ class StepAttention:
             if heads.normed_values:
                 kv[:, 1] = self._norm(kv[:, 1])
             cache.index_copy_(0, self._own_places, kv)
+        if not heads.queries:
+            return qkv[:, :0]
 
         if heads.sliding_window not in self._rows:
             self._rows[heads.sliding_window] = self._rows_for(heads.sliding_window)
@@ -93,4 +96,7 @@ def sees(batch: Batch, tokens: slice, slots: Tensor) -> Tensor:
         back = batch.slot[tokens, None] - slots
         reach = (batch.position - batch.visible)[tokens, None] * stride
         seen |= (back >= 0) & (back <= reach) & (back % stride == 0)
+    if batch.shape.trees:
+        bit = (slots - batch.visible[tokens, None]).clamp(0, 63)  # the last bit is never set
+        seen |= (batch.ancestors[tokens, None] >> bit & 1).bool()
     return seen

@@ -15,7 +15,7 @@ from spectre.kernels.layout import Batch, States
 from spectre.kernels.reference.attention import sees
 from spectre.kernels.weights import DeltaHeads, DeltaNet
 
-CHUNK = 64  # tokens
+CHUNK = 64  # tokens, which is enough for a whole tree
 
 
 def _kept(decay: Tensor) -> Tensor:
@@ -51,8 +51,12 @@ def _convolve(own: Tensor, ring: Tensor, net: DeltaNet, batch: Batch, tokens: sl
     """`own` has a row's inputs, and `ring` those of the tokens before it."""
     back = torch.arange(net.heads.taps - 1, -1, -1, device=own.device)[:, None]
     slot, stride, position = batch.slot[tokens], batch.stride[tokens], batch.position[tokens]
-    in_own_branch = back <= position - batch.visible[tokens]
-    slots = torch.where(in_own_branch, slot - back * stride, position - back)
+    in_own_branch, earlier = back <= position - batch.visible[tokens], slot - back * stride
+    if batch.shape.trees:
+        # A node's ancestor at some position is the first slot by which it has seen that many.
+        seen_so_far = slot[0] - 1 + sees(batch, tokens, slot).cumsum(dim=1)
+        earlier = slot[0] + (seen_so_far < (position - back)[..., None]).sum(dim=2)
+    slots = torch.where(in_own_branch, earlier, position - back)
     places = torch.where(slots < slot[0], slots % len(ring), len(ring) + slots - slot[0])
     inputs = torch.where(slots[..., None] < 0, 0, torch.cat([ring, own])[places])
     return F.silu((inputs * net.convolution[:, None]).sum(dim=0))
@@ -130,7 +134,6 @@ def _row(
     pending, slots = pending.between(settled, None), slots[settled:]
     if folded < fold_to <= start:
         stored.copy_(matrix)
-    is_tree = bool(batch.stride[tokens.start])
 
     outputs, changes, at = torch.empty_like(values), torch.empty_like(values), 0
     while at < size:
@@ -138,11 +141,11 @@ def _row(
         q, k, v, strength, decay = (
             x[:, at:end] for x in (queries, keys, values, strengths, own_decays)
         )
-        follows = torch.ones(end - at, end - at, device=q.device).tril()
-        follows = follows.triu() if is_tree else follows  # no branch follows another
+        chunk = slice(tokens.start + at, tokens.start + end)
+        follows = sees(batch, chunk, batch.slot[chunk]).float()
         so_far = follows @ decay
         weights = _kept(so_far - so_far.mT) * follows
-        seen = sees(batch, slice(tokens.start + at, tokens.start + end), slots).repeat(2, 1)
+        seen = sees(batch, chunk, slots).repeat(2, 1)
         recalled, answered = _read(matrix, pending, seen, torch.cat([k, q], dim=1)).chunk(2, dim=1)
         wanted = strength * (v - recalled * _kept(so_far))
         solved = torch.linalg.solve_triangular(

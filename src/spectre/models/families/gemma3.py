@@ -57,7 +57,8 @@ class Gemma3(Network):
 
     def forward(self, step: Step) -> Tensor:
         ops, x = step.ops, self.embedding.index_select(0, step.tokens).mul_(self._scale)
-        for norms, attention, mlp in self.layers:
+        for index, (norms, attention, mlp) in enumerate(self.layers):
+            step.tap(index, x)
             mixed = attention.mixed(step, x, norms.before_attention)
             x = ops.add_norm(x, ops.linear(mixed, attention.out), norms.after_attention)
             x = ops.add_norm(x, ops.mlp(x, norms.before_mlp, mlp), norms.after_mlp)

@@ -78,10 +78,17 @@ class Gemma4(Network):
         limits = config.vocab_size, config.max_position_embeddings, config.rms_norm_eps
         return Dimensions(config.hidden_size, inner, heads, *limits, gelu=True, experts=experts)
 
-    def __init__(self, config: PreTrainedConfig, weights: Weights, needs: Needs) -> None:
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        weights: Weights,
+        needs: Needs,
+        caches: dict[str, int] | None = None,
+    ) -> None:
+        """An assistant is given its target's `caches`."""
         hidden, own_width = config.hidden_size, getattr(config, "hidden_size_per_layer_input", 0)
         self.layers, unused = [], list[str]()
-        caches: dict[str, int] = {}  # of the last layer of each type that stores KV
+        self.caches = caches = caches or {}  # of the last layer of each type that stores KV
         for index, kind in enumerate(config.layer_types):
             name, heads = f"model.layers.{index}", _heads(config, index)
             if heads.stores:
@@ -107,10 +114,17 @@ class Gemma4(Network):
         self._scale = embedding_scale(hidden, weights.dtype)
         weights.discard(*unused)
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embedding.index_select(0, tokens).mul_(self._scale)
+
     def forward(self, step: Step) -> Tensor:
-        ops, x = step.ops, self.embedding.index_select(0, step.tokens).mul_(self._scale)
+        return self.through_layers(step, self.embed(step.tokens))
+
+    def through_layers(self, step: Step, x: Tensor) -> Tensor:
+        ops = step.ops
         embeddings = self._own_embeddings.of(step, x) if self._own_embeddings else None
         for index, (norms, attention, mlp, beside, own_input, factor) in enumerate(self.layers):
+            step.tap(index, x)
             mixed = attention.mixed(step, x, norms.before_attention)
             x = ops.add_norm(x, ops.linear(mixed, attention.out), norms.after_attention)
             update, norm = ops.mlp(x, norms.before_mlp, mlp), norms.after_mlp

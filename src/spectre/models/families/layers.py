@@ -26,6 +26,7 @@ def load_attention(
     attention: Attention,
     hidden: int,
     *,
+    inputs: int | None = None,  # if they are not as wide as its outputs
     qkv_bias: bool = False,
     out_bias: bool = False,
     values_from: str = "v_proj",
@@ -34,7 +35,7 @@ def load_attention(
     rows = [(f"{name}.q_proj", heads.queries * heads.query_stride)]
     if heads.stores:
         rows += [(f"{name}.{part}", heads.kv * heads.width) for part in ("k_proj", values_from)]
-    qkv = weights.linear(rows, hidden, bias=qkv_bias)
+    qkv = weights.linear(rows, inputs or hidden, bias=qkv_bias)
     out = weights.linear([(f"{name}.o_proj", hidden)], heads.queries * heads.width, bias=out_bias)
     return SelfAttention(qkv, attention, out)
 

@@ -48,7 +48,8 @@ class Llama(Network):
 
     def forward(self, step: Step) -> Tensor:
         x = self.embedding.index_select(0, step.tokens)
-        for attention_norm, attention, mlp_norm, mlp in self.layers:
+        for index, (attention_norm, attention, mlp_norm, mlp) in enumerate(self.layers):
+            step.tap(index, x)
             x = step.ops.add_linear(x, attention.mixed(step, x, attention_norm), attention.out)
             x = layers.feed_forward(step, x, mlp_norm, mlp)
         return x

@@ -17,8 +17,9 @@ from spectre.models.weights import Weights
 class Needs:
     """A family's layers note here what they keep, and each is told where its own is."""
 
+    config: PreTrainedConfig  # of the layers that are being loaded
     caches: list[Heads] = field(default_factory=list)
-    rotaries: list[tuple[str | None, int]] = field(default_factory=list)
+    rotaries: list[tuple[PreTrainedConfig, str | None, int]] = field(default_factory=list)
     states: list[DeltaHeads] = field(default_factory=list)
 
     def cache(self, heads: Heads) -> int:
@@ -27,9 +28,11 @@ class Needs:
 
     def rotary(self, heads: Heads, layer_type: str | None) -> int:
         """`layer_type` is for a config that has rope parameters for each type of layer."""
-        if (wanted := (layer_type, heads.rotated)) not in self.rotaries:
-            self.rotaries.append(wanted)
-        return self.rotaries.index(wanted)
+        for index, (config, *rest) in enumerate(self.rotaries):
+            if config is self.config and rest == [layer_type, heads.rotated]:
+                return index
+        self.rotaries.append((self.config, layer_type, heads.rotated))
+        return len(self.rotaries) - 1
 
     def state(self, heads: DeltaHeads) -> int:
         self.states.append(heads)
@@ -42,12 +45,23 @@ class Step:
     def __init__(self, ops: Ops, batch: Batch, memory: Memory) -> None:
         self.ops, self.batch, self.memory = ops, batch, memory
         self.attend = ops.attention(batch, memory)
-        self.tokens = memory.tables.tokens[batch.lane, batch.slot]
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        return self.memory.tables.tokens[self.batch.lane, self.batch.slot]
 
     @cached_property
     def real(self) -> Tensor:
         """For each token, whether it is more than padding."""
         return self.batch.lane != self.memory.tables.padding_lane
+
+    def tap(self, layer: int, x: Tensor) -> None:
+        """Keeps that layer's input, if a draft head reads it."""
+        if head := self.memory.head:
+            places = head.tapped[: len(x)].unflatten(1, (len(head.layers), -1))
+            for index, wanted in enumerate(head.layers):
+                if wanted == layer:
+                    places[:, index] = x
 
 
 class Network(ABC):
@@ -65,4 +79,4 @@ class Network(ABC):
 
     @abstractmethod
     def forward(self, step: Step) -> Tensor:
-        """A row for each token, before the last norm."""
+        """A row for each token, before the last norm. It taps each layer's input."""

@@ -68,9 +68,9 @@ class Qwen35(Network):
                 weights.norm(f"{name}.input_layernorm", hidden, from_one=True),
                 _recurrence(config, weights, f"{name}.linear_attn", needs)
                 if kind == "linear_attention"
-                else _attention(config, weights, f"{name}.self_attn", needs),
+                else load_attention(config, weights, f"{name}.self_attn", needs),
                 weights.norm(f"{name}.post_attention_layernorm", hidden, from_one=True),
-                _mlp(config, weights, f"{name}.mlp"),
+                load_mlp(config, weights, f"{name}.mlp"),
             )
             self.layers.append(layer)
         self.norm = weights.norm("model.norm", hidden, from_one=True)
@@ -79,7 +79,8 @@ class Qwen35(Network):
 
     def forward(self, step: Step) -> Tensor:
         x = self.embedding.index_select(0, step.tokens)
-        for mixer_norm, mixer, mlp_norm, mlp in self.layers:
+        for index, (mixer_norm, mixer, mlp_norm, mlp) in enumerate(self.layers):
+            step.tap(index, x)
             x = step.ops.add_linear(x, mixer.mixed(step, x, mixer_norm), mixer.out)
             x = layers.feed_forward(step, x, mlp_norm, mlp)
         return x
@@ -97,7 +98,7 @@ def _heads(config: PreTrainedConfig) -> Heads:
     return Heads(queries, kv, width, rotated, width**-0.5, gated=True)
 
 
-def _attention(
+def load_attention(
     config: PreTrainedConfig, weights: Weights, name: str, needs: Needs
 ) -> SelfAttention:
     heads, biased = _heads(config), config.attention_bias
@@ -139,7 +140,7 @@ def _recurrence(config: PreTrainedConfig, weights: Weights, name: str, needs: Ne
     return Recurrence(inputs, rates, net, out)
 
 
-def _mlp(config: PreTrainedConfig, weights: Weights, name: str) -> Mlp | Mixture:
+def load_mlp(config: PreTrainedConfig, weights: Weights, name: str) -> Mlp | Mixture:
     hidden = config.hidden_size
     if not _has_experts(config):
         return layers.load_mlp(weights, name, hidden, config.intermediate_size)

@@ -42,7 +42,7 @@ def auto(estimates: Estimates, situation: Situation, outcomes: Sequence[int] = O
     for source in situation.sources:
         if source.estimates.probe_jobs:
             plan = _probing(plan, source, estimates, situation)
-    return plan._replace(looks_up=True)
+    return plan._replace(looks_up=True, trees=True)
 
 
 def _fastest(

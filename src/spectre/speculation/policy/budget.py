@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from spectre.speculation.arrays import Floats, Ints, Offer, Origin
+from spectre.speculation.arrays import Floats, Ints, Offer, from_a_model
 from spectre.speculation.policy.estimates import Estimates
 from spectre.speculation.policy.plan import Plan
 from spectre.speculation.selection import likeliest
@@ -18,7 +18,7 @@ def budget(
     deepest, expected = _by_row(offers, batch)
     most = np.minimum(deepest, room)
     expected = expected * (np.arange(expected.shape[1]) < most[:, None])
-    only_copies = all(offer.origins[0] != Origin.DRAFTER for offer in offers)
+    only_copies = not any(from_a_model(offer.origins[:1])[0] for offer in offers)
     if not (plan.rate or only_copies):  # a fixed policy verifies every draft
         most = np.minimum(most, expected.shape[1]) if stepping.selects else (expected > 0).sum(1)
         return most, np.zeros(most.sum() + 1)

@@ -56,6 +56,7 @@ class Stepping(NamedTuple):
     has_mailbox: bool = False  # whether a round can be queued before its branches have come
     # False if other replicas step with it, since a wait for its drafter would stall them too.
     may_wait: bool = True
+    tree_depth: int = 0  # the most drafts on a path of a tree; 0 if it verifies only chains
     stages: int = 1  # of its pipeline, each of which has a share of the requests
     uuid: str = ""  # of its GPU
     shares_cores: bool = False  # whether it runs on a CPU, and its drafters on the same host

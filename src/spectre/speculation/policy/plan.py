@@ -7,6 +7,10 @@ from typing import NamedTuple
 from spectre.speculation.journal import PolicyChoices
 from spectre.speculation.policy.estimates import Estimates, SourceEstimates
 
+# Trees are verified for at most so many requests, and in a step of at most so many tokens. Beyond
+# that, some request's next draft is nearly always likelier than any runner-up.
+TREE_ROWS, TREE_TOKENS = 16, 256
+
 
 class Source(NamedTuple):
     """A model that drafts."""
@@ -38,6 +42,7 @@ class Plan(NamedTuple):
     """How the coming rounds are to be run. By default, nothing drafts."""
 
     looks_up: bool = False  # whether lookups draft, if the settings allow them
+    trees: bool = False  # whether a round with few requests may verify trees
 
     # For a model that the round runs: how many requests it drafts for, and how deep.
     in_round_requests: float = 0

@@ -30,6 +30,7 @@ class Round:
     # While it is being proposed for: when the round before it should be followed by a launch, or
     # None if these rows have had all their verdicts.
     launch_by: float | None = None
+    trees: bool = False  # whether it may verify trees
     host_proposing_seconds: float = 0.0  # of its launch, spent beside a proposer on the device
     # Once it has started:
     serials: Ints = field(default_factory=NO_ROWS.copy)

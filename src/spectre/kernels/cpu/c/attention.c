@@ -11,6 +11,7 @@ enum { PAGE = 16 };
 // The arrays are those of `Batch`.
 typedef struct {
     const int64_t *lane, *slot, *position, *visible, *stride, *tile_first, *tile_size;
+    const int64_t *ancestors;  // NULL unless the rows are trees
     const int32_t *pages;
     long lane_stride, tokens, tiles;
     float epsilon;
@@ -65,6 +66,15 @@ static void rotate_and_store(const Call *call, const float *norm, const float *r
     memcpy(stored(call, token, step->slot[token]), keys, 2 * kv * size * sizeof(bf16));
 }
 
+// Where a tree's node finds the key that has this position in its own text.
+static long slot_of(const Step *step, long token, long position) {
+    uint64_t ancestors = step->ancestors[token];
+    if (position < step->visible[token]) return position;
+    for (long passed = step->visible[token]; passed < position; passed++)
+        ancestors &= ancestors - 1;
+    return step->visible[token] + __builtin_ctzll(ancestors);
+}
+
 // A bit for each query of the tile that starts at token `first`: whether it sees the key at `slot`.
 static unsigned queries_that_see(const Call *call, long first, long count, long slot) {
     const Step *step = call->step;
@@ -75,6 +85,7 @@ static unsigned queries_that_see(const Call *call, long first, long count, long 
         long reach = (step->position[token] - step->visible[token]) * stride;
         int in_own_branch = stride && back >= 0 && back <= reach && back % stride == 0;
         int sees = in_own_branch || slot < step->visible[token];
+        if (step->ancestors) sees = slot <= step->position[token];  // as `slot_of` arranges them
         if (sees && (!window || slot > step->position[token] - window))
             mask |= ((1L << group) - 1) << (token - first) * group;
     }
@@ -91,6 +102,7 @@ static void attend(const void *context, long item) {
     long size = heads->width, width = size / VECTOR, group = heads->queries / heads->kv;
     long first = step->tile_first[tile], count = step->tile_size[tile];
     long length = step->slot[first + count - 1] + 1;
+    if (step->visible[first] > length) length = step->visible[first];  // a block sees all of itself
     // Some query sees each key from `begin`, and all see those from `shared_begin` to `shared_end`.
     long begin = length, shared_begin = 0, shared_end = length;
     pairs queries[size / 2];
@@ -107,12 +119,20 @@ static void attend(const void *context, long item) {
         if (step->visible[token] < shared_end) shared_end = step->visible[token];
     }
 
-    for (long start = begin / PAGE * PAGE; start < length; start += PAGE) {
+    for (long start = begin / PAGE * PAGE, node = 0; start < length; start += node ? 0 : PAGE) {
+        // The nodes of a tree take its pages in turn. Each has its ancestors where they would be in
+        // a chain, so its sums are added in the same order as without drafts.
+        int in_turns = step->ancestors && start + PAGE > shared_end;
+        long skipped = in_turns ? node : 0, readers = in_turns ? 1 : count, own = first + skipped;
+        long last = in_turns ? step->position[own] : length - 1;
+        if (in_turns) node = (node + 1) % count;
+        if (start > last) continue;
         // The page is copied, because its rows are so far apart that they compete for a cache set.
         operand keys[PAGE][size];
         floats values[PAGE][width];
         for (long row = 0; row < PAGE; row++) {
-            long slot = start + row < length ? start + row : length - 1;
+            long slot = start + row < last ? start + row : last;
+            if (in_turns) slot = slot_of(step, own, slot);
             const bf16 *key = stored(call, first, slot) + kv_head * size;
             long ahead = slot + PAGE < length ? slot + PAGE : slot;
             const bf16 *next = stored(call, first, ahead);
@@ -142,8 +162,8 @@ static void attend(const void *context, long item) {
         for (int row = 0; row < PAGE; row++) {
             long slot = start + row;
             unsigned mask = 0xFFFF;
-            if (slot < shared_begin || slot >= shared_end)
-                mask = queries_that_see(call, first, count, slot);
+            if (in_turns || slot < shared_begin || slot >= shared_end)
+                mask = queries_that_see(call, own, readers, slot) << skipped * group;
             floats scaled = scores[row] * ((float)M_LOG2E * heads->scale);
             scores[row] = choose(mask, scaled, splat(-INFINITY));
             new_peak = larger(new_peak, scores[row]);
@@ -155,7 +175,7 @@ static void attend(const void *context, long item) {
             scores[row] = power_of_two(scores[row] - peak);
             total += scores[row];
         }
-        for (long query = 0; query < count * group; query++)
+        for (long query = skipped * group; query < (skipped + readers) * group; query++)
             for (long at = 0; at < width; at += 2) {
                 floats left = mixed[query][at] * rescale[query];
                 floats right = mixed[query][at + 1] * rescale[query];
@@ -185,5 +205,5 @@ void attention(const Step *step, const Heads *heads, bf16 *out, bf16 *qkv, bf16 
     Call call = {step, heads, out, qkv, cache};
     for (long token = 0; token < step->tokens; token++)
         rotate_and_store(&call, norm, rotary, token);
-    in_parallel(attend, &call, step->tiles * heads->kv, threads);
+    if (heads->queries) in_parallel(attend, &call, step->tiles * heads->kv, threads);
 }

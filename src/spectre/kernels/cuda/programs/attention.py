@@ -11,7 +11,8 @@ from triton.language import constexpr, tensor
 
 from spectre.kernels.cuda.programs.overlap import wait_for_previous
 
-_METADATA = ["lanes", "slots", "positions", "visibles", "strides", "firsts", "sizes", "split_count"]
+_METADATA = ["lanes", "slots", "positions", "visibles", "strides", "ancestors"]
+_METADATA += ["firsts", "sizes", "split_count"]
 
 
 @triton.jit
@@ -32,6 +33,7 @@ def paged_attention(
     positions: tensor,
     visibles: tensor,
     strides: tensor,
+    ancestors: tensor,
     firsts: tensor,
     sizes: tensor,
     split_count: tensor,
@@ -54,7 +56,10 @@ def paged_attention(
     BLOCK_D: constexpr,
     OVERLAP: constexpr,
 ) -> None:
-    """A tile with more than BLOCK_M queries for a KV head is taken by SHARES programs."""
+    """A tile with more than BLOCK_M queries for a KV head is taken by SHARES programs.
+
+    `ancestors` is None unless the rows are trees.
+    """
     GROUP: constexpr = HEADS // KV_HEADS
     TEAMS: constexpr = KV_HEADS * SHARES
     SCALE: constexpr = 1.4426950408889634 * SCORE_SCALE  # the softmax below uses exp2
@@ -83,6 +88,9 @@ def paged_attention(
     inverse = tl.cdiv(1 << 16, tl.maximum(stride, 1))
     page_table = pages + tl.load(lanes + first) * lane_stride
     length = tl.load(slots + first + size - 1).to(tl.int32) + 1
+    length = tl.maximum(length, tl.max(visible))  # a block of masks sees all of itself
+    if ancestors is not None:
+        own_bits = tl.load(ancestors + token, real, other=0)[:, None]
     seen_by_all = tl.min(tl.where(real, visible, length))
     begin = 0
     if WINDOW:
@@ -110,10 +118,14 @@ def paged_attention(
         v = tl.load(place + KV_HEADS * HEAD, stored, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if block + BLOCK_N > seen_by_all:
-            back = slot[:, None] - n[None, :]
-            within_reach = (back >= 0) & (back <= reach[:, None])
-            # This is `back % stride == 0` in 16-bit fixed point, because a division is slow.
-            in_own_branch = within_reach & (back * inverse & 0xFFFF < inverse)
+            if ancestors is not None:
+                bit = tl.minimum(tl.maximum(n[None, :] - visible[:, None], 0), 63)
+                in_own_branch = own_bits >> bit & 1 == 1
+            else:
+                back = slot[:, None] - n[None, :]
+                within_reach = (back >= 0) & (back <= reach[:, None])
+                # This is `back % stride == 0` in 16-bit fixed point, because a division is slow.
+                in_own_branch = within_reach & (back * inverse & 0xFFFF < inverse)
             seen = (n[None, :] < visible[:, None]) | in_own_branch
             scores = tl.where(seen, scores, -float("inf"))
         if WINDOW:

@@ -1,7 +1,8 @@
 """The gated delta net, for prefill, decoding, verification and a drafter's branches alike.
 
 `reference/delta.py` gives the arithmetic, and `layout.States` what is kept between steps. Only
-the last of the three kernels writes to the rings, so the others read them as they were.
+the last of the three kernels writes to the rings, so the others read them as they were. Their
+`ancestors` are None unless the rows are trees.
 """
 
 import triton
@@ -10,7 +11,7 @@ from triton.language import constexpr, tensor
 
 from spectre.kernels.cuda.programs.overlap import wait_for_previous
 
-_METADATA = ["lanes", "slots", "positions", "visibles", "strides"]
+_METADATA = ["lanes", "slots", "positions", "visibles", "strides", "ancestors"]
 _METADATA += ["rows", "firsts", "sizes", "foldeds", "fold_tos", "row_count"]
 # Tokens of a ring that are read at a time: the fewest that `tl.dot` takes.
 RING_BLOCK = constexpr(16)
@@ -31,6 +32,7 @@ def convolve(
     positions: tensor,
     visibles: tensor,
     strides: tensor,
+    ancestors: tensor,
     rows: tensor,
     firsts: tensor,
     INPUT_STRIDE: constexpr,
@@ -52,7 +54,12 @@ def convolve(
     row = tl.load(rows + token)
     start = tl.load(slots + tl.load(firsts + tl.maximum(row, 0)))
     slot, position = tl.load(slots + token), tl.load(positions + token)
-    stride, own_before = tl.load(strides + token), position - tl.load(visibles + token)
+    stride, visible = tl.load(strides + token), tl.load(visibles + token)
+    if ancestors is not None:
+        # The slots of a node's ancestors, by how far back in its text each is.
+        bit = tl.arange(0, 64)
+        seen = (tl.load(ancestors + token) >> bit & 1).to(tl.int32)
+        backs = tl.where(seen == 1, tl.sum(seen) - tl.cumsum(seen, 0), -1)
     ring = ring_inputs + tl.load(lanes + token) * LANE_STRIDE
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK // KEY)[:, None] * KEY
     at += tl.arange(0, KEY)[None, :]
@@ -61,7 +68,10 @@ def convolve(
         return
     total = tl.zeros([BLOCK // KEY, KEY], tl.float32)
     for back in tl.static_range(TAPS):
-        source = slot - back * stride if back <= own_before else position - back
+        in_own_branch = slot - back * stride
+        if ancestors is not None:
+            in_own_branch = visible + tl.sum(tl.where(backs == back, bit, 0))
+        source = tl.where(back <= position - visible, in_own_branch, position - back)
         in_ring, in_row = (source >= 0) & (source < start), source >= start
         earlier = tl.load(
             ring + source % RECENT * WIDTH + at, at < tl.where(in_ring, WIDTH, 0), 0.0
@@ -98,6 +108,29 @@ def _apply(matrix: tensor, keys: tensor, changes: tensor, decays: tensor) -> ten
     total = tl.sum(decays)
     kept = (changes * tl.exp(total - tl.cumsum(decays))[None, :]).to(keys.dtype)
     return tl.dot(kept, keys, matrix * tl.exp(total), input_precision="ieee")
+
+
+@triton.jit
+def _pass_through(
+    recalled: tensor,
+    answered: tensor,
+    k: tensor,
+    q: tensor,
+    keys: tensor,
+    changes: tensor,
+    decays: tensor,
+    seen: tensor,
+) -> tuple[tensor, tensor]:
+    """What keys and queries read from the matrix, after those of some tokens that each has seen."""
+    KIND: constexpr = k.dtype
+    passed = tl.where(seen, decays[None, :], 0.0)
+    total = tl.sum(passed, axis=1)
+    kept = tl.where(seen, tl.exp(total[:, None] - tl.cumsum(passed, axis=1)), 0.0)
+    recalled *= tl.exp(total)[None, :]
+    recalled += _dot(changes, tl.trans(_dot(k, tl.trans(keys), KIND) * kept), KIND)
+    answered *= tl.exp(total)[None, :]
+    answered += _dot(changes, tl.trans(_dot(q, tl.trans(keys), KIND) * kept), KIND)
+    return recalled, answered
 
 
 @triton.jit
@@ -159,6 +192,7 @@ def scan(
     positions: tensor,
     visibles: tensor,
     strides: tensor,
+    ancestors: tensor,
     firsts: tensor,
     sizes: tensor,
     foldeds: tensor,
@@ -179,7 +213,8 @@ def scan(
     """Takes each row through some columns of one head's matrix, 2**LEVELS tokens at a time.
 
     A graph cannot know how many rows it will have, so its programs share out whatever there is.
-    Only a drafter has BRANCHES, and the code for them takes many registers.
+    Only a drafter has BRANCHES, and the code for them takes many registers. A tree is never folded
+    past its start.
 
     The matrix and all values are transposed here. The matrix is then the left side of each
     product, which the tensor cores take straight from the registers that hold it.
@@ -260,20 +295,32 @@ def scan(
                         old_changes + place[None, :] * (HEADS * VALUE), used[None, :], 0.0
                     )
                     decays = tl.load(old_decays + place * HEADS, used, 0.0)
-                    passed = tl.where(seen, decays[None, :], 0.0)
-                    total = tl.sum(passed, axis=1)
-                    kept = tl.where(seen, tl.exp(total[:, None] - tl.cumsum(passed, axis=1)), 0.0)
-                    recalled *= tl.exp(total)[None, :]
-                    recalled += _dot(old, tl.trans(_dot(k, tl.trans(keys), KIND) * kept), KIND)
-                    answered *= tl.exp(total)[None, :]
-                    answered += _dot(old, tl.trans(_dot(q, tl.trans(keys), KIND) * kept), KIND)
+                    recalled, answered = _pass_through(
+                        recalled, answered, k, q, keys, old, decays, seen
+                    )
 
             in_order = (stride == 0) & (stop - at > 1)
-            so_far = tl.cumsum(decay) if in_order else decay
+            if ancestors is not None:
+                # Each node goes on through its ancestors in earlier chunks. Bit 0 is now the root.
+                own_bits = (tl.load(ancestors + token, real, 0) << 1 | 1)[:, None]
+                tl.debug_barrier()  # other threads have stored those chunks' changes
+                for block in range(0, at - start, CHUNK):
+                    earlier = first + block + i
+                    recalled, answered = _pass_through(
+                        recalled, answered, k, q,
+                        tl.load(own_keys + KEY_HEADS * KEY + earlier[:, None] * WIDTH),
+                        tl.load(changes + earlier[None, :] * (HEADS * VALUE) + value_at),
+                        tl.load(gates + head + (earlier * 2 + 1) * HEADS),
+                        own_bits >> (block + i)[None, :] & 1 == 1,
+                    )  # fmt: skip
+                follows = own_bits >> (at - start + i)[None, :] & 1 == 1
+                so_far = tl.sum(tl.where(follows, decay[None, :], 0.0), axis=1)
+            else:
+                follows = i[:, None] >= i[None, :]
+                so_far = tl.cumsum(decay) if in_order else decay
             change = strength[None, :] * (v - recalled * tl.exp(so_far)[None, :])
             answered *= tl.exp(so_far)[None, :]
             if in_order:
-                follows = i[:, None] >= i[None, :]
                 between = tl.where(follows, tl.exp(so_far[:, None] - so_far[None, :]), 0.0)
                 lower = strength[:, None] * between * _dot(k, tl.trans(k), KIND)
                 inverse = _inverse(lower, LEVELS, "ieee" if tl.float32 == KIND else "tf32")
@@ -284,10 +331,11 @@ def scan(
             result_at = token[None, :] * (HEADS * VALUE) + value_at
             tl.store(outputs + result_at, answered * KEY**-0.5, real[None, :])
             tl.store(changes + result_at, change, real[None, :])
-            if (stop < end) | (stop == fold_to):
-                matrix = _apply(matrix, k, change, decay)
-                if stop == fold_to:
-                    tl.store(stored, matrix)
+            if ancestors is None:  # noqa: SIM102 - this one is decided as the kernel compiles
+                if (stop < end) | (stop == fold_to):
+                    matrix = _apply(matrix, k, change, decay)
+                    if stop == fold_to:
+                        tl.store(stored, matrix)
             at = stop
 
 

@@ -24,17 +24,20 @@ DRAFTS, BRANCHES = constexpr(arrays.MAX_DRAFTS), constexpr(messages.MAX_BRANCHES
 CANDIDATES, UNLISTED = constexpr(outcomes.CANDIDATES), constexpr(outcomes.UNLISTED)
 # A request's record in `chosen` is its first token's place in the step, its number of drafts, one
 # more than their origin, and then its candidates. In `verdicts` it is the number of tokens that it
-# commits, what the sampler reported of the last, and then those tokens.
-RECORD = constexpr(3 + arrays.MAX_DRAFTS)
+# commits, what the sampler reported of the last, and then those tokens. Its last word is the place
+# in the step of the token that the bonus token follows.
+NODES = constexpr(1 + arrays.MAX_NODES)
+RECORD = constexpr(3 + NODES.value)
 BLOCK = constexpr(256)
 
 
-def _kernel(function: Callable[..., None]) -> Any:
-    names = list(inspect.signature(function).parameters)
+def unspecialised(function: Callable[..., None]) -> Any:
+    parameters = inspect.signature(function).parameters
+    names = [name for name, each in parameters.items() if each.annotation is not constexpr]
     return triton.jit(do_not_specialize=names, do_not_specialize_on_alignment=names)(function)
 
 
-@_kernel
+@unspecialised
 def receive(mailbox: tensor, requests: tensor, at: tensor, size: tensor, polls: tensor) -> None:
     """Waits until the host has set the mailbox's first word, and copies the rest to `requests`.
 
@@ -49,7 +52,7 @@ def receive(mailbox: tensor, requests: tensor, at: tensor, size: tensor, polls: 
         tl.store(requests + at + t, tl.load(mailbox + 1 + t, t < size, volatile=True), t < size)
 
 
-@_kernel
+@unspecialised
 def match(
     chosen: tensor,
     chances: tensor,
@@ -113,9 +116,10 @@ def match(
     tl.store(products + row * DRAFTS + d, tl.cumprod(best, 0))
 
 
-@_kernel
+@unspecialised
 def lay_out(
     chosen: tensor,
+    ancestors: tensor,
     requests: tensor,
     top_places: tensor,
     top_chances: tensor,
@@ -132,14 +136,15 @@ def lay_out(
     """Gives a request its share of the `drafts` candidates that won, and describes its row.
 
     `described` has the fields of a `Batch`, and from `state_rows_at`, unless that is 0, those of
-    its `StateRows`. Whatever no row writes there is padding.
+    its `StateRows`. Whatever no row writes there is padding. Only trees have `ancestors`.
     """
+    WIDTH: constexpr = DRAFTS if ancestors is None else NODES
     row = tl.program_id(0)
     owns, befores = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
     for block in range(0, drafts, BLOCK):
         at = block + tl.arange(0, BLOCK)
         real = tl.load(top_chances + at, at < drafts, other=0.0) > 0
-        owner = tl.load(top_places + at, at < drafts, other=0) // DRAFTS
+        owner = tl.load(top_places + at, at < drafts, other=0) // WIDTH
         owns += (real & (owner == row)).to(tl.int32)
         befores += (real & (owner < row)).to(tl.int32)
     count, before = tl.sum(owns), tl.sum(befores)
@@ -149,13 +154,19 @@ def lay_out(
 
     number = tl.load(requests + 3 * row).to(tl.int64)
     lane = tables + number * lane_stride
-    length, t = tl.load(lane + LENGTH), tl.arange(0, 2 * DRAFTS)
+    length, t = tl.load(lane + LENGTH), tl.arange(0, NODES)
     tl.store(lane + tokens_at + length + t, tl.load(record + 3 + t, t < count), t < count)
     field, inside, slot = described + first + t, t <= count, length - 1 + t
+    position, visible, settled = slot, slot + 1, length
+    if ancestors is not None:
+        bits = tl.load(ancestors + row * NODES + t - 1, inside & (t > 0), other=0)
+        depth = tl.sum((bits[:, None] >> t[None, :] & 1).to(tl.int32), axis=1)
+        position, visible, settled = length - 1 + depth, length + 0 * t, length - 1
+        tl.store(field + 9 * step_tokens, bits, inside)
     tl.store(field, number + 0 * t, inside)
     tl.store(field + step_tokens, slot, inside)
-    tl.store(field + 2 * step_tokens, slot, inside)
-    tl.store(field + 3 * step_tokens, slot + 1, inside)
+    tl.store(field + 2 * step_tokens, position, inside)
+    tl.store(field + 3 * step_tokens, visible, inside)
     tl.store(field + 5 * step_tokens, slot + 1, inside)
     tl.store(picks + first + t, first + t, inside)
     # The rows before this one have at most this many tiles. Any that are left over stay empty.
@@ -165,7 +176,7 @@ def lay_out(
 
     if state_rows_at > 0:
         states, folded = described + state_rows_at, tl.load(lane + FOLDED)
-        fold_to = tl.where(length - folded >= FOLD_EVERY, length, folded)
+        fold_to = tl.where(settled - folded >= FOLD_EVERY, settled, folded)
         tl.store(states + first + t, row + 0 * t, inside)
         tl.store(states + step_tokens + row, first)
         tl.store(states + 2 * step_tokens + row, count + 1)
@@ -174,7 +185,7 @@ def lay_out(
         tl.store(lane + FOLDED, fold_to)
 
 
-@_kernel
+@unspecialised
 def commit(
     verdicts: tensor,
     chosen: tensor,
@@ -199,6 +210,7 @@ def commit(
     tl.store(record + 1, tl.load(samples + first + accepted))
     tokens = tl.load(samples + sample_count + first + tl.minimum(t, accepted))
     tl.store(record + 2 + t, tokens, t <= DRAFTS)
+    tl.store(record + RECORD - 1, first + accepted)
     length = tables + tl.load(requests + 3 * row).to(tl.int64) * lane_stride + LENGTH
     tl.store(length, tl.load(length) + accepted + 1)
     # The next round begins with no candidates.
@@ -207,7 +219,17 @@ def commit(
     tl.store(products + row * DRAFTS + t, tl.zeros([2 * DRAFTS], tl.float32), t < DRAFTS)
 
 
-@_kernel
+@unspecialised
+def keep_state(
+    last: tensor, of_step: tensor, verdicts: tensor, requests: tensor, size: tensor
+) -> None:
+    """Keeps the state that a head drafts from next. Each program takes a block of one request's."""
+    row, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    state = tl.load(of_step + tl.load(verdicts + (row + 1) * RECORD - 1) * size + at, at < size)
+    tl.store(last + tl.load(requests + 3 * row) * size + at, state, at < size)
+
+
+@unspecialised
 def fork(
     ranked: tensor,
     surveys: tensor,
@@ -247,7 +269,7 @@ def fork(
         chances = tl.where(index == place, -1.0, chances)
 
 
-@_kernel
+@unspecialised
 def rebase(described: tensor, tables: tensor, lane_stride: tensor, step_tokens: tensor) -> None:
     """Adds to each token's place what its `base` column holds. Each program takes a block."""
     t = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

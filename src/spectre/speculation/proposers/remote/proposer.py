@@ -19,6 +19,7 @@ from spectre.speculation.arrays import (
     Ints,
     Offer,
     Origin,
+    from_a_model,
 )
 from spectre.speculation.policy.estimates import SourceEstimates
 from spectre.speculation.policy.plan import Source
@@ -252,12 +253,13 @@ class Drafters(Proposer):
         too_late = self._has_asked_ahead or current.ended <= now
         if too_late or not (plan.ahead.depth and self.sessions.count):
             return
-        rows, (drafts, origins) = current.rows, current.selection
+        rows, (drafts, origins, _) = current.rows, current.selection
         wanted = self.sessions.can_draft(rows) & (requests.room(rows) > 1)
         wanted &= requests.still_there(rows, current.serials)
         # A long copy will probably go on, and may have more drafts than an ask can carry.
         longest_copy = min(self._planning.estimates.usual_accepted, wire.MAX_DEPTH)
-        wanted &= (origins == Origin.DRAFTER) | (drafts.counts <= longest_copy)
+        wanted &= from_a_model(origins) | (drafts.counts <= longest_copy)
+        drafts = drafts._replace(counts=np.minimum(drafts.counts, wire.MAX_DEPTH))
         if not plan.waits_for_ahead:
             # A drafter gets one such job at a time, so that its sessions stay in step.
             for asked in self._jobs.open.values():

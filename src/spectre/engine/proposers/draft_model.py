@@ -4,50 +4,35 @@ It reads the target's tables of tokens and pages, and has KV of its own under th
 Its passes count from each request's length on the device, so they can be queued before the verdict.
 """
 
-import logging
-import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from spectre.engine import sequence as sequences
 from spectre.engine.device.batch import Room
+from spectre.engine.device.head_passes import Drafted
 from spectre.engine.device.passes import Passes
 from spectre.engine.device.runner import Runner
-from spectre.engine.device.transfer import download, upload
+from spectre.engine.device.transfer import download
+from spectre.engine.proposers.in_round import InRound, Job
 from spectre.engine.step import Kind, Spans
 from spectre.kernels.layout import PAGE
-from spectre.protocol.packing import TOP_SCORE, scores_of
-from spectre.speculation.arrays import MAX_DRAFTS, Branches, Floats, Ints, Offer, Origin, TokenRows
+from spectre.protocol.packing import scores_of
+from spectre.speculation.arrays import MAX_DRAFTS, Floats, Ints, Offer, Origin, TokenRows
 from spectre.speculation.drafter.outcomes import CANDIDATES
-from spectre.speculation.policy.estimates import SourceEstimates
-from spectre.speculation.policy.plan import Source
 from spectre.speculation.policy.planning import Planning
-from spectre.speculation.proposers.proposer import Proposer, Round
+from spectre.speculation.proposers.proposer import Round
 from spectre.speculation.requests import Requests
-
-log = logging.getLogger(__name__)
 
 # A first pass that reads more tokens than one round can commit is reading a prompt.
 FEW_TOKENS = 2 + MAX_DRAFTS
 
 
-@dataclass(slots=True)
-class _Job:
-    round: Round
-    rows: Ints
-    serials: Ints
-    reads_a_prompt: bool
-    drafted: NDArray[Any]  # [step, token or confidence, row], once the round has started
+class DraftModel(InRound):
+    origin = Origin.DRAFTER
 
-
-class DraftModel(Proposer):
     def __init__(
         self,
         runner: Runner,
@@ -56,20 +41,15 @@ class DraftModel(Proposer):
         requests: Requests,
         planning: Planning,
     ) -> None:
-        super().__init__(requests, planning)
-        self._runner, self._passes, self._sequence_in = runner, passes, sequence_in
-        self.estimates, self._failed = SourceEstimates(), False
+        super().__init__(runner, requests, planning)
+        self._passes, self._sequence_in = passes, sequence_in
         # For each row: how many of its first tokens have their KV here, going by the verdicts seen;
         # the last round that this model drafted for it; and its drafts in the last round to start.
         columns = np.zeros((3, requests.size.rows), np.int64)
         self._computed, self._drafted_in, self._verifying = columns
         # A page in the prefix cache has KV here only if this model ran while it was written.
         self._page_hashes: dict[int, bytes] = {}
-        self._jobs: deque[_Job] = deque()
         self._started = self._prefilled_for = 0  # numbers of rounds
-
-    def sources(self) -> Sequence[Source]:
-        return [] if self._failed else [Source(self.estimates, in_round=True, shares_device=True)]
 
     def add(self, row: int) -> None:
         sequence, cached = self._sequence_in(row), 0
@@ -94,7 +74,7 @@ class DraftModel(Proposer):
         plan, rows = self._planning.plan, upcoming.rows
         if self._failed or not plan.in_round_requests:
             return None
-        self._learn(now)
+        self.tick(now)
         unread = self._requests.length[rows] - self._computed[rows]
         places = np.flatnonzero(self._uncovered(covered) & self._worth_a_prefill(rows, unread))
         if len(places) > plan.in_round_requests:  # a probe takes the one that is least behind
@@ -111,15 +91,8 @@ class DraftModel(Proposer):
             depth = min(2 * depth, self._planning.depth)
         settled = self._requests.length[rows] - 1
         first = Spans(rows, -sizes, sizes, np.ones_like(rows), settled, Kind.RELATIVE)
-
-        def draft(most: Ints) -> Branches | None:
-            began, steps = time.monotonic(), min(depth, int(most.max()))
-            branches = self._guarded(partial(self._draft, upcoming, first, steps, least))
-            upcoming.host_proposing_seconds = time.monotonic() - began
-            return branches
-
-        expected = self.estimates.calibration.typical(len(rows))[:, :depth]
-        return Offer(places, np.full(len(rows), Origin.DRAFTER), draft, depth, expected)
+        draft = partial(self._draft, upcoming, first, least)
+        return self._offer(upcoming, places, depth, draft, reads_a_prompt=sizes.max() > FEW_TOKENS)
 
     def _catch_up(self, rows: Ints, upcoming: Round) -> Ints:
         """How many of each request's last tokens the round's first pass must read.
@@ -143,14 +116,6 @@ class DraftModel(Proposer):
         sizes[smallest_first] *= sizes[smallest_first].cumsum() <= step_tokens
         return np.asarray(sizes)
 
-    def _guarded(self, work: Callable[[], Branches | None]) -> Branches | None:
-        try:
-            return work()
-        except Exception:
-            log.exception("The draft model failed; serving goes on without it")
-            self._failed = True
-            return None
-
     def _prefill(self, rows: Ints) -> None:
         """Reads as much of these requests as fits in a step, all but the last token of each."""
         requests, starts = self._requests, self._computed[rows]
@@ -169,7 +134,7 @@ class DraftModel(Proposer):
             texts = TokenRows(counts, self._requests.read(rows, starts, counts.max()))
             likely.notice(texts.tokens[texts.present])
 
-    def _draft(self, upcoming: Round, spans: Spans, depth: int, least: float) -> Branches | None:
+    def _draft(self, upcoming: Round, spans: Spans, least: float, depth: int) -> Drafted:
         """The device calls this as the round begins. It stops at a chance under `least`.
 
         A GPU has the next pass queued while the host reads the last, so that it is never idle.
@@ -177,59 +142,30 @@ class DraftModel(Proposer):
         passes, rows, on_host = self._passes, spans.lanes, not self._runner.overlaps
         by_score = self.estimates.calibration.by_score
         self._notice(rows, self._computed[rows])
-        reads_a_prompt = bool(spans.sizes.max() > FEW_TOKENS)
         steps, unread, chance = [], [], 1.0
         for _ in range(depth):
             passes.forward(prepared := passes.prepare([spans], [], Room()))
             samples = passes.sample(prepared)
             assert samples is not None
-            steps.append(samples[1 : 2 + CANDIDATES : CANDIDATES, : len(rows)].clone())
+            steps.append(samples[:, : len(rows)].clone())
             spans = spans.following()
             if least:
-                unread.append((download(steps[-1][1]), self._runner.mark()))
+                unread.append((download(steps[-1][1 + CANDIDATES]), self._runner.mark()))
             if len(unread) > (0 if on_host else 1):
                 confidences, copied = unread.pop(0)
                 copied.wait()
                 chance *= by_score[scores_of(confidences.view(np.float32))[0]]
                 if chance < least:
                     break
-        if not steps:
-            return None
-        drafted = torch.stack(steps)
-        self._jobs.append(
-            _Job(upcoming, rows, self._requests.serial[rows], reads_a_prompt, download(drafted))
-        )
         self._drafted_in[rows] = upcoming.number
-        tokens, bits = drafted.permute(1, 2, 0)[:, :, None]
-        scores = (bits.view(torch.float32) * TOP_SCORE).round().long().clamp(0, TOP_SCORE)
-        found = upload(by_score, drafted.device, torch.float32)[scores]
-        if on_host:
-            return Branches(None, tokens.numpy(), found.numpy())
-        return Branches(None, tokens, found)
+        return Drafted(torch.stack(steps).permute(2, 0, 1)[:, :, None])
 
     def started(self, current: Round, now: float) -> None:
         self._started = current.number
         self._verifying[current.rows] = current.selection.drafts.counts
 
-    def tick(self, now: float) -> None:
-        self._learn(now)
-
-    def _learn(self, now: float) -> None:
-        while self._jobs and self._jobs[0].round.ended <= now:
-            job = self._jobs.popleft()
-            ended, steps = job.round, len(job.drafted)
-            if not job.reads_a_prompt:  # which the policy prices apart
-                self.estimates.did_job(ended.proposing_seconds, steps, len(job.rows))
-            ended.record.mode, ended.record.repair = "ordinary", ended.proposing_seconds
-            ended.record.repaired, ended.record.repair_depth = len(job.rows), steps
-            there = self._requests.still_there(job.rows, job.serials)
-            rows, (tokens, bits) = job.rows[there], job.drafted[:, :, there].transpose(1, 2, 0)
-            starts = np.zeros_like(self._computed)
-            starts[ended.rows] = ended.lengths
-            drafts = starts[rows], tokens, scores_of(bits.view(np.float32)).astype(np.int64)
-            right = self._calibrate(self.estimates.calibration, ended.record, rows, *drafts)
-            # The last draft was never run, and the last committed token is always run again.
-            kept = starts[rows] + np.minimum(right, steps - 1)
-            self._computed[rows] = np.minimum(kept, self._requests.length[rows] - 1)
-            for row in rows.tolist() if job.reads_a_prompt else ():
-                self._remember_pages(row)
+    def _judged(self, job: Job, rows: Ints, kept: Ints) -> None:
+        # The last committed token is always run again.
+        self._computed[rows] = np.minimum(kept, self._requests.length[rows] - 1)
+        for row in rows.tolist() if job.reads_a_prompt else ():
+            self._remember_pages(row)

@@ -1,0 +1,1 @@
+"""The proposers that run on the target's own device, as a round begins."""

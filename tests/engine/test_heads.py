@@ -1,0 +1,163 @@
+"""Draft heads and trees in a whole engine. Their targets say few tokens, so drafts often pass."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+
+from spectre.engine.commands import Penalties, SetPolicy
+from spectre.protocol.messages import Sampling
+from spectre.settings import Settings
+from spectre.speculation.arrays import Origin
+from spectre.speculation.policy.plan import Plan
+from tests.support.heads import KINDS, saved_pair
+from tests.support.models import blurred, checkpoint_of, greedy_answer, random_model, random_prompt
+from tests.support.rig import BASE, Rig, drafts_by_length, follow_plan
+
+PROMPTS = [random_prompt(random.Random(length), length) for length in (1, 20, 70)]
+ONE_OF_EACH = "mtp", "eagle3-specforge", "dflash", "assistant"
+TREES = Plan(in_round_requests=99, in_round_depth=5, trees=True)
+CHAINS = TREES._replace(trees=False)
+# A greedy random model soon repeats one token. With this, the text varies, and a head is often right.
+SEEDED = {"sampling": Sampling(1.0, key=7)}
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("heads")
+    return {kind: saved_pair(kind, folder, few_tokens=True) for kind in KINDS}
+
+
+def serving(checkpoint, plan=TREES, lagging=False, **changes):
+    rig = Rig(lagging=lagging)
+    follow_plan(engine := rig.add("target", checkpoint, **changes), plan)
+    return rig, engine
+
+
+def plain(checkpoint, **changes):
+    rig = Rig()
+    rig.add("target", dataclasses.replace(checkpoint, head=None), **changes)
+    return rig
+
+
+@pytest.mark.parametrize("lagging", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_answers_stay_the_same_through_chunks_pauses_and_preemption(pairs, kind, lagging):
+    checkpoint = pairs[kind].open()
+    rig, engine = serving(checkpoint, lagging=lagging, pages=12, max_num_batched_tokens=60)
+    asked = [(PROMPTS[0], {}), (PROMPTS[1], SEEDED), (PROMPTS[2], {})]
+    requests = [rig.submit(prompt, 70, **options) for prompt, options in asked]
+    for plan in (Plan(), CHAINS, TREES):
+        rig.step(8)
+        follow_plan(engine, plan)
+    rig.finish()
+    without = plain(checkpoint)
+    expected = [without.answers([prompt], 70, **options)[0] for prompt, options in asked]
+    assert list(map(rig.tokens, requests)) == expected
+    assert engine.stats.accepted_by[Origin.HEAD] > 10 and engine.stats.preemptions
+    rig.assert_nothing_leaked()
+
+
+@pytest.mark.parametrize("kind", ONE_OF_EACH)
+def test_a_tree_has_more_accepted_than_a_chain_and_the_same_answer(pairs, kind):
+    checkpoint, rounds = pairs[kind].open(), []
+    expected = plain(checkpoint).answers(PROMPTS[1:2], 60, **SEEDED)
+    for plan in (CHAINS, TREES):
+        rig, engine = serving(checkpoint, plan)
+        assert rig.answers(PROMPTS[1:2], 60, **SEEDED) == expected
+        rounds.append(engine.speculator.rounds.total())
+    assert rounds[1] < 0.8 * rounds[0]
+
+
+@pytest.mark.parametrize("kind", ONE_OF_EACH)
+def test_a_heads_kv_is_right_whichever_drafts_were_verified(pairs, kind):
+    """After trees, lookups and a pause, it drafts what it would have from the text alone."""
+    checkpoint = pairs[kind].open()
+    rig, engine = serving(checkpoint, TREES._replace(looks_up=True), lookup=True)
+    request, drafts = rig.submit(PROMPTS[1], 200), drafts_by_length(engine)
+    for plan in (Plan(), TREES, CHAINS):
+        rig.step(5)
+        follow_plan(engine, plan)
+    rig.step(2)
+    drafts.clear()
+    rig.step(3)
+    text, afresh = PROMPTS[1] + rig.tokens(request), {}
+    for length in drafts:
+        rig, engine = serving(checkpoint, CHAINS)
+        found = drafts_by_length(engine)
+        rig.answers([text[: length - 1]], 9)
+        afresh[length] = found[length]
+    assert drafts and drafts == afresh
+
+
+@pytest.mark.parametrize("kind", ONE_OF_EACH)
+def test_grammars_penalties_and_logprobs_hold_with_a_head(pairs, kind):
+    options = {"penalties": Penalties(1.1), "grammar": "start: /[a-d]+ [ab]+/", "logprobs": 1}
+    options |= SEEDED
+    rig, engine = serving(checkpoint := pairs[kind].open(), lagging=True)
+    requests = [rig.submit(PROMPTS[0], 50, **SEEDED), rig.submit(PROMPTS[1], 30, **options)]
+    rig.finish()
+    without = plain(checkpoint)
+    expected = without.answers(PROMPTS[:1], 50, **SEEDED)
+    expected += without.answers(PROMPTS[1:2], 30, **options)
+    assert list(map(rig.tokens, requests)) == expected
+    assert engine.stats.accepted_tokens > 10
+
+
+@pytest.mark.parametrize("kind", ONE_OF_EACH)
+def test_a_head_lowers_no_hits_of_the_prefix_cache_and_drafts_alike_after_one(pairs, kind):
+    (rig, engine), without = serving(checkpoint := pairs[kind].open(), CHAINS), plain(checkpoint)
+    drafts, rounds = drafts_by_length(engine), []
+    for prompt in (PROMPTS[2], PROMPTS[2]):
+        [answer] = rig.answers([prompt], 40)
+        assert [answer] == without.answers([prompt], 40)
+        rounds.append(drafts.copy())
+        drafts.clear()
+    next_turn = [PROMPTS[2] + answer + [1, 2, 3]]
+    assert rig.answers(next_turn, 20) == without.answers(next_turn, 20)
+    assert engine.stats.cached_tokens == without.engines["target"].stats.cached_tokens >= 96
+    assert rounds[0] == rounds[1]
+
+
+def test_a_seeded_head_draws_with_the_targets_noise(pairs):
+    """At this temperature the noise decides each token, so a head that shares it is right."""
+    for kind in ("mtp", "dflash", "assistant"):
+        rig, engine = serving(pairs[kind].open(), CHAINS)
+        rig.answers(PROMPTS[1:2], 60, sampling=Sampling(1e4, key=3))
+        assert engine.stats.accepted_tokens > 0.9 * engine.stats.draft_tokens > 30
+
+
+def test_a_head_that_fails_leaves_the_server_answering(pairs, caplog):
+    rig, engine = serving(pairs["dflash"].open())
+    engine.runner.model.draft_head.forward = lambda *_: 1 / 0
+    assert rig.answers(PROMPTS[1:2], 20) == [greedy_answer(pairs["dflash"].model, PROMPTS[1], 20)]
+    assert caplog.text.count("serving goes on without it") == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gemma3_text"])
+def test_a_draft_models_runners_up_make_a_tree(family):
+    model, rounds = random_model(family), []
+    for plan in (CHAINS, TREES):
+        rig, engine = serving(checkpoint_of(model), plan, draft=checkpoint_of(blurred(model, 0.15)))
+        assert rig.answers(PROMPTS, 60) == [greedy_answer(model, each, 60) for each in PROMPTS]
+        rounds.append(engine.stats.accepted_tokens)
+    assert rounds[1] > 1.1 * rounds[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_in_16_bits_a_tree_leaves_the_same_kv_to_the_bit(family):
+    model = random_model(family, hidden_size=64, intermediate_size=64, head_dim=32, vocab_size=288)
+    target, found = checkpoint_of(model.bfloat16()), []
+    for plan in (Plan(), TREES):
+        draft = checkpoint_of(blurred(model, 0.1))
+        rig, engine = serving(target, plan, draft=draft, dtype="bfloat16")
+        if type(engine.runner.model.ops).__name__ != "CompiledOps":
+            pytest.skip("needs the C kernels")
+        request = rig.submit(PROMPTS[1], 200)
+        while len(rig.tokens(request)) < 100:
+            rig.step()
+        [running] = engine.scheduler.running.values()
+        pages = engine.runner.memory.caches[-1].unflatten(0, (-1, 16))[running.sequence.pages[:7]]
+        found.append((pages.clone(), engine.stats.accepted_tokens))
+    assert torch.equal(found[0][0], found[1][0]) and found[1][1] > 30
