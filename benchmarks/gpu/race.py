@@ -12,9 +12,11 @@ must fit in the GPU's memory. vLLM must be installed beside Spectre. The servers
   plugin         vLLM with Spectre's plugin: at rest, and with an emulated drafter
   spectre        Spectre's engine: at rest, and with an emulated drafter
   spectre-draft  Spectre's engine with --draft-model
+  spectre-dflash the same with a DFlash head; likewise spectre-eagle3 and spectre-mtp. Add :chains
+                 for no trees, or :remote for an emulated drafter too
 
-An emulated drafter stands for a second GPU. A head has random weights, and vLLM accepts its drafts
-as often as that drafter is right. So a head's answers are counted, and not checked.
+An emulated drafter stands for a second GPU. A head has random weights, and its drafts are accepted
+as often as that drafter's are right. vLLM's answers with a head are then counted, and not checked.
 
 At rest, the drafter is not yet up in the first repeat, and has stopped answering in the others.
 If a server fails, the others go on, and the command ends with an error.
@@ -39,7 +41,7 @@ from benchmarks.rigs.entrants import Condition, Entrant, is_known
 from benchmarks.rigs.readings import Readings
 from benchmarks.rigs.shapes import SHAPES
 from benchmarks.rigs.steady import Workload
-from benchmarks.rigs.streams import Speed, Users, open_client
+from benchmarks.rigs.streams import Editors, Speed, Users, open_client
 from benchmarks.rigs.traces import load_trace
 
 # Agreement varies along the trace, so a lone user with drafts asks more often than one without.
@@ -53,14 +55,16 @@ Results = dict[str, dict[int, list[Speed]]]
 
 
 async def measure(
-    entrant: Entrant, work: Workload, seconds: float, readings: Readings, *, drafted: bool
+    entrant: Entrant, work: Workload, args: argparse.Namespace, readings: Readings, *, drafted: bool
 ) -> Speed:
     async with open_client(entrant.server.url) as client:
-        users = Users(client, load_trace(), checks=not entrant.head)
+        users = Users(client, load_trace(), checks=entrant.checks_answers)
+        if args.edits:
+            users = Editors(client, work, checks=entrant.checks_answers)
         if work.batch == 1:
             keys = range(LONE_REQUESTS[drafted])
             return await users.alone(keys, LONE_WARM_TOKENS[drafted], readings)
-        return await users.crowd(work, seconds, readings)
+        return await users.crowd(work, args.seconds, readings)
 
 
 async def profile(entrant: Entrant) -> None:
@@ -76,7 +80,7 @@ async def profile(entrant: Entrant) -> None:
 
     entrant.rest()
     async with open_client(entrant.server.url) as client:
-        new_users = partial(Users, client, trace, checks=not entrant.head)
+        new_users = partial(Users, client, trace, checks=entrant.checks_answers)
         await new_users().ask(0, LONG_PROMPT, 1)
         controls.start_timing()
         await new_users().ask(1, LONG_PROMPT, 1)
@@ -143,7 +147,7 @@ class Race:
         self.gpus[name] = gpus
         for batch in args.batches:
             work, readings = Workload(batch, args.context), entrant.readings()
-            speed = asyncio.run(measure(entrant, work, args.seconds, readings, drafted=drafted))
+            speed = asyncio.run(measure(entrant, work, args, readings, drafted=drafted))
             self.results[name][batch].append(speed)
             save(args.out, self.results)
             line = f"{name}, batch {batch}: {speed.tokens_a_second:.0f} tokens/s"
@@ -159,8 +163,21 @@ def stock_speed(results: Results, batch: int) -> float | None:
     return statistics.median(run.tokens_a_second for run in runs) if runs else None
 
 
+def best_with_the_same_head(results: Results, name: str, batch: int) -> float | None:
+    """vLLM's speed at the best of the depths that ran."""
+    peers = "vllm-" + name.partition(":")[0].removeprefix("spectre-") + ":"
+    runs = (own[batch] for peer, own in results.items() if peer.startswith(peers) and own[batch])
+    return max(
+        (statistics.median(run.tokens_a_second for run in own) for own in runs), default=None
+    )
+
+
 def report(results: Results, gpus: dict[str, int]) -> None:
-    print("| server | GPUs | batch | tokens/s | over vLLM | TTFT, ms | p99 between chunks, ms |")
+    print(
+        "| server | GPUs | batch | tokens/s | over vLLM | TTFT, ms | p99 between chunks, ms |",
+        end="",
+    )
+    print(" over vLLM's best with the same head |")
     for name, by_batch in results.items():
         for batch, runs in by_batch.items():
             rates, first_waits, gaps = zip(*runs, strict=True)
@@ -168,7 +185,9 @@ def report(results: Results, gpus: dict[str, int]) -> None:
             ratio = spread(rate / stock for rate in rates) if stock else ""
             speed = f"{statistics.median(rates):.0f} | {ratio}"
             waits = f"{statistics.median(first_waits):.0f} | {statistics.median(gaps):.1f}"
-            print(f"| {name} | {gpus[name]} | {batch} | {speed} | {waits} |")
+            best = best_with_the_same_head(results, name, batch)
+            over_best = spread(rate / best for rate in rates) if best else ""
+            print(f"| {name} | {gpus[name]} | {batch} | {speed} | {waits} | {over_best} |")
 
 
 def main() -> None:
@@ -180,6 +199,8 @@ def main() -> None:
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B", help="on the same GPU")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32, 64])
     parser.add_argument("--context", type=int, default=512, help="its mean, in a batch of several")
+    parser.add_argument("--head-acceptance", type=float, help="a lower acceptance rate for heads")
+    parser.add_argument("--edits", action="store_true", help="the load, for servers with heads")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of each steady stretch")
     parser.add_argument("--cache-gib", type=float, help="needed for recurrent state")

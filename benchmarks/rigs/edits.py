@@ -5,7 +5,7 @@ The edits are therefore laid end to end around its ring, and lookups are shown t
 each place of the ring. They search the real repeats, and a draft is right where it really was.
 """
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -35,9 +35,21 @@ class Edits:
         self.ends = lengths.cumsum()
         self.starts = self.ends - lengths
 
-    def shown_to_lookups(self) -> AbstractContextManager[Any]:
+    def shown_to_lookups(self) -> Any:
         """Holds for the engines that are made inside it."""
         return mock.patch.object(proposer, "Search", partial(_RecordedSearch, self.recorded))
+
+    def request(self, key: int, share: float) -> tuple[list[int], int]:
+        """The prompt and the tokens to ask for, if this share of an edit's answer is to come."""
+        number = key % len(self.answers)
+        tokens = max(int(self.answers[number] * share), 1)
+        return list(range(self.starts[number], self.ends[number] - tokens)), tokens
+
+
+def showing_edits(tensors: Callable[[], Any]) -> Any:
+    """A checkpoint's tensors. The process that loads them is the one that makes the engine."""
+    Edits().shown_to_lookups().start()
+    return tensors()
 
 
 class EditLoad(SteadyLoad):
@@ -46,9 +58,7 @@ class EditLoad(SteadyLoad):
         super().__init__(*args)
 
     def request(self, key: int, to_come: int) -> tuple[list[int], int]:
-        edits, number = self._edits, key % len(self._edits.answers)
-        tokens = max(edits.answers[number] * to_come // self._answer, 1)
-        return list(range(edits.starts[number], edits.ends[number] - tokens)), tokens
+        return self._edits.request(key, to_come / self._answer)
 
 
 class _RecordedSearch(Search):

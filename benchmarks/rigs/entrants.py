@@ -42,10 +42,13 @@ PATIENT = {"VLLM_ENGINE_READY_TIMEOUT_S": "3600"}
 
 WITH_A_DEPTH = "vllm-draft", *(f"vllm-{method}" for method in heads.METHODS)
 WITHOUT_A_DEPTH = "vllm", "vllm-fp8", "plugin", "spectre", "spectre-draft"
+WITH_A_HEAD = tuple(f"spectre-{method}" for method in heads.METHODS)
 
 
 def is_known(name: str) -> bool:
     kind, _, depth = name.partition(":")
+    if kind in WITH_A_HEAD:
+        return depth in ("", "chains", "remote")
     return name in WITHOUT_A_DEPTH or (kind in WITH_A_DEPTH and depth.isdigit() and int(depth) > 0)
 
 
@@ -66,10 +69,12 @@ class Entrant:
     def __init__(self, name: str, args: argparse.Namespace, home: Path) -> None:
         self.name, self._args, self._home = name, args, home
         self._own_drafter, self._closed = "draft" in name, False
-        method = name.partition(":")[0].removeprefix("vllm-")
+        method = name.partition(":")[0].partition("-")[2]
         self.head = method if method in heads.METHODS else None
         self._window = max(LEAST_WINDOW, args.context + CONTEXT_SPREAD)
-        self._emulated = EmulatedDrafter() if name in ("plugin", "spectre") else None
+        borrows = name in ("plugin", "spectre") or name.endswith(":remote")
+        self._emulated = EmulatedDrafter() if borrows else None
+        self.checks_answers = not (self.head and name.startswith("vllm"))
         command = self._spectre() if name.startswith("spectre") else self._vllm()
         self.controls = Controls(Path(tempfile.mkdtemp(dir=home)))
         self.server = Process(args.target, command, LOOPBACK | PATIENT | self.controls.environment)
@@ -92,12 +97,16 @@ class Entrant:
             "enable_prefix_caching": False,
             "kv_cache_memory_bytes": self._kv_bytes(),
             "log_level": "warning",
+            "trees": not self.name.endswith(":chains"),
         }
         if self._emulated:
             settings["drafter"] = [self._emulated.address]
-        else:
+        if self._own_drafter:
             settings["draft_model"] = self._args.drafter
-        return [sys.executable, "-m", synthetic_server.__name__, json.dumps(settings)]
+        command = [sys.executable, "-m", synthetic_server.__name__, json.dumps(settings)]
+        if self.head:
+            command += ["--head", self.head, "--head-acceptance", self._args.head_acceptance or 0]
+        return command + ["--edits"] * self._args.edits
 
     def _vllm(self) -> list[object]:
         command = [sys.executable, "-m", "spectre", "serve", self._folder("target")]
@@ -119,7 +128,8 @@ class Entrant:
             command += ["--speculative-config", json.dumps(config)]
         if self.head:
             target, folder = config_of(self._args.target), self._home / self.head
-            config = heads.speculative_config(self.head, int(depth), target, load_trace(), folder)
+            trace = heads.head_trace(load_trace(), self._args.head_acceptance)
+            config = heads.speculative_config(self.head, int(depth), target, trace, folder)
             command += ["--speculative-config", json.dumps(config)]
         return command + shlex.split(self._args.vllm_flags)
 
@@ -139,7 +149,8 @@ class Entrant:
     def readings(self) -> Readings:
         prefix = "vllm" if self.name.startswith("vllm") else "spectre"
         has_rounds = self.name.startswith("spectre")
-        return Readings(self.server, prefix, has_rounds=has_rounds, own_drafter=self._own_drafter)
+        in_round = self._own_drafter or bool(self.head)
+        return Readings(self.server, prefix, has_rounds=has_rounds, own_drafter=in_round)
 
     def rest(self) -> None:
         if self._emulated:
@@ -150,7 +161,7 @@ class Entrant:
         if not self._emulated:
             yield Condition(self.name, drafted=self._own_drafter or bool(self.head))
             return
-        if self._args.only != "emulated":
+        if self._args.only != "emulated" and not self.head:
             self.rest()
             yield Condition(f"{self.name}, at rest", drafted=False)
         if self._args.only == "rest":

@@ -1,8 +1,9 @@
-"""vLLM's draft heads as peers in a race: DFlash, EAGLE-3, and a model's own MTP layer.
+"""The draft heads of a race, as vLLM gets them: DFlash, EAGLE-3, and a model's own MTP layer.
 
 A head has its published shape and random weights, so its drafts are wrong. vLLM's synthetic sampler
 accepts them all the same, as often at each depth as the trace's drafter would be right. Each side
-of the race thus has the same acceptance rate, and pays its own costs.
+of the race thus has the same acceptance rate, and pays its own costs. `traced_heads.py` gives
+Spectre the same heads.
 """
 
 import json
@@ -13,7 +14,7 @@ import numpy as np
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
-from benchmarks.rigs.synthetic import synthetic
+from benchmarks.rigs.synthetic import degraded, synthetic
 from spectre.planner.trace import Trace
 
 METHODS = "dflash", "eagle3", "mtp"
@@ -60,32 +61,40 @@ def speculative_config(
     if method == "mtp":  # it is a layer of the target
         return config
     folder.mkdir(exist_ok=True)
-    own = _eagle3() if method == "eagle3" else _dflash(target.num_hidden_layers)
-    own |= {name: getattr(target, name) for name in _AS_THE_TARGET}
-    own |= {"dtype": "bfloat16", "max_position_embeddings": 40_960}
-    own |= {"rope_theta": 1e6, "rms_norm_eps": 1e-6}
-    (folder / "config.json").write_text(json.dumps(own))
+    (folder / "config.json").write_text(json.dumps(stored_config(method, target)))
     return config | {"model": str(folder)}
 
 
-def _eagle3() -> dict[str, Any]:
+def stored_config(method: str, target: PreTrainedConfig) -> dict[str, Any]:
+    own = _eagle3(target) if method == "eagle3" else _dflash(target)
+    own |= {name: getattr(target, name) for name in _AS_THE_TARGET}
+    own |= {"dtype": "bfloat16", "max_position_embeddings": 40_960}
+    return own | {"rope_theta": 1e6, "rms_norm_eps": 1e-6}
+
+
+def head_trace(trace: Trace, acceptance_rate: float | None) -> Trace:
+    return degraded(trace, acceptance_rate) if acceptance_rate else trace
+
+
+def _eagle3(target: PreTrainedConfig) -> dict[str, Any]:
     return {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "num_hidden_layers": 1,
-        "draft_vocab_size": EAGLE_VOCAB,
+        "draft_vocab_size": min(EAGLE_VOCAB, target.vocab_size),
         "tie_word_embeddings": False,
     }
 
 
-def _dflash(target_layers: int) -> dict[str, Any]:
+def _dflash(target: PreTrainedConfig) -> dict[str, Any]:
     # It reads the hidden states of layers that are spread evenly through the target.
-    read = np.linspace(1, target_layers - 3, DFLASH_LAYERS).round().astype(int).tolist()
+    target_layers, mask = target.num_hidden_layers, min(DFLASH_MASK_TOKEN, target.vocab_size - 1)
+    read = np.linspace(1, max(target_layers - 3, 1), DFLASH_LAYERS).round().astype(int).tolist()
     return {
         "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",
         "num_hidden_layers": DFLASH_LAYERS,
         "block_size": DFLASH_BLOCK,
         "num_target_layers": target_layers,
-        "dflash_config": {"mask_token_id": DFLASH_MASK_TOKEN, "target_layer_ids": read},
+        "dflash_config": {"mask_token_id": mask, "target_layer_ids": read},
     }

@@ -8,9 +8,9 @@ from typing import Any
 from unittest import mock
 
 import torch
+from spectre.engine.draft_model import DraftModel
 
 from spectre.engine.device.runner import Mark, Ticket
-from spectre.engine.draft_model import DraftModel
 from spectre.engine.engine import Engine
 from spectre.engine.step import Result, Step
 from spectre.speculation.arrays import Branches, Ints, Proposal

@@ -11,6 +11,7 @@ import aiohttp
 import msgspec
 import numpy as np
 
+from benchmarks.rigs.edits import Edits
 from benchmarks.rigs.readings import Readings
 from benchmarks.rigs.steady import Workload
 from spectre.planner.trace import Trace
@@ -45,8 +46,11 @@ class Users:
             1000 * float(np.quantile(self._gaps, 0.99)),
         )
 
-    async def ask(self, key: int, prompt_tokens: int, answer_tokens: int) -> None:
-        prompt, ring = self._trace.prompt(key, prompt_tokens), len(self._trace)
+    def _request(self, key: int, prompt_tokens: int, answer_tokens: int) -> tuple[list[int], int]:
+        return self._trace.prompt(key, prompt_tokens), answer_tokens
+
+    async def ask(self, key: int, *sizes: int) -> None:
+        (prompt, answer_tokens), ring = self._request(key, *sizes), len(self._trace)
         body = {"prompt": prompt, "max_tokens": answer_tokens, "temperature": 0, "stream": True}
         last_at, got = time.perf_counter(), 0
         async with self._client.post("/v1/completions", json=body | {"ignore_eos": True}) as reply:
@@ -115,6 +119,18 @@ class Users:
             for each in users:
                 each.cancel()
         return speed
+
+
+class Editors(Users):
+    """Each asks for a recorded edit. Only a crowd's first ones start part-way through theirs."""
+
+    def __init__(self, client: aiohttp.ClientSession, work: Workload, *, checks: bool) -> None:
+        self._edits, self._work = Edits(), work
+        super().__init__(client, self._edits.trace, checks=checks)
+
+    def _request(self, key: int, prompt_tokens: int, answer_tokens: int) -> tuple[list[int], int]:
+        share = answer_tokens / self._work.answer if self._work.batch > 1 else 1
+        return self._edits.request(key, share)
 
 
 def open_client(url: str) -> aiohttp.ClientSession:

@@ -70,14 +70,14 @@ def _tensors(config: PreTrainedConfig, trace: Trace, drafter: bool) -> Iterator[
     for name, blank in names.items():
         if name in ("model.embed_tokens.weight", "lm_head.weight"):
             continue
-        for part, tensor in _apart(name, _values(config, name, blank.shape, device)):
+        for part, tensor in _apart(name, values_of(config, name, blank.shape, device)):
             if fp8 and _IN_FP8.search(part):
                 tensor, scales = in_blocks(tensor)
                 yield f"{part}_scale_inv", scales
             yield part, tensor
 
 
-def _values(config: PreTrainedConfig, name: str, shape: torch.Size, device: str) -> Tensor:
+def values_of(config: PreTrainedConfig, name: str, shape: torch.Size, device: str) -> Tensor:
     tensor = torch.empty(shape, device=device, dtype=torch.bfloat16)
     if len(shape) > 1:
         scale = _UPDATE_SIZE / config.hidden_size**0.5 if _WRITES_UPDATE.search(name) else 1

@@ -153,8 +153,8 @@ class Settings:
     checkpoint_head: bool = option(
         True,
         "Drafts",
-        "Draft with a head that is in the model's own checkpoint, unless the server lends or has a "
-        "--draft-model.",
+        "Draft with a head that is in the model's own checkpoint, if there is no --draft-model. A "
+        "server that lends does so only if this is given.",
     )
     trees: bool = option(
         True, "Drafts", "Under auto, verify trees of drafts while there are few requests."
@@ -203,7 +203,8 @@ class Settings:
     draft_weights: Literal["auto", "full", "fp8"] = option(
         "auto",
         "Weights",
-        "What a --draft-model, or a model that lends, drafts with. auto takes FP8 where it pays.",
+        "What a --draft-model, a head, or a model that lends, drafts with. auto takes FP8 for a "
+        "--draft-model where it pays.",
     )
     draft_vocab: int = option(
         0,
@@ -314,16 +315,15 @@ class Settings:
     def depth(self) -> int:
         return self.num_speculative_tokens or (AUTO_DEPTH if self.policy == "auto" else FIXED_DEPTH)
 
-    @property
-    def unused(self) -> dict[str, str]:
+    def unused(self, *, has_head: bool = False) -> dict[str, str]:
         """The given flags that can have no effect, each with what it lacks."""
-        has_drafter = bool(self.drafter or self.draft_model)
+        has_model = bool(self.draft_model or has_head)
         lacking = {
-            "Borrowing": "" if has_drafter else "--drafter or --draft-model",
+            "Borrowing": "" if self.drafter or has_model else "--drafter or --draft-model",
             "Lookup": "" if self.speculates else "--policy auto and --lookup",
             "Lending": "" if self.lend else "--lend",
             "Link": "" if self.drafter or self.lend else "--drafter or --lend",
-            "Weights": "" if self.draft_model or self.lend else "--draft-model or --lend",
+            "Weights": "" if has_model or self.lend else "--draft-model or --lend",
             "CORS": "" if self.allowed_origins else "--allowed-origins",
         }
         given = self.given - {"lookup"} if not self.lookup else self.given
@@ -343,7 +343,8 @@ class Settings:
     @property
     def uses_own_head(self) -> bool:
         """A lender's draft steps carry its own requests, and would wait for their head."""
-        return self.checkpoint_head and self.policy != "off" and not self.lend
+        wanted = "checkpoint_head" in self.given or not self.lend
+        return self.checkpoint_head and self.policy != "off" and wanted
 
     @property
     def speculates(self) -> bool:

@@ -6,20 +6,19 @@ import random
 import pytest
 import torch
 
-from spectre.engine.commands import Penalties, SetPolicy
+from spectre.engine.commands import Penalties
 from spectre.protocol.messages import Sampling
-from spectre.settings import Settings
 from spectre.speculation.arrays import Origin
 from spectre.speculation.policy.plan import Plan
 from tests.support.heads import KINDS, saved_pair
 from tests.support.models import blurred, checkpoint_of, greedy_answer, random_model, random_prompt
-from tests.support.rig import BASE, Rig, drafts_by_length, follow_plan
+from tests.support.rig import Rig, drafts_by_length, follow_plan
 
 PROMPTS = [random_prompt(random.Random(length), length) for length in (1, 20, 70)]
 ONE_OF_EACH = "mtp", "eagle3-specforge", "dflash", "assistant"
 TREES = Plan(in_round_requests=99, in_round_depth=5, trees=True)
 CHAINS = TREES._replace(trees=False)
-# A greedy random model soon repeats one token. With this, the text varies, and a head is often right.
+# A greedy random model soon repeats one token. With this its text varies, and drafts still pass.
 SEEDED = {"sampling": Sampling(1.0, key=7)}
 
 

@@ -29,7 +29,9 @@ def both(rng):
     tables[0].all[:, LENGTH] = torch.from_numpy(lengths)
     tables[0].all[:, FOLDED] = torch.from_numpy(lengths - rng.integers(1, 16, LANES + 1))
     tables[1].all.copy_(tables[0].all)
-    return tables, [rounds_for(Memory(own, [], []), VOCAB, kernels=own is tables[1]) for own in tables]
+    return tables, [
+        rounds_for(Memory(own, [], []), VOCAB, kernels=own is tables[1]) for own in tables
+    ]
 
 
 def random_offer(rng, origin, lanes, tables):

@@ -68,7 +68,9 @@ def random_offers(rng, rows, with_lattice):
 def on_device(offer):
     if isinstance(offer.branches, Branches):
         return offer
-    return offer._replace(branches=Lattice(*(torch.tensor(a, device=DEVICE) for a in offer.branches)))
+    return offer._replace(
+        branches=Lattice(*(torch.tensor(a, device=DEVICE) for a in offer.branches))
+    )
 
 
 @pytest.mark.parametrize("seed", range(40 if GPU else 6))
@@ -80,7 +82,10 @@ def test_trees_grow_and_are_committed_as_in_numpy(seed):
     for with_lattice in (True, False):
         lanes = rng.permutation(LANES)[: 1 + seed % LANES]
         lengths = memories[0].tables.all[lanes, LENGTH].numpy()
-        most, limits = rng.choice([5, 32, 32], len(lanes)), lengths + rng.choice([4, 99, 99], len(lanes))
+        most, limits = (
+            rng.choice([5, 32, 32], len(lanes)),
+            lengths + rng.choice([4, 99, 99], len(lanes)),
+        )
         most[0], drafts = (MAX_NODES, 99) if seed % 2 else (32, 20)
         prices = np.zeros(1 + min(drafts, most.sum()))
         proposal = Proposal(random_offers(rng, len(lanes), with_lattice), most, limits, prices, 12)

@@ -21,6 +21,9 @@ DEPTH, COUNT = 4, 12
 PROMPTS = [random_prompt(random.Random(length), length) for length in (3, 45)]
 # Sizes that vLLM's kernels take.
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64, "initializer_range": 0.1}
+# On a CPU, vLLM has a delta net only in 16 bits, where rounding would hide a small difference.
+NO_DELTA_NET = {"layer_types": ["full_attention"] * 2}
+SPECIAL = {"mtp": NO_DELTA_NET, "mtp-experts": NO_DELTA_NET}
 
 
 def our_drafts(pair, prompt):
@@ -35,10 +38,17 @@ def our_drafts(pair, prompt):
 @pytest.mark.engines
 @pytest.mark.parametrize(
     "kind",
-    ["mtp", "mtp-experts", "eagle3-specforge", "eagle3-speculators", "dflash", "dflash-speculators"],
+    [
+        "mtp",
+        "mtp-experts",
+        "eagle3-specforge",
+        "eagle3-speculators",
+        "dflash",
+        "dflash-speculators",
+    ],
 )
 def test_a_head_drafts_as_it_does_in_vllm(kind, tmp_path):
-    pair = saved_pair(kind, tmp_path, **SIZES)
+    pair = saved_pair(kind, tmp_path, **SIZES | SPECIAL.get(kind, {}))
     config = {"method": kind.partition("-")[0], "num_speculative_tokens": DEPTH}
     config |= {"model": pair.head} if pair.head else {}
     case = {"target": pair.target, "config": config, "dtype": "float32"}

@@ -21,7 +21,15 @@ from spectre.engine.device.states import TARGET_RING
 from spectre.engine.step import Decodes, Spans
 from spectre.kernels import Memory, devices
 from spectre.kernels.cuda.ops import TritonOps
-from spectre.kernels.layout import BRANCHING_RING, PAGE, HeadStates, Shape, StateRows, States, Tables
+from spectre.kernels.layout import (
+    BRANCHING_RING,
+    PAGE,
+    HeadStates,
+    Shape,
+    StateRows,
+    States,
+    Tables,
+)
 from spectre.kernels.weights import (
     FP8,
     SCALE_BLOCK,

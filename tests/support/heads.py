@@ -33,7 +33,9 @@ class Pair(NamedTuple):
     head: str | None  # None if it is in the target's checkpoint
 
     def open(self, **settings):
-        return open_models(Settings(self.target, draft_model=self.head, device="cpu", **settings))[0]
+        return open_models(Settings(self.target, draft_model=self.head, device="cpu", **settings))[
+            0
+        ]
 
 
 def saved_pair(kind, folder, *, few_tokens=False, **sizes):
@@ -62,7 +64,9 @@ def saved_pair(kind, folder, *, few_tokens=False, **sizes):
         keep(tensors["lm_head.weight"], tensors["d2t"] + torch.arange(DRAFT_VOCAB))
     (head := folder / "head").mkdir()
     (head / "config.json").write_text(json.dumps(config))
-    save_file({name: each.contiguous() for name, each in tensors.items()}, head / "model.safetensors")
+    save_file(
+        {name: each.contiguous() for name, each in tensors.items()}, head / "model.safetensors"
+    )
     return Pair(model, target, str(head))
 
 

@@ -62,7 +62,9 @@ def batch_of(rows, trees, shape, tables, workers=1, folded=None):
     if shape.recurrent:
         described = np.append(described, states.describe(spans, rows, shape, Room(), folded))
     described = torch.from_numpy(described).to(DEVICE)
-    rounds_for(Memory(tables, [], []), 0, kernels=DEVICE.type == "cuda").rebase(described, shape.tokens)
+    rounds_for(Memory(tables, [], []), 0, kernels=DEVICE.type == "cuda").rebase(
+        described, shape.tokens
+    )
     places = [(row.sequence.lane, row.start, row.size) for row in rows]
     return batches.view(described, shape, places), picks
 

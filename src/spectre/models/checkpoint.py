@@ -72,10 +72,12 @@ def open_models(settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
         needed, held = model.tokenizer.vocab_size, model.config.get_text_config().vocab_size
         if needed > held:
             raise SetupError(f"--tokenizer has {needed} tokens, and {model.name} only {held}")
-    if not draft or draft == settings.model and model.head:
+    if not (draft or model.head) and settings.uses_own_head and "checkpoint_head" in settings.given:
+        raise SetupError(f"{model.name} has no MTP head in its checkpoint, in Qwen3.5's form")
+    if not draft or (draft == settings.model and model.head):
         return (model if draft or settings.uses_own_head else replace(model, head=None)), None
     files = ModelFiles(draft, access=access)
-    if saved.is_head(stored := read_json(files.folder / "config.json")):
+    if saved.method_of(stored := read_json(files.folder / "config.json")):
         return replace(model, head=_open_head(files, stored, model)), None
     return replace(model, head=None), replace(open_checkpoint(draft, access), head=None)
 
@@ -107,7 +109,7 @@ def open_checkpoint(
 
     files = ModelFiles(name, access=access, revision=revision)
     stored = read_json(files.folder / "config.json")
-    if saved.is_head(stored):
+    if saved.method_of(stored):
         raise SetupError(f"{name} is a draft head. Serve its target, and pass it as --draft-model")
     fp8 = _check_supported(files, stored)
     try:

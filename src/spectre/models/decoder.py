@@ -25,8 +25,6 @@ from spectre.models.weights import Weights
 
 log = logging.getLogger(__name__)
 
-HEAD_ROUNDING = 64  # rows; every kernel takes a multiple of this
-
 
 def _family_of(config: PreTrainedConfig) -> type[Network]:
     name = families.FAMILIES[config.model_type].network
@@ -71,7 +69,7 @@ class Model:
         if fp8 and drafts and self.ops.has_fp8 and not isinstance(self.head, Fp8Linear):
             self.head = Fp8Linear.narrowed(self.head)
 
-    def load_draft_head(self, saved: SavedHead, *, fp8: bool = False) -> None:
+    def load_draft_head(self, saved: SavedHead, *, fp8: bool, vocab: int) -> None:
         """Its KV is kept with the model's own, under the same page numbers."""
         kind: type[Head] = resolve_name(saved.network)
         ops = ops_for(kind.dimensions(saved), self.device, self.dtype, drafts=True)
@@ -82,15 +80,14 @@ class Model:
             weights.check_none_is_left()
         except SetupError as error:
             raise SetupError(f"Cannot load the draft head of {saved.name}: {error}") from None
+        self.draft_head.keep_to_likely_tokens(vocab)
 
     def with_likely_head(self, size: int) -> "Model":
         """One that shares these weights, and gives logits for only so many tokens."""
-        size += -size % HEAD_ROUNDING
-        if size >= self.size.vocab or isinstance(self.network.head, Fp8Linear):
+        if not (likely := LikelyHead.of(self.network.head, size, self.ops)):
             return self
         cut = copy.copy(self)
-        cut.likely = LikelyHead(self.network.head, size, self.ops)
-        cut.head = cut.likely.linear
+        cut.likely, cut.head = likely, likely.linear
         return cut
 
     @property
@@ -128,7 +125,10 @@ class Model:
         parts = torch.empty(sum(sizes), dtype=self.dtype, device=self.device).split(sizes)
         caches = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
         lanes = tables.padding_lane
-        states, head = self._states(lanes, recent, self.device), self._head_states(step_tokens, lanes)
+        states, head = (
+            self._states(lanes, recent, self.device),
+            self._head_states(step_tokens, lanes),
+        )
         return Memory(tables, caches, rotaries, states, head)
 
     def forward(self, batch: Batch, memory: Memory) -> Tensor:

@@ -11,10 +11,19 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from spectre.kernels import Ops
-from spectre.kernels.weights import Linear
+from spectre.kernels.weights import Fp8Linear, Linear
+
+ROUNDING = 64  # rows; every kernel takes a multiple of this
 
 
 class LikelyHead:
+    @classmethod
+    def of(cls, whole: Linear, size: int, ops: Ops) -> "LikelyHead | None":
+        """None if it would save nothing, or the matrix is in FP8."""
+        size += -size % ROUNDING
+        can_cut = 0 < size < len(whole.weight) and not isinstance(whole, Fp8Linear)
+        return cls(whole, size, ops) if can_cut else None
+
     def __init__(self, whole: Linear, size: int, ops: Ops) -> None:
         self._whole = _by_row(whole)
         self.ids = torch.arange(size, device=whole.weight.device)  # the token of each row

@@ -78,7 +78,9 @@ class Weights:
             raise SetupError(
                 f"{name} has shape {list(tensor.shape)}; the config says {list(shape)}"
             )
-        if tensor.is_floating_point() != floats or (tensor.itemsize == 1 and tensor.dtype is not FP8):
+        if tensor.is_floating_point() != floats or (
+            tensor.itemsize == 1 and tensor.dtype is not FP8
+        ):
             raise SetupError(f"{name} is stored as {tensor.dtype}, which Spectre cannot read")
         return tensor
 

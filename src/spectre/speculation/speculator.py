@@ -187,7 +187,10 @@ class Speculator:
         for current, rows, counts, timing in ended:
             self._learn(current, rows, counts, timing)
             self.planning.round_passed(timing.verifying, sources)
-        self.planning.review(len(self.requests.hints), sources)
+        lengths = self.requests.length[self.requests.in_use()]
+        for source in sources if len(lengths) else ():
+            source.estimates.calibration.follow(lengths)
+        self.planning.review(len(lengths), sources)
         for proposer in self._proposers:
             proposer.tick(now)
         for current, *_ in ended:

@@ -11,7 +11,9 @@ from spectre.cli.inputs.stored import CONFIG_VARIABLE, variable_of
 from spectre.cli.inputs.vllm_table import ROWS
 from spectre.errors import SetupError
 from spectre.integrations.launch import honours
+from spectre.models.families.support import Json
 from spectre.models.files import HubAccess, ModelFiles, read_json
+from spectre.models.heads.saved import method_of
 from spectre.settings import FIXED_DEPTH, Settings, flag
 
 # A password in a URL, or a key of a JSON object or of a URL's query whose name says that it is one.
@@ -29,8 +31,9 @@ def vllm_command(settings: Settings, given: dict[str, Entry]) -> str:
 
     It spells out the settings file too, since that may hold settings that vLLM cannot take.
     """
-    other_vocabulary = bool(settings.draft_model) and _vocabularies_differ(settings)
-    entries, left_out = _for_vllm(settings, given, can_draft=not other_vocabulary)
+    method = _draft_method(settings) if settings.draft_model else None
+    other_vocabulary = bool(settings.draft_model) and method is None
+    entries, left_out = _for_vllm(settings, given, method)
     unset = [CONFIG_VARIABLE, *(variable_of(name) for name in given if name not in entries)]
     words = [word for name in unset if name in os.environ for word in ("-u", name)]
     variables: list[str] = []
@@ -58,20 +61,26 @@ def vllm_command(settings: Settings, given: dict[str, Entry]) -> str:
     return "\n".join(lines).rstrip()
 
 
-def _vocabularies_differ(settings: Settings) -> bool:
-    def size(name: str, revision: str | None) -> object:
+def _draft_method(settings: Settings) -> str | None:
+    """vLLM's for the --draft-model. It has none for a model with another size of vocabulary."""
+
+    def config_of(name: str, revision: str | None) -> Json:
         files = ModelFiles(name, access=HubAccess.of(settings), revision=revision)
-        config = read_json(files.folder / "config.json")
-        return (config.get("text_config") or config).get("vocab_size")
+        return read_json(files.folder / "config.json")
 
     try:
-        return size(settings.model, settings.revision) != size(str(settings.draft_model), None)
+        both = (
+            config_of(settings.model, settings.revision),
+            config_of(str(settings.draft_model), None),
+        )
     except SetupError:  # vLLM will say itself why it cannot read a model
-        return False
+        return "draft_model"
+    sizes = {(each.get("text_config") or each).get("vocab_size") for each in both}
+    return method_of(both[1]) or ("draft_model" if len(sizes) == 1 else None)
 
 
 def _for_vllm(
-    settings: Settings, given: dict[str, Entry], *, can_draft: bool
+    settings: Settings, given: dict[str, Entry], draft_method: str | None
 ) -> tuple[dict[str, Entry], list[str]]:
     """The entries that --engine vllm takes, and the names of those whose effect is lost."""
     entries = {
@@ -80,9 +89,9 @@ def _for_vllm(
         if name != "engine" and not (name in ROWS and ROWS[name].removed)
     }
     own_drafts = any(name in entries for name in _VLLMS_OWN_DRAFTS)
-    has_draft_model = can_draft and "draft_model" in entries and settings.borrows
+    has_draft_model = draft_method and "draft_model" in entries and settings.borrows
     if has_draft_model and not (own_drafts or settings.drafter):
-        config = {"method": "draft_model", "model": entries.pop("draft_model").value}
+        config = {"method": draft_method, "model": entries.pop("draft_model").value}
         depth = {"num_speculative_tokens": settings.num_speculative_tokens or FIXED_DEPTH}
         entries.pop("num_speculative_tokens", None)
         value = json.dumps(config | depth)

@@ -96,8 +96,8 @@ TRANSLATED = (
     ),
     Row(
         "--speculative-config -sc", WORD,
-        "Spectre's engine has the methods draft_model (as --draft-model), and ngram and suffix "
-        "(as --lookup)",
+        "Spectre's engine has the methods draft_model, eagle3 and dflash (as --draft-model), mtp "
+        "(as --checkpoint-head), and ngram and suffix (as --lookup)",
         translate=values.speculative_config,
     ),
 )  # fmt: skip

@@ -18,6 +18,8 @@ class Meaning(NamedTuple):
 Translate = Callable[[str, str], Meaning | None]
 
 LOOKUP_METHODS = ("ngram", "ngram_gpu", "[ngram]", "suffix")
+# With a model, they name Gemma's assistant.
+OWN_HEAD_METHODS = ("mtp", "qwen3_5_mtp", "qwen3_next_mtp", "gemma4_mtp")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])")
 _LEVELS = {"trace": "debug", "notset": "debug", "critical": "error"}
 # These only tune how vLLM finds its drafts, so no answer depends on them.
@@ -91,7 +93,9 @@ def speculative_config(name: str, text: str) -> Meaning | None:
     settings: dict[str, Any]
     if (method or model) in LOOKUP_METHODS:
         settings = {"lookup": True}
-    elif method not in (None, "draft_model"):
+    elif method in OWN_HEAD_METHODS and not model:
+        settings = {"checkpoint_head": True}
+    elif method not in (None, "draft_model", "eagle3", "dflash", *OWN_HEAD_METHODS):
         return None
     elif isinstance(model, str) and model:
         settings = {"draft_model": model}

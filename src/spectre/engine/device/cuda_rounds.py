@@ -60,7 +60,9 @@ class CudaRounds:
         self._records = tables.all.new_zeros(1 + MAX_CHAINS, lanes, RECORD)
         self._chances = torch.zeros(1 + MAX_CHAINS, lanes * MAX_DRAFTS, device=self._device)
         self._chosen, self._verdicts = self._records[0], torch.zeros_like(self._records[0])
-        self._products, self._node_products, self._unused = self._chances.new_zeros(3, lanes * NODES)
+        self._products, self._node_products, self._unused = self._chances.new_zeros(
+            3, lanes * NODES
+        )
         self._all_places = torch.arange(lanes * NODES, device=self._device)
         self._ancestors = self._all_places.new_zeros(lanes, NODES)
         self._paths = tables.all.new_zeros(lanes, NODES)
@@ -104,9 +106,14 @@ class CudaRounds:
             products = self._grow(requests, len(lanes), lattice, proposal.tree_depth)
         drafts = proposal.drafts
         # A lone request's candidates are in order already.
-        top = products, self._all_places, drafts if len(lanes) == 1 else len(products) * bool(drafts)
+        top = (
+            products,
+            self._all_places,
+            drafts if len(lanes) == 1 else len(products) * bool(drafts),
+        )
         if len(lanes) > 1 and 0 < drafts < proposal.most.sum():
-            top = *products.topk(drafts, sorted=False), drafts
+            likeliest = products.topk(drafts, sorted=False)
+            top = likeliest.values, likeliest.indices, drafts
         offered, state = bool(proposal.offers), (requests, *top)
         return Chosen([], state, len(lanes), drafts, offered, None, deliver, proposal.has_trees)
 
@@ -116,13 +123,14 @@ class CudaRounds:
         if offer and isinstance(offer.branches, Lattice):
             tokens, chances, leads_to = offer.branches
             lattices = torch.stack([tokens, chances.view(torch.int32), leads_to])
-            sizes = *tokens.shape[:2], int(offer.origins[0])
+            sizes = len(tokens), tokens.shape[1], int(offer.origins[0])
         trees.grow[(rows,)](
             self._chosen, self._ancestors, self._node_products, self._records[1:],
             self._chances[1:], lattices, requests, *self._tables, len(self._chosen), 3 * rows,
             *sizes, self._vocab_size, depth, num_warps=1,
         )  # fmt: skip
-        return self._node_products[: rows * NODES]
+        found: Tensor = self._node_products[: rows * NODES]
+        return found
 
     def _wait_for(
         self, requests: Tensor, at: int, size: int, seconds: float

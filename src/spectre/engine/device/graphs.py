@@ -85,7 +85,9 @@ class Graph:
 
         self.forward, self.hidden = record(forward)
         self._sampler = record(sample) if samples and tokens <= MOST_SAMPLED else None
-        self.absorb = record(lambda: model.absorb(self.batch, memory))[0] if model.draft_head else None
+        self.absorb = (
+            record(lambda: model.absorb(self.batch, memory))[0] if model.draft_head else None
+        )
 
     def load(self, described: Ints, picks: Ints, changes: Changes) -> None:
         staged = torch.empty(len(self._inputs), dtype=torch.int64, pin_memory=self._inputs.is_cuda)

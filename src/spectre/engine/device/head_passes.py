@@ -98,7 +98,7 @@ class _Job:
         products = (self._products[:, None] * bits.view(torch.float32)).reshape(-1, candidates)
         ranked = products.clone()
         ranked[:, 0] = 2  # the chain of first choices always goes on
-        taken = ranked.topk(BEAM).indices
+        taken: Tensor = ranked.topk(BEAM).indices
         parents = (taken // CANDIDATES + self._each[::BEAM, None]).view(-1)
         self._products.copy_(products.gather(1, taken).view(-1))
         self._tokens.copy_(tokens.reshape(-1, candidates).gather(1, taken).view(-1))

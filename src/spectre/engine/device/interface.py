@@ -67,6 +67,6 @@ class Device(Protocol):
         """Gives a step the branches that its proposal awaits."""
 
     def resume(self, ticket: Any, hooks: Hooks | None) -> None:
-        """Does the rest: the sampling of a step that had to wait for it, and on a CPU the forward pass too."""
+        """Does the rest: any sampling that was held back, and on a CPU the forward pass too."""
 
     def collect(self, ticket: Any) -> Result: ...

@@ -25,7 +25,8 @@ def load_runners(
         dtype = sizing.choose_dtype(settings.dtype, checkpoint, device)
         model = Model(checkpoint, device, dtype, fp8=settings.quantization == "fp8")
         if checkpoint.head:
-            model.load_draft_head(checkpoint.head, fp8=settings.draft_weights == "fp8")
+            fp8 = settings.draft_weights == "fp8"
+            model.load_draft_head(checkpoint.head, fp8=fp8, vocab=settings.draft_vocab)
         cheaper = _for_drafts(settings, checkpoint, device, model) if settings.lend else model
         drafter = _for_drafts(settings, draft, device) if draft else None
         # What loading has freed counts for the KV cache, or is left to another server on this GPU.

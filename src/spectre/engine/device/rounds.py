@@ -97,13 +97,17 @@ class HostRounds:
         firsts, places = spans.sizes.cumsum() - spans.sizes, np.arange(spans.sizes.max())
         if chosen.trees:
             usable = np.where(reports == NOT_FINITE, -1, tokens)
-            paths = self._follow_trees(spans, chosen.state, np.split(usable, firsts[1:]))
+            paths = self._follow_trees(
+                spans, chosen.state, [each.tolist() for each in np.split(usable, firsts[1:])]
+            )
             accepted = paths.counts - 1
         else:
             agreed = reports.take(firsts[:, None] + places, mode="clip") == 1
             accepted = (agreed & (places < spans.sizes[:, None] - 1)).argmin(axis=1)
         kept = np.minimum(places, accepted[:, None])
-        kept = firsts[:, None] + (np.take_along_axis(paths.tokens, kept, 1) if chosen.trees else kept)
+        kept = firsts[:, None] + (
+            np.take_along_axis(paths.tokens, kept, 1) if chosen.trees else kept
+        )
         if chosen.trees:
             self._tokens[spans.lanes[:, None], spans.starts[:, None] + 1 + places] = tokens[kept]
         self._tables[spans.lanes, LENGTH] += accepted + 1
@@ -111,7 +115,7 @@ class HostRounds:
             head.last[spans.lanes] = head.of_step[kept[:, -1]]
         return torch.from_numpy(np.column_stack([accepted + 1, reports[kept[:, -1]], tokens[kept]]))
 
-    def _follow_trees(self, spans: Spans, nodes: TokenRows, samples: list[Ints]) -> TokenRows:
+    def _follow_trees(self, spans: Spans, nodes: TokenRows, samples: list[list[int]]) -> TokenRows:
         """Each row's tokens that are kept, with the root as 0. Their entries are moved."""
         assert spans.ancestors is not None
         each = zip(nodes.lists(), spans.ancestors.tolist(), samples, strict=True)

@@ -167,7 +167,7 @@ class Runner:
                 ticket.verifying = selected
                 self.passes.forward(prepared)
                 # A kernel that is not in a graph may have to be loaded, which waits for the stream.
-                # Behind a mailbox that would last until the device gave up, so it is left for later.
+                # Behind a mailbox that would last until the device gave up, so it is held back.
                 is_long = step.rows or prepared.batch.shape.tokens > MOST_SAMPLED
                 if not (step.hooked or (chosen.deliver and is_long)):
                     self._finish(ticket, None)

@@ -24,7 +24,7 @@ class Part(NamedTuple):
 
     def take(self, which: Bools | slice) -> "Part":
         if (spans := self.spans) is not None:
-            lanes, starts, sizes, sampled, settled, kind, width, step, tokens = spans
+            lanes, starts, sizes, sampled, settled, kind, width, step, tokens, _ = spans
             columns = lanes[which], starts[which], sizes[which], sampled[which], settled[which]
             spans = Spans(*columns, kind, width, step, None if tokens is None else tokens[which])
         return Part(self.job, self.rows[which], self.drafted, spans)

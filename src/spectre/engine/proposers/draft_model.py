@@ -20,7 +20,7 @@ from spectre.engine.proposers.in_round import InRound, Job
 from spectre.engine.step import Kind, Spans
 from spectre.kernels.layout import PAGE
 from spectre.protocol.packing import scores_of
-from spectre.speculation.arrays import MAX_DRAFTS, Floats, Ints, Offer, Origin, TokenRows
+from spectre.speculation.arrays import MAX_DRAFTS, Floats, Ints, Offer, Origin
 from spectre.speculation.drafter.outcomes import CANDIDATES
 from spectre.speculation.policy.planning import Planning
 from spectre.speculation.proposers.proposer import Round
@@ -124,15 +124,8 @@ class DraftModel(InRound):
         rows, starts, sizes = rows[sizes > 0], starts[sizes > 0], sizes[sizes > 0]
         self._computed[rows] = starts + sizes
         spans = Spans(rows, starts, sizes, 0 * rows, starts + sizes)
-        self._notice(rows, starts)
+        self._notice(self._passes.model.likely, rows, starts)
         self._passes.forward(self._passes.prepare([spans], [], Room()))
-
-    def _notice(self, rows: Ints, starts: Ints) -> None:
-        """A head that has only the likely tokens follows the texts that it drafts for."""
-        if likely := self._passes.model.likely:
-            counts = self._requests.length[rows] - starts
-            texts = TokenRows(counts, self._requests.read(rows, starts, counts.max()))
-            likely.notice(texts.tokens[texts.present])
 
     def _draft(self, upcoming: Round, spans: Spans, least: float, depth: int) -> Drafted:
         """The device calls this as the round begins. It stops at a chance under `least`.
@@ -140,8 +133,8 @@ class DraftModel(InRound):
         A GPU has the next pass queued while the host reads the last, so that it is never idle.
         """
         passes, rows, on_host = self._passes, spans.lanes, not self._runner.overlaps
-        by_score = self.estimates.calibration.by_score
-        self._notice(rows, self._computed[rows])
+        by_score = self.estimates.calibration.at(self._requests.length[rows[0]]).by_score
+        self._notice(passes.model.likely, rows, self._computed[rows])
         steps, unread, chance = [], [], 1.0
         for _ in range(depth):
             passes.forward(prepared := passes.prepare([spans], [], Room()))

@@ -15,6 +15,7 @@ from spectre.engine.device.head_passes import Drafted
 from spectre.engine.device.rounds import HostRounds
 from spectre.engine.device.runner import Runner
 from spectre.engine.device.transfer import download, upload
+from spectre.models.likely import LikelyHead
 from spectre.protocol.packing import TOP_SCORE
 from spectre.speculation import trees
 from spectre.speculation.arrays import (
@@ -26,6 +27,7 @@ from spectre.speculation.arrays import (
     Lattice,
     Offer,
     Origin,
+    TokenRows,
 )
 from spectre.speculation.drafter.outcomes import CANDIDATES
 from spectre.speculation.policy.acceptance import Calibration
@@ -62,12 +64,13 @@ class InRound(Proposer):
         super().__init__(requests, planning)
         self._runner, self._failed = runner, False
         self.estimates = SourceEstimates()
+        self._source = Source(self.estimates, in_round=True, shares_device=True)
         self._runners_up = Calibration()  # their chances, given that the first choice is wrong
         self._trees: deque[Floats] = deque(maxlen=SAMPLED_TREES)
         self._jobs: deque[Job] = deque()
 
     def sources(self) -> Sequence[Source]:
-        return [] if self._failed else [Source(self.estimates, in_round=True, shares_device=True)]
+        return [] if self._failed else [self._source]
 
     def _guarded(self, work: Callable[[], Drafted | None]) -> Drafted | None:
         try:
@@ -76,6 +79,13 @@ class InRound(Proposer):
             log.exception("The draft model failed; serving goes on without it")
             self._failed = True
             return None
+
+    def _notice(self, likely: LikelyHead | None, rows: Ints, starts: Ints) -> None:
+        """A model that drafts only likely tokens follows the texts that it drafts for."""
+        if likely:
+            counts = self._requests.length[rows] - starts
+            texts = TokenRows(counts, self._requests.read(rows, starts, counts.max()))
+            likely.notice(texts.tokens[texts.present])
 
     def _offer(
         self,
@@ -92,13 +102,13 @@ class InRound(Proposer):
         def candidates(needed: int) -> Branches | Lattice | None:
             began, found = time.monotonic(), None
             if needed > 0 and (drafted := self._guarded(lambda: draft(min(depth, needed)))):
-                found, *copies = self._candidates(drafted, upcoming, rows)
+                found, chain, sample = self._candidates(drafted, upcoming, rows)
                 serials = self._requests.serial[rows]
-                self._jobs.append(Job(upcoming, rows, serials, reads_a_prompt, *copies))
+                self._jobs.append(Job(upcoming, rows, serials, reads_a_prompt, chain, sample))
             upcoming.host_proposing_seconds = time.monotonic() - began
             return found
 
-        expected = self.estimates.calibration.typical(len(rows))[:, :depth]
+        expected = self.estimates.calibration.typical(self._requests.length[rows])[:, :depth]
         if upcoming.trees and self._trees:
             expected = np.tile(np.mean(self._trees, axis=0), (len(rows), 1))
         most = MAX_NODES if upcoming.trees else depth
@@ -118,15 +128,14 @@ class InRound(Proposer):
         scores = (shares * TOP_SCORE).round_().clamp_(0, TOP_SCORE).int()
         chain = download(torch.stack([tokens[:, :, 0], scores[:, :, 0]]))
 
-        fading = calibration.fading(self._requests.length[rows])
-        tables = calibration.by_score, self._runners_up.by_score, fading
-        uploaded = upload(np.concatenate(tables), samples.device, torch.float32)
-        firsts, runners_up, fading = uploaded.split([len(table) for table in tables])
-        chances = firsts[scores[..., :1]].mul_(fading.view(-1, 1, 1, 1))
+        # The first row of the table is for runners-up, and then there is one for each request.
+        own = calibration.by_score[calibration.band_of(self._requests.length[rows])]
+        table = upload(np.vstack([self._runners_up.by_score, own]), samples.device, torch.float32)
+        chances = table[1:].gather(1, scores[..., 0].flatten(1).long()).view_as(scores[..., :1])
         if not upcoming.trees:
             parts = [each.flatten(1)[:, None] for each in (tokens, chances)]
             return Branches(None, *map(self._usable, parts)), chain, []
-        chances = torch.cat([chances, runners_up[scores[..., 1:]].mul_(1 - chances)], dim=3)
+        chances = torch.cat([chances, table[0][scores[..., 1:]].mul_(1 - chances)], dim=3)
         parts = [each.flatten(1, 2) for each in (tokens, chances, _leads_to(drafted))]
         is_sample = upcoming.number % ROUNDS_A_SAMPLE == 0 or not self._trees
         sample = [download(each[upcoming.number % len(rows)]) for each in parts if is_sample]
@@ -143,7 +152,9 @@ class InRound(Proposer):
     def _learn(self, job: Job) -> None:
         ended, requests, depth = job.round, self._requests, job.chain.shape[2]
         if not job.reads_a_prompt:  # which the policy prices apart
-            self.estimates.did_job(ended.proposing_seconds, *self._effort(depth, len(job.rows)))
+            self.estimates.did_job(
+                ended.proposing_seconds, *self._source.effort(depth, len(job.rows))
+            )
         if not ended.record.ahead:
             ended.record.mode, ended.record.repair = "ordinary", ended.proposing_seconds
             ended.record.repaired, ended.record.repair_depth = len(job.rows), depth
@@ -166,9 +177,6 @@ class InRound(Proposer):
             self._runners_up.count(scores[others].reshape(-1, 1), np.ones(hits.size), hits.ravel())
         self._judged(job, rows, starts + np.minimum(right, depth - 1))
 
-    def _effort(self, depth: int, rows: int) -> tuple[int, int]:
-        return depth, rows
-
     def _judged(self, job: Job, rows: Ints, kept: Ints) -> None:
         """It has run so many of each request's first tokens that turned out to be committed."""
 
@@ -181,5 +189,5 @@ def _leads_to(drafted: Drafted) -> Tensor:
     if drafted.in_blocks:
         return following[..., None].expand(-1, -1, -1, CANDIDATES)
     taken = torch.zeros_like(following) if drafted.taken is None else drafted.taken
-    leads_to = following.new_full((rows, passes, width * CANDIDATES), NO_STATE)
-    return leads_to.scatter_(2, taken.long(), following).unflatten(2, (width, CANDIDATES))
+    leads_to: Tensor = following.new_full((rows, passes, width * CANDIDATES), NO_STATE)
+    return leads_to.scatter_(2, taken.long(), following).view(rows, passes, width, CANDIDATES)

@@ -86,5 +86,5 @@ class Lanes:
         self.length[lanes] = self.longest[lanes] = lengths = self.length[lanes] + committed.counts
         urgent = (lengths >= self.limit[lanes]) | self._has_grammar[lanes] | ~finite
         urgent |= self._enders.take(committed.tokens).any(axis=1)
-        drafted, origins = selection.verified, selection.origins
+        drafted, origins = selection.drafts.counts, selection.origins
         return Verdict(lanes, drafted, origins, committed, finite, urgent)

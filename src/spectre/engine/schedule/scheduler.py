@@ -20,7 +20,15 @@ from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import NO_DECODES, Decodes, Result
 from spectre.kernels.layout import PAGE, pages_for
 from spectre.speculation import journal
-from spectre.speculation.arrays import MAX_DRAFTS, MAX_NODES, NO_ROWS, Bools, Ints, Proposal, Selection
+from spectre.speculation.arrays import (
+    MAX_DRAFTS,
+    MAX_NODES,
+    NO_ROWS,
+    Bools,
+    Ints,
+    Proposal,
+    Selection,
+)
 from spectre.speculation.requests import Hints
 from spectre.speculation.speculator import Speculator, Timing
 

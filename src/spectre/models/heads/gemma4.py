@@ -53,6 +53,10 @@ class Assistant(Head):
             ordered = weights.indices("masked_embedding.token_ordering", vocab)
             self._cluster_of = ordered.argsort() // (vocab // count)
 
+    def keep_to_likely_tokens(self, size: int) -> None:
+        if not self._centroids:
+            super().keep_to_likely_tokens(size)
+
     def absorb(self, step: Step, tapped: Tensor) -> Tensor:
         return self._target.ops.norm(tapped, self._target.network.norm)
 

@@ -13,6 +13,7 @@ from spectre.kernels.layout import Batch, Tables
 from spectre.kernels.weights import Attention, Dimensions, Linear
 from spectre.models.families.network import Needs, Network, Step
 from spectre.models.heads.saved import SavedHead
+from spectre.models.likely import LikelyHead
 from spectre.models.weights import HEAD, Weights
 from spectre.protocol.messages import MAX_DEPTH
 
@@ -34,6 +35,7 @@ class Head(ABC):
     in_blocks = False  # whether one pass drafts every position, from the last token and masks
     most_drafts = MAX_DEPTH
     ids: Tensor | None = None  # the token of each of its logits, if it lacks some
+    likely: LikelyHead | None = None
     state_size: int
 
     @staticmethod
@@ -53,10 +55,16 @@ class Head(ABC):
 
     @abstractmethod
     def forward(self, step: Step, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits, and the states for the next pass. It may overwrite the states that it is given."""
+        """Logits, and the states for the next pass. It may overwrite the states given to it."""
 
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, tables: Tables) -> Tensor:
         return self.ops.sample(logits, picks, batch, tables, self.ids)
+
+    def keep_to_likely_tokens(self, size: int) -> None:
+        """For `--draft-vocab`. It is left as it is if it has a shorter list of its own."""
+        ops, matrix = self._output
+        if self.ids is None and (likely := LikelyHead.of(matrix, size, ops)):
+            self.likely, self.ids, self._output = likely, likely.ids, (ops, likely.linear)
 
     def _load_output(self, saved: SavedHead, weights: Weights) -> None:
         """Its own matrix of logits, if it has one. That may cover only the commonest tokens."""

@@ -1,4 +1,4 @@
-"""Reads a draft head's config, in the forms that its makers save, and checks it against a target."""
+"""Reads a draft head's config, as its makers save it, and checks it against a target."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -18,8 +18,8 @@ MTP_PREFIX = "mtp."
 _PACKAGE = __name__.rpartition(".")[0]
 _EAGLE3 = "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM"
 _ASSISTANTS = "gemma4_assistant", "gemma4_unified_assistant"
-# Only a head has one of these in the name of its class.
-_MARKS = "eagle", "dflash", "dspark", "dspine", "medusa", "speculator", "draftmodel"
+# Only a head has one of these in the name of its class, and each is a method of vLLM's.
+_METHODS = "eagle3", "eagle", "dflash", "dspark", "medusa"
 # Any of these would change how a head drafts, in a way that Spectre lacks.
 _UNKNOWN_OPTIONS = (
     *("sample_from_anchor", "attention_sink_bias", "add_swa_attention_sink_bias"),
@@ -38,9 +38,12 @@ class SavedHead:
     options: Json = field(default_factory=dict)  # the rest of its config.json, as one flat table
 
 
-def is_head(stored: Json) -> bool:
-    marked = any(mark in _saved_as(stored).lower() for mark in _MARKS)
-    return marked or "speculators_model_type" in stored or stored.get("model_type") in _ASSISTANTS
+def method_of(stored: Json) -> str | None:
+    """What vLLM calls this kind of head. None if the config is not a head's."""
+    if stored.get("model_type") in _ASSISTANTS:
+        return "mtp"
+    named = (method for method in _METHODS if method in _saved_as(stored).lower())
+    return stored.get("speculators_model_type") or next(named, None)
 
 
 def _saved_as(stored: Json) -> str:
@@ -57,7 +60,7 @@ def built_in(name: str, target: "PreTrainedConfig", tensors: Tensors) -> SavedHe
 def separate(
     name: str, stored: Json, tensors: Tensors, target_name: str, target: "PreTrainedConfig"
 ) -> SavedHead:
-    """`stored` is the config.json of a checkpoint for which `is_head` holds."""
+    """`stored` is its config.json."""
     options = stored | (stored.get("transformer_layer_config") or {})
     options |= (stored.get("eagle_config") or {}) | (stored.get("dflash_config") or {})
     saved_as, depth = _saved_as(stored), target.num_hidden_layers

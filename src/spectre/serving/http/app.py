@@ -57,7 +57,7 @@ def make_app(
     _add_status(app, settings, engine, metrics, keys)
     if settings.lend:
         controls.add_lending(app, settings, engine)
-    if settings.speculates:
+    if settings.speculates or checkpoint.head:
         controls.add_policy(app, settings, engine)
     return app
 

@@ -73,9 +73,6 @@ class Calibration:
         self._recent = np.concatenate([sample, self._recent])[:RECENT_OFFERS]
         self._refresh()
 
-    def fading(self, lengths: Ints) -> Floats:
-        return np.ones(len(lengths))
-
     def discount(self) -> None:
         """Makes old counts weigh no more than the prior, so that a few rounds can overturn them."""
         scale = PRIOR_WEIGHT / np.maximum(self._tried, PRIOR_WEIGHT)

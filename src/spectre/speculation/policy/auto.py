@@ -34,6 +34,11 @@ def auto(estimates: Estimates, situation: Situation, outcomes: Sequence[int] = O
         sources = [s for s in situation.sources if s.in_round == in_round and s.estimates.measured]
         if sources:
             forecasts.append(Forecast(estimates, sources, situation.batch, situation.depth))
+    if len(forecasts) == 2 and forecasts[0].sources[0].is_head:
+        head, remote = forecasts
+        forecasts.append(
+            Forecast(estimates, remote.sources, situation.batch, situation.depth, head)
+        )
     if forecasts:
         plan = _fastest(forecasts, outcomes, estimates, situation)
     else:
@@ -73,6 +78,8 @@ def _prefill_price(forecast: Forecast, estimates: Estimates) -> float:
 
     The two models' prefills are in about the ratio of their single steps.
     """
+    if forecast.sources[0].is_head:
+        return 0.0
     draft_step = float(forecast.work(2, 1) - forecast.work(1, 1))
     ratio = min(draft_step / estimates.cost(1), 1)
     return estimates.cost.per_token * ratio * forecast.shares_device
@@ -99,7 +106,7 @@ def _following(way: Ways, ways: Ways, forecast: Forecast, estimates: Estimates) 
     # One more draft step pays while it adds as many tokens as its time is worth.
     draft_step = float(forecast.work(2, 1) - forecast.work(1, 1))
     plan = Plan(least_chance=min(rate * draft_step / forecast.acceptance_rate, 1))
-    if forecast.in_round:
+    if forecast.in_round or (forecast.head and not way.depth):
         return plan._replace(in_round_requests=math.inf, in_round_depth=int(way.fresh_depth))
     job, lag = Job(int(way.depth), int(way.outcomes)), int(way.lag)
     # A late branch is valid only if its first `lag` drafts were right too.
@@ -111,6 +118,9 @@ def _following(way: Ways, ways: Ways, forecast: Forecast, estimates: Estimates) 
     if job.depth and all(source.idle for source in forecast.sources):
         plan = plan._replace(longer_jobs=_longer_jobs(way, ways, forecast))
     reply = float(forecast.reply(job.depth, job.outcomes))
+    if forecast.head and (depth := int(way.fresh_depth)):
+        reply -= float(forecast.head.work(depth, forecast.batch))
+        return plan._replace(in_round_requests=math.inf, in_round_depth=depth, shortest_step=reply)
     return plan._replace(repair_depth=int(way.fresh_depth), shortest_step=reply)
 
 

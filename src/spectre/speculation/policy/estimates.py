@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from spectre.speculation.average import Average
-from spectre.speculation.policy.acceptance import BranchHits, Calibration
+from spectre.speculation.policy.acceptance import BranchHits
+from spectre.speculation.policy.by_context import ByContext
 from spectre.speculation.policy.cost import CostCurve, LearnedCost
 from spectre.speculation.policy.job_time import JobTime
 
@@ -17,7 +18,7 @@ class SourceEstimates:
     """What is known about one model that drafts."""
 
     def __init__(self) -> None:
-        self.calibration = Calibration()
+        self.calibration = ByContext()
         self.branch_hits = BranchHits()
         self.round_trip = Average()
         self.job_time = JobTime()

@@ -18,7 +18,7 @@ def explain(
     chosen = {
         "ahead_depth": best.depth * pays,
         "outcomes": best.outcomes * pays,
-        "queued": pays and (forecast.in_round or not best.fresh_depth),
+        "queued": pays and (forecast.in_round or bool(forecast.head) or not best.fresh_depth),
         "repair_depth": best.fresh_depth * pays,
     }
     kinds = {"wait": ways.depth == 0, "ahead": ways.depth > 0}

@@ -30,7 +30,7 @@ def hybrid(estimates: Estimates, situation: Situation) -> Plan:
     plan, depth, batch = parallel(estimates, situation), situation.depth, situation.batch
     repairs = [
         own.round_trip.mean + float(own.job_time(depth, batch * share))
-        for own, in_round, _, share, _ in situation.sources
+        for own, in_round, _, share, *_ in situation.sources
         if own.timed and not in_round
     ]
     tolerated = 0

@@ -50,7 +50,16 @@ def _best_budgets(*columns: ArrayLike) -> Ways:
 class Forecast:
     """For one model in the round, or for the remote drafters that share a batch."""
 
-    def __init__(self, estimates: Estimates, sources: Sequence[Source], batch: int, depth: int):
+    def __init__(
+        self,
+        estimates: Estimates,
+        sources: Sequence[Source],
+        batch: int,
+        depth: int,
+        head: "Forecast | None" = None,
+    ) -> None:
+        """A `head` drafts in place of repairs, for the requests that roll back."""
+        self.head, depth = head, min(depth, sources[0].deepest)
         self.sources, self.batch, self._cost = sources, batch, estimates.cost
         self._launch, self._may_wait = estimates.launch.mean, estimates.stepping.may_wait
         self._launches_late = not estimates.stepping.has_mailbox
@@ -77,7 +86,9 @@ class Forecast:
     def work(self, steps: ArrayLike, requests: ArrayLike, outcomes: ArrayLike = 1) -> Floats:
         """Seconds for a job. Drafters work at the same time, so the slowest counts."""
         times = [
-            each.estimates.job_time(steps, np.multiply(requests, each.share), outcomes)
+            each.estimates.job_time(
+                *each.effort(steps, np.multiply(requests, each.share), outcomes)
+            )
             for each in self.sources
         ]
         return np.asarray(np.max(times, axis=0))
@@ -103,6 +114,8 @@ class Forecast:
         # On a shared device, drafting ahead takes as long as a repair, and is often in vain.
         widths = () if self.shares_device and self._may_wait else outcomes
         pairs = np.array([(0, 0)] + [(deep, wide) for deep in self.depths[1:] for wide in widths])
+        if self.head:
+            return self._beside(self.head, *pairs.T)
         kinds = [self._waited_for(*pairs.T)] if self._may_wait else []
         return Ways(*map(np.concatenate, zip(*kinds, self._lagging(*pairs.T), strict=True)))
 
@@ -126,6 +139,19 @@ class Forecast:
         seconds = np.maximum(step, self.reply(depth, outcomes))
         seconds += repairing * self.repair(repair, batch * (1 - hit) / repairing)
         return _best_budgets(depth, outcomes, 0, repair, drafts, batch + accepted, seconds)
+
+    def _beside(self, head: "Forecast", depth: Any, outcomes: Any) -> Ways:
+        """Each job, with each depth of the head. The head's passes give the drafters more time."""
+        batch, depth, outcomes = self.batch, depth[:, None, None], outcomes[:, None, None]
+        fresh, hit = head.depths[:, None], self.foreseen[outcomes]
+        drafts, accepted = (
+            batch * (hit * own[depth[..., 0]] + (1 - hit) * heads[head.depths])
+            for own, heads in ((self.verified, head.verified), (self.accepted, head.accepted))
+        )
+        seconds = np.maximum(
+            self.step(drafts) + head.work(fresh, batch), self.reply(depth, outcomes)
+        )
+        return _best_budgets(depth, outcomes, 0, fresh, drafts, batch + accepted, seconds)
 
     def _lagging(self, depth: Any, outcomes: Any) -> Ways:
         """No round waits. Plain ones pass until the reply, and then what is left of it counts."""

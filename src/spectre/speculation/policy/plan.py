@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from spectre.protocol.messages import MAX_DEPTH
 from spectre.speculation.journal import PolicyChoices
 from spectre.speculation.policy.estimates import Estimates, SourceEstimates
 
@@ -21,6 +24,15 @@ class Source(NamedTuple):
     shares_device: bool = False  # whether the target's device spends the time that it takes
     share: float = 1.0  # of the batch, that it drafts for
     idle: bool = False  # whether it has no users of its own
+    is_head: bool = False  # then it reads no prompts, and can draft for any request at any time
+    in_blocks: bool = False  # whether one pass drafts to any depth
+    deepest: int = MAX_DEPTH
+
+    def effort(self, depth: Any, requests: Any, outcomes: Any = 1) -> tuple[Any, Any, Any]:
+        """A job as `JobTime` takes it: its passes, its requests, and each one's tokens a pass."""
+        if self.in_blocks:
+            return np.minimum(depth, 1), requests, np.add(depth, 1)
+        return depth, requests, outcomes
 
 
 class Situation(NamedTuple):

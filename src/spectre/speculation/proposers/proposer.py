@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from spectre.speculation import journal
 from spectre.speculation.arrays import NO_ROWS, Bools, Floats, Ints, Offer, Selection
-from spectre.speculation.policy.acceptance import Calibration, judge
+from spectre.speculation.policy.acceptance import judge
+from spectre.speculation.policy.by_context import ByContext
 from spectre.speculation.policy.plan import Source
 from spectre.speculation.policy.planning import Planning
 from spectre.speculation.requests import Requests
@@ -90,7 +91,7 @@ class Proposer(ABC):
 
     def _calibrate(
         self,
-        calibration: Calibration,
+        calibration: ByContext,
         record: journal.Round,
         rows: Ints,
         starts: Ints,
@@ -105,6 +106,6 @@ class Proposer(ABC):
         committed = requests.read(rows, starts, tokens.shape[1])
         judged, right = judge(tokens, scores, committed, requests.length[rows] - starts)
         if (met := judged > 0).any():
-            calibration.count(scores[met], judged[met], right[met])
+            calibration.count(starts[met], scores[met], judged[met], right[met])
             record.note_drafts(requests.serial[rows[met]], scores[met], judged[met], right[met])
         return right

@@ -68,7 +68,9 @@ def grow(
     chance, state, on_chains = tl.full([], 1.0, tl.float32), tl.where(own >= 0, 0, -1), 15
     count, depth, reached, origin = 0, 0, 0, 0
     while (count < size) & (chance > 0):
-        in_lattice = c < tl.where((state >= 0) & (state < states) & (depth < deepest), CANDIDATES, 0)
+        in_lattice = c < tl.where(
+            (state >= 0) & (state < states) & (depth < deepest), CANDIDATES, 0
+        )
         in_chain = is_chain & (tl.where(depth < deepest, on_chains, 0) >> chain & 1 == 1)
         at = lattice + state * CANDIDATES
         token = tl.load(at, in_lattice, other=0)
@@ -194,4 +196,6 @@ def move(
             else:
                 source = tl.load(lane + PAGES + source // PAGE) * PAGE + source % PAGE
                 to = tl.load(lane + PAGES + to // PAGE) * PAGE + to % PAGE
-            tl.store(entries + to * words, tl.load(entries + source * words, at < words), at < words)
+            tl.store(
+                entries + to * words, tl.load(entries + source * words, at < words), at < words
+            )

@@ -213,7 +213,8 @@ class Drafters(Proposer):
         blanks.starts[:] = NO_BRANCH
         due, depth = self._current.due, asked.length - 1
         awaited = Awaited(take, max(self._jobs.deadline(each, due) for each in asks) - due)
-        expected = asked.connection.estimates.calibration.typical(len(rows))[:, :depth]
+        expected = asked.connection.estimates.calibration.typical(self._requests.length[rows])
+        expected = expected[:, :depth]
         origins = np.full(len(rows), Origin.DRAFTER)
         return Offer(places, origins, blanks, depth, expected, plan.valid_share, awaited)
 
@@ -228,7 +229,8 @@ class Drafters(Proposer):
         least = 0.0
         if len(rows) == 1 and plan.least_chance:
             own = self.sessions.connections[int(self.sessions.holder[rows[0]])].estimates
-            least = own.calibration.confidence_for(plan.least_chance)
+            calibration = own.calibration.at(self._requests.length[rows[0]])
+            least = calibration.confidence_for(plan.least_chance)
         self._jobs.ask(rows, now, plan.repair_depth, least=least)
         record.repaired, record.mode = len(rows), "ordinary"
         record.rolled_back = int(np.count_nonzero(self._drafted_ahead[rows]))

@@ -62,7 +62,8 @@ class Replies:
         self._starts[rows], self._chances[rows, :width] = NO_BRANCH, 0
         self._starts[rows, :width], self._tokens[rows, :width, : 1 + length] = starts, tokens
         calibration = asked.connection.estimates.calibration
-        self._chances[rows, :width, : 1 + length] = calibration.by_score[scores]
+        bands = calibration.band_of(sent)[:, None, None]
+        self._chances[rows, :width, : 1 + length] = calibration.by_score[bands, scores]
         self._width[rows], self._length[rows] = width, 1 + length
         self._after[rows] = self._requests.round[rows]
         return Received(asked, rows, self._requests.serial[rows], starts, tokens, scores)
