@@ -89,7 +89,8 @@ def _eagle3(target: PreTrainedConfig) -> dict[str, Any]:
 def _dflash(target: PreTrainedConfig) -> dict[str, Any]:
     # It reads the hidden states of layers that are spread evenly through the target.
     target_layers, mask = target.num_hidden_layers, min(DFLASH_MASK_TOKEN, target.vocab_size - 1)
-    read = np.linspace(1, max(target_layers - 3, 1), DFLASH_LAYERS).round().astype(int).tolist()
+    read = np.linspace(1, target_layers - 3, DFLASH_LAYERS).round().astype(int)
+    read = read.clip(0, target_layers - 1).tolist()
     return {
         "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",

@@ -15,7 +15,7 @@ from spectre.protocol.messages import Sampling
 from spectre.speculation.policy.plan import Plan
 from tests.support.heads import saved_pair
 from tests.support.models import blurred, checkpoint_of, random_model, random_prompt
-from tests.support.rig import BASE, Rig, follow_plan
+from tests.support.rig import BASE, Rig, follow_plan, next_drafts
 from tests.support.steps import DEVICE
 
 pytest.importorskip("triton")
@@ -86,13 +86,21 @@ def test_queued_rounds_in_padded_graphs_give_the_answers_of_plain_steps(drafts, 
 @pytest.mark.parametrize("kind", ["mtp", "dflash"])
 def test_a_head_in_padded_graphs_drafts_as_it_does_in_plain_steps(kind, tmp_path, monkeypatch):
     checkpoint = saved_pair(kind, tmp_path, few_tokens=True, num_hidden_layers=2).open()
-    prompt, found = random_prompt(random.Random(0), 9), []
-    for loader in (load_runners, in_graphs):
-        monkeypatch.setattr("tests.support.rig.load_runners", loader)
-        rig = Rig(base=SMALL)
-        engine = rig.add("target", checkpoint)
-        follow_plan(engine, Plan(in_round_requests=1, in_round_depth=2, trees=True))
-        request = rig.submit(prompt, 8, sampling=Sampling(1.0, key=7))
-        rig.finish(limit=400_000)
-        found.append((rig.tokens(request), engine.stats.accepted_tokens))
-    assert found[1] == found[0] and found[0][1]
+    prompt, seeded = random_prompt(random.Random(0), 9), {"sampling": Sampling(1.0, key=7)}
+    with monkeypatch.context() as patched:
+        patched.setattr("tests.support.rig.load_runners", in_graphs)
+        engine = (rig := Rig(base=SMALL)).add("target", checkpoint)
+    follow_plan(engine, Plan(in_round_requests=1, in_round_depth=2, trees=True))
+    request = rig.submit(prompt, 40, **seeded)
+    while len(rig.tokens(request)) < 6:
+        rig.step()
+    length, in_a_graph = next_drafts(engine, beams=True)
+    assert engine.stats.accepted_tokens
+
+    plain = Rig(base=SMALL)
+    follow_plan(engine := plain.add("target", checkpoint), Plan())
+    answer = plain.submit(prompt, 40, **seeded)
+    while len(prompt + plain.tokens(answer)) < length:
+        plain.step()
+    assert plain.tokens(answer)[:6] == rig.tokens(request)[:6]
+    assert next_drafts(engine, beams=True) == (length, in_a_graph)

@@ -3,6 +3,7 @@
 import dataclasses
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,14 +13,14 @@ from spectre.speculation.arrays import Origin
 from spectre.speculation.policy.plan import Plan
 from tests.support.heads import KINDS, saved_pair
 from tests.support.models import blurred, checkpoint_of, greedy_answer, random_model, random_prompt
-from tests.support.rig import Rig, drafts_by_length, follow_plan
+from tests.support.rig import Rig, drafts_by_length, follow_plan, next_drafts
 
 PROMPTS = [random_prompt(random.Random(length), length) for length in (1, 20, 70)]
 ONE_OF_EACH = "mtp", "eagle3-specforge", "dflash", "assistant"
 TREES = Plan(in_round_requests=99, in_round_depth=5, trees=True)
 CHAINS = TREES._replace(trees=False)
 # A greedy random model soon repeats one token. With this its text varies, and drafts still pass.
-SEEDED = {"sampling": Sampling(1.0, key=7)}
+SEEDED = {"sampling": Sampling(0.4, key=7)}
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +89,28 @@ def test_a_heads_kv_is_right_whichever_drafts_were_verified(pairs, kind):
         rig.answers([text[: length - 1]], 9)
         afresh[length] = found[length]
     assert drafts and drafts == afresh
+
+
+@pytest.mark.parametrize("kind", ["mtp", "eagle3-specforge", "assistant"])
+def test_each_path_of_a_beam_drafts_what_a_chain_along_it_would(pairs, kind):
+    rig, engine = serving(pairs[kind].open(), Plan())
+    rig.submit(PROMPTS[1], 9, **SEEDED)
+    rig.step(3)
+    head, lanes = engine.runner.model.draft_head, np.array(list(engine.scheduler.lanes.requests))
+    with engine.runner.on_stream():
+        beam = engine.runner.head_passes.draft(lanes, lanes, 3, beams=True)
+    sample = head.sample
+    for path in range(4):
+        parent, second = divmod(int(beam.taken[0, 1, path]), 4)
+        choices = iter([int(beam.taken[0, 0, parent]), second, 0])
+
+        def choosing(*inputs, choices=choices):
+            samples = sample(*inputs)
+            samples[1] = samples[1 + next(choices)]
+            return samples
+
+        head.sample = choosing
+        assert next_drafts(engine, beams=False)[1][2][0] == beam.samples[0, 2, path, 1:5].tolist()
 
 
 @pytest.mark.parametrize("kind", ONE_OF_EACH)

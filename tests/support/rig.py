@@ -12,6 +12,7 @@ from spectre.engine.commands import Submit
 from spectre.engine.device.loading import beside, load_runners
 from spectre.engine.device.passes import Passes
 from spectre.engine.device.runner import Runner
+from spectre.kernels.layout import LENGTH
 from spectre.protocol import messages as wire
 from spectre.protocol.packing import ABSENT, TOP_SCORE, pack_reply, unpack_ask, unpack_reply
 from spectre.settings import Settings
@@ -251,3 +252,12 @@ def drafts_by_length(engine):
 def follow_plan(engine, plan):
     """Whatever its drafts cost, it takes them all."""
     engine.speculator.planning.set_policy(lambda *_: plan, Settings("target"))
+
+
+def next_drafts(engine, *, beams):
+    """A lone request's length, and its head's candidates for it as [pass, path, candidate]."""
+    runner, lanes = engine.runner, np.array(list(engine.scheduler.lanes.requests))
+    with runner.on_stream():
+        length = int(runner.memory.tables.all[lanes[0], LENGTH])
+        drafted = runner.head_passes.draft(lanes, 0 * lanes + length, 3, beams=beams)
+        return length, drafted.samples[0, ..., 1:5].tolist()
