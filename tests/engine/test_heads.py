@@ -2,17 +2,25 @@
 
 import dataclasses
 import random
+import re
 
 import numpy as np
 import pytest
 import torch
 
-from spectre.engine.commands import Penalties
+from spectre.engine.commands import Penalties, ThinkingBudget
 from spectre.protocol.messages import Sampling
 from spectre.speculation.arrays import Origin
-from spectre.speculation.policy.plan import Plan
+from spectre.speculation.policy.plan import Job, Plan
 from tests.support.heads import KINDS, saved_pair
-from tests.support.models import blurred, checkpoint_of, greedy_answer, random_model, random_prompt
+from tests.support.models import (
+    blurred,
+    byte_tokenizer,
+    checkpoint_of,
+    greedy_answer,
+    random_model,
+    random_prompt,
+)
 from tests.support.rig import Rig, drafts_by_length, follow_plan, next_drafts
 
 PROMPTS = [random_prompt(random.Random(length), length) for length in (1, 20, 70)]
@@ -183,3 +191,52 @@ def test_in_16_bits_a_tree_leaves_the_same_kv_to_the_bit(family):
         pages = engine.runner.memory.caches[-1].unflatten(0, (-1, 16))[running.sequence.pages[:7]]
         found.append((pages.clone(), engine.stats.accepted_tokens))
     assert torch.equal(found[0][0], found[1][0]) and found[1][1] > 30
+
+
+@pytest.mark.parametrize("trees", [False, True])
+def test_a_request_that_rolls_back_takes_the_heads_drafts_and_no_round_waits(pairs, trees):
+    pair, rig = pairs["eagle3-specforge"], Rig(lagging=True)
+    engine = rig.pair(checkpoint := pair.open(), checkpoint_of(blurred(pair.model, 0.05)))
+    plan = CHAINS._replace(sessions=9, ahead=Job(6, 2), in_round_depth=2, trees=trees)
+    follow_plan(engine, plan)
+    selections, started = [], engine.speculator.started
+    engine.speculator.started = lambda own, now: selections.append(own) or started(own, now)
+    expected = plain(checkpoint).answers(PROMPTS[1:], 80, **SEEDED)
+    assert rig.answers(PROMPTS[1:], 80, **SEEDED) == expected
+    accepted = engine.stats.accepted_by
+    assert accepted[Origin.DRAFTER] > 20 and accepted[Origin.HEAD] > 3
+    # Only the steps that end a prompt or an answer have a request with no drafts.
+    assert sum(int((own.verified == 0).sum()) for own in selections) <= 8
+    assert engine.runner.deliveries
+    rig.assert_nothing_leaked()
+
+
+def test_a_prediction_and_a_head_that_disagree_each_have_a_branch(pairs):
+    checkpoint = pairs["dflash"].open()
+    [answer] = plain(checkpoint).answers(PROMPTS[1:2], 90, **SEEDED)
+    prediction = [7 if place % 6 == 5 else token for place, token in enumerate(answer)]
+    rounds = []
+    for in_round, given in [(0, prediction), (1, []), (1, prediction)]:
+        plan = TREES._replace(looks_up=True, in_round_requests=in_round)
+        rig, engine = serving(checkpoint, plan, lookup=True)
+        assert rig.answers(PROMPTS[1:2], 90, prediction=given, **SEEDED) == [answer]
+        rounds.append(engine.speculator.rounds.total())
+    assert rounds[2] < min(rounds[:2])
+
+
+def test_a_head_can_draft_from_only_the_likely_tokens(pairs):
+    rig, engine = serving(checkpoint := pairs["mtp"].open(), CHAINS, draft_vocab=64)
+    expected = plain(checkpoint).answers(PROMPTS[:1], 60, **SEEDED)
+    assert rig.answers(PROMPTS[:1], 60, **SEEDED) == expected
+    assert len(engine.runner.model.draft_head.ids) == 64 and engine.stats.accepted_tokens
+
+
+def test_an_answer_goes_on_under_its_grammar_when_drafts_cross_the_end_of_a_thought(pairs):
+    closing = byte_tokenizer().encode("</t>")
+    budget = ThinkingBudget(6, "", "</t>", closing, dict(zip(closing, "</t>", strict=True)))
+    options = {"thinking_budget": budget, "grammar": 'start: /[a-z]*/ "</t>" /[0-9]{30}/', **SEEDED}
+    rig, engine = serving(checkpoint := pairs["mtp"].open(), lagging=True)
+    [answer] = rig.answers(PROMPTS[1:2], 40, **options)
+    assert [answer] == plain(checkpoint).answers(PROMPTS[1:2], 40, **options)
+    assert re.fullmatch(r"[a-z]{6}</t>\d{30}", byte_tokenizer().decode(answer))
+    assert engine.stats.draft_tokens > 40

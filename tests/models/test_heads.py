@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from benchmarks.rigs.stock import ENVIRONMENTS, ROOT, program
@@ -97,6 +98,17 @@ def test_gemmas_assistant_drafts_as_it_does_in_transformers(kind, tmp_path):
         assert whole == {at: assistants_drafts(pair.model, assistant, texts[at]) for at in whole}
 
 
+def test_an_mtp_head_in_fp8_drafts_as_its_dequantised_twin(tmp_path):
+    pair = saved_pair("mtp-fp8", tmp_path)
+    found = our_drafts(pair, PROMPTS[1])
+    tensors = load_file(path := Path(pair.target, "model.safetensors"))
+    scaled = [name.removesuffix("_scale_inv") for name in tensors if name.endswith("_scale_inv")]
+    for name in scaled:  # each of these small matrices is one block
+        tensors[name] = tensors[name].float() * tensors.pop(f"{name}_scale_inv")
+    save_file({name: each.clone() for name, each in tensors.items()}, path)
+    assert len(scaled) == 7 and our_drafts(pair, PROMPTS[1]) == found
+
+
 def test_a_checkpoints_own_head_is_used_unless_something_rules_it_out(tmp_path):
     pair = saved_pair("mtp", tmp_path)
     assert pair.open().head and pair.open(lookup=False).head
@@ -105,6 +117,10 @@ def test_a_checkpoints_own_head_is_used_unless_something_rules_it_out(tmp_path):
     assert pair._replace(head=save(pair.model, tmp_path / "small")).open().head is None
     # A fine-tuned model's config still counts the layer that its weights have lost.
     assert open_checkpoint(str(tmp_path / "small")).head is None
+    asked = {"given": frozenset({"checkpoint_head"})}
+    assert pair.open(lend="tcp://127.0.0.1:1", **asked).head
+    with pytest.raises(SetupError, match="small has no MTP head"):
+        pair._replace(target=str(tmp_path / "small")).open(**asked)
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,8 @@ class Target:
 
     def _start(self, step, now):
         requests, rows = self.speculator.requests, np.array(list(step.requests), np.int64)
-        selection = select(step.proposal, requests.tokens, rows, requests.length[rows], VOCAB)
+        proposal = step.proposal.drafted(lengths := requests.length[rows])
+        selection = select(proposal, requests.tokens, rows, lengths, VOCAB)
         self.speculator.started(selection, self.world.clock.now)
         step.drafts, step.seconds = (
             selection.drafts.lists(),
