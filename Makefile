@@ -24,7 +24,7 @@ engines: .venv/installed-dev
 	$(BIN)/python tests/support/engines/build.py $(ENGINES)
 
 test-engines: engines
-	$(BIN)/pytest tests/integrations tests/cli -m engines -k '$(ONLY)'
+	$(BIN)/pytest tests/integrations tests/cli tests/models -m engines -k '$(ONLY)'
 
 clients: .clients/python/installed .clients/node/installed
 

@@ -136,8 +136,8 @@ class Settings:
     num_speculative_tokens: int | None = option(
         None,
         "Borrowing",
-        "Drafts verified for each request in a round. Default: 3; auto takes up to 16, "
-        "or 32 from a lookup.",
+        "Drafts verified for each request in a round, or on each path of a tree. Default: 3; auto "
+        "takes up to 16, or 32 from a lookup.",
         (1, 16),
     )
     draft_context_keep: str = option(

@@ -12,6 +12,10 @@ from spectre.speculation.policy.planning import Planning
 from spectre.speculation.proposers.proposer import Round
 from spectre.speculation.requests import Requests
 
+# In a tree, a head's drafts also help where a copy goes wrong. That is worth a pass unless the copy
+# is expected to bring this many times as many tokens.
+LONG_COPY = 2
+
 
 class DraftHead(InRound):
     origin = Origin.HEAD
@@ -32,16 +36,17 @@ class DraftHead(InRound):
         plan, passes, rows = self._planning.plan, self._passes, upcoming.rows
         if self._failed or not plan.in_round_requests:
             return None
-        wanted = self._requests.room(rows) > 0
-        # A pass takes hardly longer for one more row, so a row is left out only if all can be.
-        # Whether a remote branch is valid is not known yet, so that covers none.
-        if not (wanted & (self._uncovered(covered) | bool(plan.sessions))).any():
+        places = np.flatnonzero(self._requests.room(rows) > 0)
+        if not len(places := places[: int(min(plan.in_round_requests, len(rows)))]):
             return None
-        places = np.flatnonzero(wanted)[: int(min(plan.in_round_requests, len(rows)))]
         # A CPU is compute-bound from a few tokens on, and there a beam would slow a batch.
         beams = upcoming.trees and (self._runner.overlaps or len(places) == 1)
         depth = min(plan.in_round_depth, passes.deepest(len(places), beams=beams))
-        return self._offer(upcoming, places, depth, partial(self._draft, rows[places], beams))
+        offer = self._offer(upcoming, places, depth, partial(self._draft, rows[places], beams))
+        # A pass takes hardly longer for one more request, so it is skipped only if all have copies
+        # to verify. Whether a remote branch is valid is not known yet.
+        enough = offer.expected.sum(axis=1) * (LONG_COPY if upcoming.trees else 1)
+        return offer if plan.sessions or (covered[places] <= enough).any() else None
 
     def _draft(self, rows: Ints, beams: bool, depth: int) -> Drafted:
         self._notice(self._passes.head.likely, rows, self._noticed[rows])
