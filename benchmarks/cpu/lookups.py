@@ -38,6 +38,7 @@ FLAGS = {
     "lookup": (),
     "prediction": (),
     "drafter": ("--draft-model", DRAFTER, "--no-lookup"),
+    "chains": ("--draft-model", DRAFTER, "--no-lookup", "--no-trees"),
     "both": ("--draft-model", DRAFTER),
 }
 

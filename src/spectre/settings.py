@@ -317,17 +317,19 @@ class Settings:
 
     def unused(self, *, has_head: bool = False) -> dict[str, str]:
         """The given flags that can have no effect, each with what it lacks."""
-        has_model = bool(self.draft_model or has_head)
+        has_drafter = bool(self.drafter or self.draft_model)
         lacking = {
-            "Borrowing": "" if self.drafter or has_model else "--drafter or --draft-model",
+            "Borrowing": "" if has_drafter else "--drafter or --draft-model",
             "Lookup": "" if self.speculates else "--policy auto and --lookup",
             "Lending": "" if self.lend else "--lend",
             "Link": "" if self.drafter or self.lend else "--drafter or --lend",
-            "Weights": "" if has_model or self.lend else "--draft-model or --lend",
+            "Weights": "" if self.draft_model or self.lend else "--draft-model or --lend",
             "CORS": "" if self.allowed_origins else "--allowed-origins",
         }
         given = self.given - {"lookup"} if not self.lookup else self.given
         given -= {"allowed_origins", "quantization"}
+        if has_head:
+            given -= {"policy", "num_speculative_tokens", "draft_weights", "draft_vocab"}
         if self.lookup and self.policy in ("auto", "off"):  # these two govern lookups as well
             given -= {"policy", "num_speculative_tokens"} if self.speculates else {"policy"}
         return {

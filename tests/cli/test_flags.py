@@ -155,7 +155,8 @@ def test_an_open_server_and_flags_with_no_effect_are_warned_of():
     assert "--lend-kv-share has no effect without --lend" in log
     line = "serve m --host 0.0.0.0 --api-key a --num-speculative-tokens 5"
     assert "WARNING" not in run(f"{line} -- --stop-here")[1]
-    assert "--num-speculative-tokens has no effect" in run(f"{line} --no-lookup -- --stop-here")[1]
+    line += " --no-lookup --no-checkpoint-head"
+    assert "--num-speculative-tokens has no effect" in run(f"{line} -- --stop-here")[1]
 
 
 def run(line):

@@ -332,7 +332,7 @@ def test_the_command_keeps_a_drafter_unless_vllm_drafts_by_itself(tmp_path):
         return after(arguments, "--speculative-config")["method"]
 
     assert method("-tp 2 --draft-model d") == "spectre"
-    assert method(f"--lookup -sc {MTP}") == "mtp"
+    assert method(f"-tp 2 --lookup -sc {MTP}") == "mtp"
 
 
 def test_help_lists_the_flags():

@@ -58,7 +58,7 @@ NEEDING_VLLM = {
     ),
     "recipe: Qwen3.5, latency": (
         f"MODEL --tensor-parallel-size 8 --speculative-config {MTP} --reasoning-parser qwen3",
-        "--speculative-config",
+        "--tensor-parallel-size",
     ),
     "recipe: Qwen3.5, two nodes": (
         "MODEL --tensor-parallel-size 8 --reasoning-parser qwen3 --enable-prefix-caching "

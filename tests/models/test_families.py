@@ -105,6 +105,7 @@ def test_experts_in_one_tensor_and_the_makers_own_drafting_layers_load(tmp_path,
     save_file(tensors, tmp_path / "model.safetensors")
     assert_has_the_logits_of(model, tmp_path)
     assert "Ignoring" not in caplog.text
+    assert "Cannot load the draft head" in caplog.text  # and the model is served all the same
 
 
 def test_keys_that_gemma_saves_for_layers_that_share_kv_are_left_out():

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import typer
 
@@ -44,7 +44,6 @@ def serve(settings: Settings, leftovers: Leftovers) -> None:
     if settings.engine != "spectre":
         from spectre.integrations.launch import launch
 
-        _warn_of_unused(settings)
         launch(settings, engine_flags)
         return
     if engine_flags:
@@ -82,7 +81,8 @@ def _run(settings: Settings, arguments: Sequence[str]) -> None:
         reload_on(hangups, keys, arguments)
         with server.bind(settings) as listener:
             checkpoint, draft = open_models(settings)
-            _warn_of_unused(settings, has_head=checkpoint.head is not None)
+            if settings.uses_own_head and not checkpoint.head:  # which is known only now
+                _warn_of_unused(settings.unused().items() - settings.unused(has_head=True).items())
             if not uvloop.run(server.serve(settings, keys, listener, checkpoint, draft, child)):
                 raise typer.Exit(1)
 
@@ -93,8 +93,10 @@ def _warn_of_surprises(settings: Settings, engine_flags: list[str]) -> None:
         log.warning("There is no --api-key, so anyone who reaches this host can use the server")
     if (key := os.environ.get(VLLM_KEY)) and key not in settings.api_key:
         log.warning("%s is not accepted as a key, because --api-key overrides it", VLLM_KEY)
+    may_have_head = settings.engine == "spectre" and settings.uses_own_head
+    _warn_of_unused(settings.unused(has_head=may_have_head).items())
 
 
-def _warn_of_unused(settings: Settings, *, has_head: bool = False) -> None:
-    for name, lacks in settings.unused(has_head=has_head).items():
+def _warn_of_unused(flags: Iterable[tuple[str, str]]) -> None:
+    for name, lacks in flags:
         log.warning("%s has no effect without %s", name, lacks)

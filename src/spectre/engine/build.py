@@ -120,7 +120,7 @@ def assemble(
             return engine.scheduler.lanes.requests[lane].sequence
 
         on_device = partial(DraftModel, cast(Runner, runner), drafter, sequence_in)
-    elif checkpoint.head:
+    elif checkpoint.head and cast(Runner, runner).head_passes:
         on_device = partial(DraftHead, cast(Runner, runner))
     if settings.speculates or on_device:
         size = Size(runner.capacity.lanes, runner.capacity.window, runner.vocab_size)

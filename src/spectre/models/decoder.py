@@ -1,7 +1,6 @@
 """A loaded model of any family, with its operations, and the memory that its sequences need."""
 
 import copy
-import dataclasses
 import logging
 from pkgutil import resolve_name
 
@@ -74,13 +73,15 @@ class Model:
         kind: type[Head] = resolve_name(saved.network)
         ops = ops_for(kind.dimensions(saved), self.device, self.dtype, drafts=True)
         weights = Weights(saved.tensors(), ops, self.device, self.dtype, narrows=fp8)
-        needs = dataclasses.replace(self.needs, config=saved.config)  # it shares the lists
+        own = self.needs
+        needs = Needs(saved.config, [*own.caches], [*own.rotaries], own.states)
         try:
-            self.draft_head = kind(saved, weights, needs, Target(self.network, self.ops, self.size))
+            head = kind(saved, weights, needs, Target(self.network, self.ops, self.size))
             weights.check_none_is_left()
         except SetupError as error:
             raise SetupError(f"Cannot load the draft head of {saved.name}: {error}") from None
-        self.draft_head.keep_to_likely_tokens(vocab)
+        head.keep_to_likely_tokens(vocab)
+        self.draft_head, self.needs = head, needs
 
     def with_likely_head(self, size: int) -> "Model":
         """One that shares these weights, and gives logits for only so many tokens."""

@@ -1,5 +1,7 @@
 """Loads the models that the settings ask for, each in the form that its role allows."""
 
+import logging
+
 import torch
 
 from spectre.engine.device import sizing
@@ -9,8 +11,11 @@ from spectre.errors import SetupError
 from spectre.kernels.devices import is_hopper
 from spectre.models.checkpoint import Checkpoint
 from spectre.models.decoder import Model
+from spectre.models.heads.saved import SavedHead
 from spectre.protocol import messages as wire
 from spectre.settings import Settings
+
+log = logging.getLogger(__name__)
 
 # A narrower model's step is bound by launches. FP8 saves it little, and lowers acceptance.
 FP8_DRAFTER_HIDDEN = 2048
@@ -25,8 +30,7 @@ def load_runners(
         dtype = sizing.choose_dtype(settings.dtype, checkpoint, device)
         model = Model(checkpoint, device, dtype, fp8=settings.quantization == "fp8")
         if checkpoint.head:
-            fp8 = settings.draft_weights == "fp8"
-            model.load_draft_head(checkpoint.head, fp8=fp8, vocab=settings.draft_vocab)
+            _load_head(settings, model, checkpoint.head)
         cheaper = _for_drafts(settings, checkpoint, device, model) if settings.lend else model
         drafter = _for_drafts(settings, draft, device) if draft else None
         # What loading has freed counts for the KV cache, or is left to another server on this GPU.
@@ -44,6 +48,16 @@ def load_runners(
         raise SetupError(
             f"{checkpoint.name} and its KV cache do not fit in the free memory of {device}"
         ) from None
+
+
+def _load_head(settings: Settings, model: Model, saved: SavedHead) -> None:
+    try:
+        fp8 = settings.draft_weights == "fp8"
+        model.load_draft_head(saved, fp8=fp8, vocab=settings.draft_vocab)
+    except SetupError as error:
+        if settings.draft_model or "checkpoint_head" in settings.given:
+            raise
+        log.warning("%s. Serving goes on without it", error)  # no one has asked for this head
 
 
 def beside(runner: Runner, drafter: Model, recent: int) -> Passes:
