@@ -246,7 +246,7 @@ def test_a_step_with_a_grammar_is_sampled_after_the_verdict_that_it_queued_behin
 def test_a_head_drafts_on_a_gpu_as_on_a_cpu_and_trees_change_no_answer(kind, tmp_path):
     checkpoint = heads.saved_pair(kind, tmp_path, few_tokens=True).open()
     prompts = [random_prompt(random.Random(length), length) for length in (1, 20, 70)]
-    seeded, found = {"sampling": Sampling(0.4, key=7)}, []
+    seeded, found = {"sampling": Sampling(1.0, key=7)}, []
     for base in (BASE, dataclasses.replace(CUDA, max_num_batched_tokens=256)):
         rig = Rig(base=base)
         engine = rig.add("target", checkpoint)

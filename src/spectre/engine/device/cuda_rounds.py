@@ -39,11 +39,13 @@ def _flat(branches: Branches) -> list[Any]:
 
 def _stores(memory: Memory) -> list[tuple[int, ...]]:
     """All that has an entry for each slot, as `trees.move` takes it."""
-    stores = [(cache.data_ptr(), cache[0].nbytes // 4, 0, 0) for cache in memory.caches]
+    stores: list[tuple[int, ...]] = [
+        (cache.data_ptr(), cache[0].nbytes // 4, 0, 0) for cache in memory.caches
+    ]
     for ring in chain.from_iterable(memory.states.rings if memory.states else ()):
         lane_words = ring.stride(0) * ring.itemsize // 4
         stores.append((ring.data_ptr(), ring[0, 0].nbytes // 4, ring.shape[1], lane_words))
-    return list(stores)
+    return stores
 
 
 class CudaRounds:
@@ -104,13 +106,10 @@ class CudaRounds:
         products = self._products[: len(lanes) * MAX_DRAFTS]
         if proposal.has_trees:
             products = self._grow(requests, len(lanes), lattice, proposal.tree_depth)
-        drafts = proposal.drafts
         # A lone request's candidates are in order already.
-        top = (
-            products,
-            self._all_places,
-            drafts if len(lanes) == 1 else len(products) * bool(drafts),
-        )
+        drafts = proposal.drafts
+        count = drafts if len(lanes) == 1 else len(products) * bool(drafts)
+        top = products, self._all_places, count
         if len(lanes) > 1 and 0 < drafts < proposal.most.sum():
             likeliest = products.topk(drafts, sorted=False)
             top = likeliest.values, likeliest.indices, drafts

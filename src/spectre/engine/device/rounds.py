@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from spectre.engine.step import Decodes, Kind, Spans
 from spectre.kernels import Memory
-from spectre.kernels.layout import FIELDS, FORKS, LENGTH, NOT_FINITE, PAGE
+from spectre.kernels.layout import FIELDS, FORKS, LENGTH, NOT_FINITE, PAGE, PAGES
 from spectre.speculation.arrays import Branches, Ints, Selection, TokenRows
 from spectre.speculation.drafter.outcomes import likeliest_outcomes
 from spectre.speculation.selection import select, select_trees
@@ -28,8 +29,8 @@ class Chosen:
     """The drafts that a step's decodes verify."""
 
     spans: list[Spans]  # their rows, if the host knows them
-    state: Any = None  # otherwise what the device knows, and the room that the step leaves it:
-    rows: int = 0
+    state: Any = None  # whatever else `lay_out` and `commit` need
+    rows: int = 0  # if only the device knows its rows, this is the room that the step leaves them
     drafts: int = 0
     offered: bool = False  # whether the selection is known only once the device has made it
     read: Callable[[], Selection] | None = None  # None if no request had a candidate
@@ -68,9 +69,26 @@ def survey_columns(survey: Spans, first_sample: int) -> tuple[Ints, Ints, Ints, 
     return survey.lanes, firsts, survey.sampled - 1, survey.starts + survey.sizes
 
 
+def _accepted_paths(chosen: Chosen, samples: Ints, firsts: Ints) -> TokenRows:
+    """Of each tree: its root as 0, and then one more than the index of each accepted node."""
+    [spans], nodes = chosen.spans, chosen.state
+    assert spans.ancestors is not None
+    sampled = [each.tolist() for each in np.split(samples, firsts[1:])]
+    trees = zip(nodes.lists(), spans.ancestors.tolist(), sampled, strict=True)
+    return TokenRows.of([[0, *(1 + node for node in accepted_path(*tree))] for tree in trees])
+
+
+def _as_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    """If torch copied entries, its threads would wake, and spin on the C kernels' cores."""
+    return tensor.view(torch.uint8).numpy()
+
+
 class HostRounds:
     def __init__(self, memory: Memory, vocab_size: int) -> None:
-        self._memory, self._vocab_size = memory, vocab_size
+        self._vocab_size = vocab_size
+        self._caches = list(map(_as_bytes, memory.caches))
+        self._rings = list(map(_as_bytes, memory.states.rings if memory.states else ()))
+        self._head = memory.head and (_as_bytes(memory.head.of_step), _as_bytes(memory.head.last))
         self._tables, self._tokens = memory.tables.all.numpy(), memory.tables.tokens.numpy()
 
     def select(self, decodes: Decodes) -> Chosen:
@@ -95,42 +113,33 @@ class HostRounds:
     def commit(self, chosen: Chosen, samples: Tensor) -> Tensor:
         [spans], (reports, tokens) = chosen.spans, samples.numpy()[:2]
         firsts, places = spans.sizes.cumsum() - spans.sizes, np.arange(spans.sizes.max())
+        # Each path has the places in its row whose samples are committed.
         if chosen.trees:
-            usable = np.where(reports == NOT_FINITE, -1, tokens)
-            paths = self._follow_trees(
-                spans, chosen.state, [each.tolist() for each in np.split(usable, firsts[1:])]
-            )
-            accepted = paths.counts - 1
+            paths = _accepted_paths(chosen, np.where(reports == NOT_FINITE, -1, tokens), firsts)
+            self._move_entries(spans, paths)
         else:
             agreed = reports.take(firsts[:, None] + places, mode="clip") == 1
             accepted = (agreed & (places < spans.sizes[:, None] - 1)).argmin(axis=1)
-        kept = np.minimum(places, accepted[:, None])
-        kept = firsts[:, None] + (
-            np.take_along_axis(paths.tokens, kept, 1) if chosen.trees else kept
-        )
-        if chosen.trees:
+            paths = TokenRows(accepted + 1, np.tile(places, (len(firsts), 1)))
+        up_to_the_last = np.minimum(places, paths.counts[:, None] - 1)
+        kept = firsts[:, None] + np.take_along_axis(paths.tokens, up_to_the_last, axis=1)
+        if chosen.trees:  # the sampler has left a chain's tokens in their places
             self._tokens[spans.lanes[:, None], spans.starts[:, None] + 1 + places] = tokens[kept]
-        self._tables[spans.lanes, LENGTH] += accepted + 1
-        if head := self._memory.head:
-            head.last[spans.lanes] = head.of_step[kept[:, -1]]
-        return torch.from_numpy(np.column_stack([accepted + 1, reports[kept[:, -1]], tokens[kept]]))
+        self._tables[spans.lanes, LENGTH] += paths.counts
+        if self._head:
+            of_step, last = self._head
+            last[spans.lanes] = of_step[kept[:, -1]]
+        return torch.from_numpy(np.column_stack([paths.counts, reports[kept[:, -1]], tokens[kept]]))
 
-    def _follow_trees(self, spans: Spans, nodes: TokenRows, samples: list[list[int]]) -> TokenRows:
-        """Each row's tokens that are kept, with the root as 0. Their entries are moved."""
-        assert spans.ancestors is not None
-        each = zip(nodes.lists(), spans.ancestors.tolist(), samples, strict=True)
-        paths = TokenRows.of([[0, *(1 + node for node in accepted_path(*own))] for own in each])
+    def _move_entries(self, spans: Spans, paths: TokenRows) -> None:
         row, rank = (paths.present & (paths.tokens != np.arange(paths.tokens.shape[1]))).nonzero()
-        if len(row):
-            lanes, memory = torch.from_numpy(spans.lanes[row]), self._memory
-            slots = torch.from_numpy(spans.starts[row] + [paths.tokens[row, rank], rank])
-            source, to = memory.tables.pages[lanes, slots // PAGE] * PAGE + slots % PAGE
-            for cache in memory.caches:
-                cache[to] = cache[source]
-            for ring in memory.states.rings if memory.states else ():
-                source, to = slots % ring.shape[2]
-                ring[:, lanes, to] = ring[:, lanes, source]
-        return paths
+        lanes, slots = spans.lanes[row], spans.starts[row] + [paths.tokens[row, rank], rank]
+        source, to = self._tables[lanes, PAGES + slots // PAGE] * PAGE + slots % PAGE
+        for cache in self._caches:
+            cache[to] = cache[source]
+        for ring in self._rings:
+            source, to = slots % ring.shape[2]
+            ring[:, lanes, to] = ring[:, lanes, source]
 
     def fork(self, survey: Spans, first_sample: int, samples: Tensor) -> Tensor:
         lanes, firsts, counts, ends = survey_columns(survey, first_sample)
