@@ -26,6 +26,7 @@ LONG = {
     "test_a_bad_link_and_little_memory_change_nothing",
     "test_a_model_alone_is_compared_with_its_lookups",
     "test_a_pair_is_started_compared_in_turns_and_stopped",
+    "test_a_server_drafts_with_a_head_and_needs_no_tuning",
     "test_a_start_up_error_names_its_cause_with_no_traceback",
     "test_another_users_drafts_are_not_counted_as_ours",
     "test_float32_answers_equal_transformers_under_every_policy",

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 GREY, PALE, BLUE = "#8a8a8a", "#c4c4c4", "#1f5fbf"
 # One for each of the race's first rows, which are those that draft.
-RACE_COLOURS = "#2e8b57", "#8fce9f", "#8db4f0", BLUE, "#e08a1e"
+RACE_COLOURS = GREY, BLUE, PALE, "#8db4f0", "#8fce9f", "#2e8b57", "#e08a1e"
 
 
 def table(page: str, heading: str) -> list[list[str]]:
@@ -31,7 +31,7 @@ def bars(axes: Axes, groups: list[str], series: dict[str, list[str]], colours: t
         medians = [cell.split()[0] for cell in cells]
         style = {"color": colour, "edgecolor": "white", "hatch": "//" * ("2 GPUs" in name)}
         drawn = axes.bar(places, list(map(float, medians)), width, label=name, **style)
-        axes.bar_label(drawn, medians, fontsize=8, padding=2)
+        axes.bar_label(drawn, medians, fontsize=7, padding=2)
     axes.set(xticks=range(len(groups)), xticklabels=groups, xlabel="requests at once")
     axes.margins(y=0.2)
     axes.spines[["top", "right"]].set_visible(False)

@@ -23,6 +23,7 @@ from spectre.errors import SetupError
 from spectre.integrations.launch import command_for
 from spectre.settings import Settings, flag
 from tests.cli.vllm_lines import MTP, NEEDING_VLLM, STARTING, after, as_a_shell_runs, filled
+from tests.support.heads import saved_pair
 
 DRAFTER = "tcp://127.0.0.1:7100"
 
@@ -105,6 +106,9 @@ def config(tmp_path):
             """--speculative-config '{"model": "d", "num-speculative-tokens": "5"}'""",
             {"draft_model": "d", "num_speculative_tokens": 5},
         ),
+        ("-sc.method eagle3 -sc.model d", {"draft_model": "d"}),
+        ("-sc.method dflash -sc.model d", {"draft_model": "d"}),
+        (f"--no-checkpoint-head -sc {MTP}", {"num_speculative_tokens": 1}),
         ("--spec-tokens 4 -sc.model d", {"draft_model": "d", "num_speculative_tokens": 4}),
         ("--no-lookup --spec-method ngram --spec-tokens 2", {"num_speculative_tokens": 2}),
         (
@@ -324,6 +328,12 @@ def test_vllm_is_given_a_draft_model_only_of_the_same_vocabulary(tmp_path, vocab
         lender, _ = read(message.split("`")[1].removeprefix("spectre serve "))
         assert (lender.model, lender.lend_tokenizer) == (str(small), (str(large),))
         assert f"--drafter {lender.lend}" in message
+
+
+def test_vllm_is_given_a_head_under_its_own_method(tmp_path):
+    _, target, head = saved_pair("eagle3-speculators", tmp_path)
+    arguments, _ = following(refusal(f"{target} -tp 2 --draft-model {head}"), tmp_path)
+    assert after(arguments, "--speculative-config")["method"] == "eagle3"
 
 
 def test_the_command_keeps_a_drafter_unless_vllm_drafts_by_itself(tmp_path):

@@ -1,6 +1,7 @@
 """Draft heads and trees in a whole engine. Their targets say few tokens, so drafts often pass."""
 
 import dataclasses
+import json
 import random
 import re
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.rigs.servers import Server
 from spectre.engine.commands import Penalties, ThinkingBudget
 from spectre.protocol.messages import Sampling
 from spectre.speculation.arrays import Origin
@@ -240,3 +242,16 @@ def test_an_answer_goes_on_under_its_grammar_when_drafts_cross_the_end_of_a_thou
     assert [answer] == plain(checkpoint).answers(PROMPTS[1:2], 40, **options)
     assert re.fullmatch(r"[a-z]{6}</t>\d{30}", byte_tokenizer().decode(answer))
     assert engine.stats.draft_tokens > 40
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dflash-speculators"])
+def test_a_server_drafts_with_a_head_and_needs_no_tuning(pairs, kind):
+    model, target, head = pairs[kind]
+    flags = ["--speculative-config", json.dumps({"method": "dflash", "model": head})] * bool(head)
+    with Server(target, "--no-lookup", "--device", "cpu", "--dtype", "float32", *flags) as server:
+        body = {"prompt": PROMPTS[1], "max_tokens": 40, "temperature": 0, "ignore_eos": True}
+        [choice] = server.ready().http.post("/v1/completions", json=body).json()["choices"]
+        assert choice["text"] == byte_tokenizer().decode(greedy_answer(model, PROMPTS[1], 40))
+        metrics = server.http.get("/metrics").text
+        assert re.search(r'source_draft_tokens_total{.*source="head".*} [1-9]', metrics)
+        assert "Drafting with the" in server.log

@@ -14,7 +14,7 @@ STEP, SHORT, LONG = 0.01, 500, 20_000
 ROOFLINE = CostCurve({1 << power: STEP * max(1, 2**power / 128) for power in range(13)})
 
 
-def taught(source, rates, seconds):
+def taught(source, rates, seconds, depths=(2, 6, 15), batches=(1, 16, 64)):
     """`rates` has its acceptance rate at each length, and `seconds` gives a job's time."""
     own, rng = source.estimates, np.random.default_rng(0)
     scores = np.full((8, MAX_DEPTH), TOP_SCORE // 2)
@@ -23,16 +23,16 @@ def taught(source, rates, seconds):
             right = (rng.random(scores.shape) < rate).cumprod(axis=1).sum(axis=1)
             judged = np.minimum(right + 1, MAX_DEPTH)
             own.calibration.count(np.full(8, length), scores, judged, right)
-        depth, rows = rng.choice([2, 6, 15]), rng.choice([1, 16, 64])
-        own.did_job(seconds(depth, rows), *source.effort(depth, rows))
+        depth, rows = rng.choice(depths), rng.choice(batches)
+        own.did_job(seconds(depth, rows), *source.effort(ROOFLINE, depth, rows))
     own.round_trip.add(1e-4)
     return source
 
 
-def head(rates, in_blocks=False):
+def head(rates, in_blocks=False, **timed):
     source = Source(SourceEstimates(), True, True, is_head=True, in_blocks=in_blocks, deepest=15)
     if in_blocks:
-        return taught(source, rates, lambda depth, rows: STEP / 6 * (1 + depth * rows / 256))
+        return taught(source, rates, lambda depth, rows: ROOFLINE(rows * (1 + depth)) / 4, **timed)
     return taught(source, rates, lambda depth, rows: STEP / 20 * depth)
 
 
@@ -50,6 +50,11 @@ def test_a_head_drafts_less_deep_as_the_batch_grows_and_then_pauses(in_blocks):
     assert plans[0].in_round_depth > 6 > plans[1].in_round_depth > 1
     assert (plans[2].in_round_requests, plans[2].choices.plan) == (0, "rest")
     assert plans[0].least_to_come == 0  # it reads no prompts, so the shortest answer is worth it
+
+
+def test_a_block_that_was_timed_at_one_depth_is_priced_rightly_at_the_others():
+    sources = [head({SHORT: 0.8}, True, depths=[depth], batches=[32]) for depth in (2, 15)]
+    assert [plan_for([SHORT] * 32, each).in_round_depth for each in sources] == [3, 3]
 
 
 def test_a_head_that_fades_is_paused_for_long_contexts_alone():

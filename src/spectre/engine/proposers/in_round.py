@@ -152,9 +152,8 @@ class InRound(Proposer):
     def _learn(self, job: Job) -> None:
         ended, requests, depth = job.round, self._requests, job.chain.shape[2]
         if not job.reads_a_prompt:  # which the policy prices apart
-            self.estimates.did_job(
-                ended.proposing_seconds, *self._source.effort(depth, len(job.rows))
-            )
+            effort = self._source.effort(self._planning.estimates.cost, depth, len(job.rows))
+            self.estimates.did_job(ended.proposing_seconds, *effort)
         if not ended.record.ahead:
             ended.record.mode, ended.record.repair = "ordinary", ended.proposing_seconds
             ended.record.repaired, ended.record.repair_depth = len(job.rows), depth

@@ -87,7 +87,7 @@ class Forecast:
         """Seconds for a job. Drafters work at the same time, so the slowest counts."""
         times = [
             each.estimates.job_time(
-                *each.effort(steps, np.multiply(requests, each.share), outcomes)
+                *each.effort(self._cost, steps, np.multiply(requests, each.share), outcomes)
             )
             for each in self.sources
         ]

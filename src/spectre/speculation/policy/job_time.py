@@ -34,7 +34,7 @@ class JobTime:
         amounts = _amounts(steps, sessions, branches)
         return np.asarray(sum(map(np.multiply, self._prices.tolist(), amounts)))
 
-    def add(self, seconds: float, steps: int, sessions: int, branches: int = 1) -> None:
+    def add(self, seconds: float, steps: float, sessions: int, branches: int = 1) -> None:
         amounts, seconds = np.array(_amounts(steps, sessions, branches)), max(seconds, 1e-6)
         if not self._prices.any():
             self._prices = FIRST_PRICES * seconds / (amounts @ FIRST_PRICES)

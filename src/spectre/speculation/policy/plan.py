@@ -8,6 +8,7 @@ import numpy as np
 
 from spectre.protocol.messages import MAX_DEPTH
 from spectre.speculation.journal import PolicyChoices
+from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.policy.estimates import Estimates, SourceEstimates
 
 # Trees are verified for at most so many requests, and in a step of at most so many tokens. Beyond
@@ -28,11 +29,16 @@ class Source(NamedTuple):
     in_blocks: bool = False  # whether one pass drafts to any depth
     deepest: int = MAX_DEPTH
 
-    def effort(self, depth: Any, requests: Any, outcomes: Any = 1) -> tuple[Any, Any, Any]:
-        """A job as `JobTime` takes it: its passes, its requests, and each one's tokens a pass."""
-        if self.in_blocks:
-            return np.minimum(depth, 1), requests, np.add(depth, 1)
-        return depth, requests, outcomes
+    def effort(
+        self, cost: CostCurve, depth: Any, requests: Any, outcomes: Any = 1
+    ) -> tuple[Any, Any, Any]:
+        """A job as `JobTime` takes it: its steps, its requests, and each one's tokens in a step."""
+        if not self.in_blocks:
+            return depth, requests, outcomes
+        # Its layers are like the target's, so its time grows with its tokens as a step's does.
+        # Timing one size of block could never show that, and the plan would drift to deeper ones.
+        tokens = np.multiply(requests, np.add(depth, 1))
+        return np.greater(depth, 0) * cost.smooth(tokens) / cost(1), 0, 0
 
 
 class Situation(NamedTuple):
