@@ -224,7 +224,8 @@ def test_the_host_knows_what_a_queued_step_verified_though_its_rows_change(has_m
     ):
         drafter.scripts = {tuple(range(PROMPT)): list(range(PROMPT, SIZE.window))}
         wait_until(lambda: made.has_a_drafter, "it connects")
-        engine = QueuingEngine(made, "abc")
+        # A reply that came before the next proposal would leave no step to launch early.
+        engine, drafter.delay = QueuingEngine(made, "abc"), 0.02 * has_mailbox
         for number in range(40):
             engine.step(left_out="b" if number % 5 == 0 else "")
         engine.read_verdict()

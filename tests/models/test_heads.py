@@ -143,8 +143,9 @@ def test_a_head_for_another_target_is_refused_by_name(kind, other, cause, tmp_pa
 
 def test_an_assistant_for_other_layers_is_refused_as_it_loads(tmp_path):
     other = save(random_model("gemma4_text", num_key_value_heads=1), tmp_path / "other")
+    pair = saved_pair("assistant", tmp_path)._replace(target=other)
     with pytest.raises(SetupError, match="other sliding_attention layers"):
-        Rig().add("target", saved_pair("assistant", tmp_path)._replace(target=other).open())
+        Rig().add("target", pair.open(), draft_model=pair.head)
 
 
 @pytest.mark.parametrize(
