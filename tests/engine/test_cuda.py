@@ -242,6 +242,30 @@ def test_a_step_with_a_grammar_is_sampled_after_the_verdict_that_it_queued_behin
     assert finish_slowly(rig, prompts, **options) == on_cpu.answers(prompts, 60, **options)
 
 
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_bad_words_and_a_prompts_ranks_are_as_on_a_cpu(eager):
+    model, rng = random_model("qwen3", head_dim=32), random.Random(0)
+    target, prompts = checkpoint_of(model), [random_prompt(rng, size) for size in (1, 30, 70)]
+    usual = [greedy_answer(model, prompt, 60) for prompt in prompts]
+    words, found = [usual[0][20:21], usual[1][3:5], usual[2][9:13]], []
+    for base in (BASE, SMALL):
+        rig, draft = Rig(base=base), checkpoint_of(blurred(model))
+        engine = rig.add("target", target, 9, draft, policy="ordinary", enforce_eager=eager)
+        answers = finish_slowly(rig, prompts, bad_words=words)
+        assert all(ours != theirs for ours, theirs in zip(answers, usual, strict=True))
+        scored = [rig.submit(prompt, 60, prompt_logprobs=2, rank_prompt=True) for prompt in prompts]
+        rig.finish(limit=400_000)
+        assert list(map(rig.tokens, scored)) == usual
+        assert engine.stats.accepted_tokens > 0 and engine.stats.preemptions > 0
+        scores = [score for each in scored for score in rig.outputs[each][0].start.scores]
+        found.append((answers, np.array([[s.logprob, s.rank, *s.top_logprobs] for s in scores])))
+        rig.assert_nothing_leaked()
+    (expected, on_cpu), (answers, on_gpu) = found
+    assert answers == expected and on_gpu.shape == (29 + 69, 4)
+    # A near-tie may move a rank by one.
+    assert (abs(on_gpu - on_cpu) <= [1e-3, 1, 1e-3, 1e-3]).all()
+
+
 @pytest.mark.parametrize("kind", heads.KINDS)
 def test_a_head_drafts_on_a_gpu_as_on_a_cpu_and_trees_change_no_answer(kind, tmp_path):
     checkpoint = heads.saved_pair(kind, tmp_path, few_tokens=True).open()

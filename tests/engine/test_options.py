@@ -1,4 +1,4 @@
-"""Penalties, minimum lengths, stop tokens and logprobs, against a loop over transformers."""
+"""Penalties, minimum lengths, stops, bad words and logprobs, against a loop over transformers."""
 
 import dataclasses
 import random
@@ -9,6 +9,7 @@ import torch
 
 from spectre.engine.commands import Abort, Penalties
 from spectre.engine.logits import logprobs, penalties
+from spectre.errors import GRAMMAR_ERROR
 from spectre.protocol.messages import Sampling
 from tests.support.models import EOS, greedy_answer, random_prompt
 from tests.support.rig import BASE, Rig
@@ -40,6 +41,9 @@ def reference(model, prompt, count, **options):
             logits[token] -= times * by.frequency + by.presence
         if len(answer) < options.get("min_tokens", 0):
             logits[[EOS, *stops]] = -torch.inf
+        for *begun, last in options.get("bad_words", ()):
+            if not begun or answer[-len(begun) :] == begun:
+                logits[last] = -torch.inf
         answer.append(int(logits.argmax()))
         if answer[-1] in stops or (answer[-1] == EOS and not options.get("ignore_eos", True)):
             break
@@ -76,6 +80,54 @@ def test_an_option_does_what_it_says_with_drafts_or_none(
         assert rig.tokens(bystander) == untouched
 
 
+def test_bad_words_are_kept_out_with_drafts_or_none(model, target, drafter):
+    usual = [greedy_answer(model, prompt, 30) for prompt in PROMPTS]
+    # The last begins in the prompt, so it forbids nothing.
+    words = [usual[0][20:21], usual[1][3:5], usual[2][9:13], [PROMPTS[3][-1], usual[3][0]]]
+    expected = [reference(model, prompt, 60, bad_words=words) for prompt in PROMPTS]
+    assert all(ours[:30] != theirs for ours, theirs in zip(expected[:3], usual, strict=False))
+    assert expected[3][0] == usual[3][0]
+    for rig, engine in rigs(target, drafter):
+        bystander = rig.submit(PROMPTS[1], 30)
+        assert rig.answers(PROMPTS, 60, bad_words=words) == expected
+        assert rig.tokens(bystander) == usual[1]
+        assert engine.stats.preemptions > 0
+
+
+def test_bad_words_narrow_a_grammar_and_fail_only_the_request_that_has_nothing_left(target):
+    encode, rig = target.tokenizer.encode, Rig()
+    rig.add("target", target, draft=target, policy="ordinary")
+    options = {"grammar": "start: /x[ab]{12}/", "ignore_eos": False}
+    narrowed = rig.submit([1], 20, bad_words=list(map(encode, ["xb", "aa", "bb"])), **options)
+    stuck = rig.submit([1], 20, bad_words=list(map(encode, ["xb", "aa", "ab"])), **options)
+    rig.finish()
+    assert rig.tokens(narrowed) == [*encode("x" + "ab" * 6), EOS]
+    error = rig.outputs[stuck][-1].error
+    assert error.startswith(GRAMMAR_ERROR) and "bad_words" in error
+    rig.assert_nothing_leaked()
+
+
+def test_a_prompt_is_ranked_even_if_it_is_cached_or_preempted_half_way(model, target, drafter):
+    prompt = PROMPTS[2]
+    every = model(torch.tensor([prompt])).logits[0, :-1].detach().log_softmax(1)
+    own = every.gather(1, torch.tensor(prompt[1:])[:, None])
+    for rig, engine in rigs(target, drafter):
+        [plain] = rig.answers([prompt], 20)
+        scored = rig.submit(prompt, 20, prompt_logprobs=2, rank_prompt=True)
+        while not (running := engine.scheduler.running.get(scored[1])):
+            rig.step()
+        while not running.constraint.prompt_scorer.scores:
+            rig.step()
+        assert running.constraint.prompt_scorer.unfinished
+        engine.scheduler._preempt(running)
+        rig.finish()
+        first, scores = rig.outputs[scored][0], rig.outputs[scored][0].start.scores
+        assert (rig.tokens(scored), first.scores, first.start.cached) == (plain, None, 0)
+        assert [score.logprob for score in scores] == pytest.approx(own[:, 0].tolist(), abs=1e-3)
+        assert [score.rank for score in scores] == (every >= own).sum(1).tolist()
+        assert [score.top_tokens for score in scores] == every.topk(2).indices.tolist()
+
+
 def test_sampling_with_every_option_is_the_same_with_drafts(target, drafter):
     options = OPTIONS["all penalties"] | {"min_tokens": 9, "stop_tokens": [9]}
     options["sampling"] = Sampling(0.8, 40, 0.95, 0.01, key=3)
@@ -88,7 +140,7 @@ def test_logprobs_of_prompt_and_answer_are_the_models_own(
     model, target, drafter, device, monkeypatch
 ):
     monkeypatch.setattr(logprobs, "SLICE", 7)
-    options = {"logprobs": 3, "score_prompt": True} | OPTIONS["all penalties"]
+    options = {"logprobs": 3, "prompt_logprobs": 3} | OPTIONS["all penalties"]
     for rig, engine in rigs(target, drafter, device):
         for _ in range(2):  # the second time, the prompts are in the prefix cache
             rig.submit(PROMPTS[0], 70)

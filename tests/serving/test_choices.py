@@ -67,7 +67,7 @@ def choices_from(prepared, outputs):
 
 def answer(prepared, tokens, finish="length"):
     [submit] = prepared.submits
-    start = Start(0, 0, [SCORE] * (len(submit.prompt) - 1) if submit.score_prompt else [])
+    start = Start(0, 0, [SCORE] * (len(submit.prompt) - 1) * (submit.prompt_logprobs is not None))
     scores = None if submit.logprobs is None else [SCORE] * len(tokens)
     return choices_from(prepared, [Output(0, tokens, 0, finish, scores=scores, start=start)])[0]
 
@@ -158,7 +158,7 @@ def test_a_byte_token_does_not_replace_the_score_of_its_twin(prepare):
 
 def test_a_prompt_is_scored_once_even_if_its_first_choice_is_the_last_to_start(prepare):
     prepared = prepare(byte_tokenizer(), prompt=["ab", "cd"], n=2, echo=True, logprobs=0)
-    assert [submit.score_prompt for submit in prepared.submits] == [True, False, True, False]
+    assert [submit.prompt_logprobs for submit in prepared.submits] == [0, None, 0, None]
     assert {submit.group for submit in prepared.submits} == {0}
     starts = [Start(0, 0, [Score(-2, [], [])]), Start(0, 0), Start(0, 0, [Score(-3, [], [])])]
     outputs = [

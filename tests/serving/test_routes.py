@@ -426,3 +426,22 @@ def test_the_owner_stops_and_resumes_lending(pair):
     drafter.http.put("/lending", json={"enabled": True, "kv_share": 0.25})
     assert drafter.http.get("/lending").json()["kv_share"] == 0.25
     wait_until(lambda: speculates(target), "drafting resumes")
+
+
+def test_a_training_loop_gets_the_ids_and_the_prompts_logprobs(server):
+    fields = {"return_token_ids": True, "bad_words": ["Paris"], "truncate_prompt_tokens": 16}
+    answer = chat(server, extra_body=fields | {"prompt_logprobs": 1})
+    [choice], tokenizer = answer.choices, AutoTokenizer.from_pretrained(SMALL)
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"][-16:]
+    assert answer.prompt_token_ids == prompt
+    assert tokenizer.decode(choice.token_ids, skip_special_tokens=True) == choice.message.content
+    assert "Paris" in chat(server).choices[0].message.content
+    assert "Paris" not in choice.message.content
+    # Without a chat's template, the same ids have the same scores as an echo gives.
+    echoed = complete(server, prompt=prompt, echo=True, logprobs=0, max_tokens=0).choices[0]
+    places = zip(answer.prompt_logprobs[1:], prompt[1:], strict=True)
+    found = [place[str(token)]["logprob"] for place, token in places]
+    assert found == pytest.approx(echoed.logprobs.token_logprobs[1:], abs=1e-3)
+    chunks = list(chat(server, stream=True, extra_body=fields))
+    assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == choice.token_ids
+    assert chunks[0].prompt_token_ids == prompt

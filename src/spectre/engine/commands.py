@@ -45,13 +45,15 @@ class Submit(msgspec.Struct, tag=True):
     min_tokens: int = 0
     stop_tokens: list[int] = []
     logprobs: int | None = None  # how many of the likeliest tokens to score, beside the sample
-    score_prompt: bool = False
+    prompt_logprobs: int | None = None  # the same, beside each token of the prompt
+    rank_prompt: bool = False  # whether the prompt's scores need their `rank`
     # The choices of one API request share a group, and groups take turns at admission.
     group: int | None = None
     thinking_budget: ThinkingBudget | None = None
     prediction: list[int] = []
     tenant: bytes = b""  # cached prefixes, grammars and earlier answers are shared only within one
     priority: int = 0  # lower runs first
+    bad_words: list[list[int]] = []  # runs of tokens that the answer must not hold
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -79,6 +81,7 @@ class Score(msgspec.Struct, array_like=True, gc=False):
     logprob: float
     top_tokens: list[int]
     top_logprobs: list[float]
+    rank: int = 0  # how many tokens are at least as likely as this one. 0 unless it was asked for
 
 
 class Start(msgspec.Struct, array_like=True, gc=False):

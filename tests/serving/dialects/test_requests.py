@@ -146,7 +146,7 @@ def test_what_cannot_change_an_answer_changes_nothing(dialect, fields):
     [
         (CompletionRequest, {"suffix": "end"}, "suffix: this field is not supported"),
         (CompletionRequest, {"best_of": True}, "best_of: this field"),
-        (ChatRequest, {"truncate_prompt_tokens": 9}, "truncate_prompt_tokens: this field"),
+        (ChatRequest, {"truncation_side": "right"}, "truncation_side: this field"),
         (ChatRequest, {"guided_regex": "a"}, "guided_regex: .* Use structured_outputs.regex"),
         (ChatRequest, {"reasoning_effort": "great"}, "reasoning_effort: "),
         (ChatRequest, {"structured_outputs": {}}, "structured_outputs: give one of"),

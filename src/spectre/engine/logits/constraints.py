@@ -8,18 +8,21 @@ from torch import Tensor
 
 from spectre.engine.commands import Submit, ThinkingBudget
 from spectre.engine.device.transfer import upload
+from spectre.engine.logits.bad_words import BadWords
 from spectre.engine.logits.grammars import error_of
-from spectre.engine.logits.logprobs import Scorer
+from spectre.engine.logits.logprobs import PromptScorer, Scorer
 from spectre.engine.logits.penalties import Penalizer
 from spectre.engine.sequence import Row
+from spectre.errors import GRAMMAR_ERROR
 
 # An opener counts only within so many tokens of the answer's start. Later, it is just text.
 _OPENING_TOKENS = 8
+_ONLY_BAD_WORDS = f"{GRAMMAR_ERROR}it lets the answer go on only with one of the bad_words"
 
 
 def adjusts(submit: Submit) -> bool:
     shapes_answer = submit.grammar or submit.min_tokens or submit.thinking_budget
-    return bool(submit.logit_bias or submit.penalties or shapes_answer)
+    return bool(submit.logit_bias or submit.penalties or submit.bad_words or shapes_answer)
 
 
 class _Thought(NamedTuple):
@@ -54,12 +57,19 @@ class Constraint:
         """`ends` are the tokens that `min_tokens` holds back."""
         self.adjusts, self.penalties, self.penalizer = adjusts(submit), submit.penalties, penalizer
         self.adds = bool(submit.logit_bias or submit.penalties)  # which 16 bits would round
-        self.scorer = None if submit.logprobs is None else Scorer(submit)
+        self.scorer = None if submit.logprobs is None else Scorer(submit.logprobs)
+        self.prompt_scorer = PromptScorer(submit)
+        self._bad_words = BadWords(submit.bad_words) if submit.bad_words else None
         self._bias, self._ends, self._matcher = submit.logit_bias, ends, matcher
         self._shortest = len(submit.prompt) + submit.min_tokens
         budget = submit.thinking_budget
         self._thought = _Thought(budget, is_open=not budget.opener) if budget else None
         self._uploaded: tuple[Tensor, Tensor, Tensor] | None = None
+
+    @property
+    def concerns_answer(self) -> bool:
+        """One that only scores the prompt leaves the rounds of its answer as any other's."""
+        return self.adjusts or self.scorer is not None
 
     @property
     def follows_tokens(self) -> bool:
@@ -68,6 +78,8 @@ class Constraint:
 
     @property
     def error(self) -> str:
+        if self._bad_words and self._bad_words.were_written:
+            return _ONLY_BAD_WORDS
         return error_of(self._matcher) if self._matcher else ""
 
     def commit(self, tokens: list[int]) -> None:
@@ -77,6 +89,8 @@ class Constraint:
                 self._matcher.consume_token(token)
             if self._thought:
                 self._thought = self._thought.after(token)
+            if self._bad_words:
+                self._bad_words.commit(token)
 
     def apply(self, logits: Tensor, first: int, row: Row) -> None:
         """From `first`, `logits` has a row for the last committed token and one for each draft."""
@@ -103,8 +117,16 @@ class Constraint:
         """How many of them come before the first that the grammar forbids."""
         return self._matcher.validate_tokens(drafts) if self._matcher and drafts else len(drafts)
 
-    def masks(self, drafts: list[int]) -> list[bytes]:
-        """For each of a row's samples, a bit for each token that its grammar allows there."""
+    def masks(self, drafts: list[int], vocab_size: int) -> list[bytes]:
+        """For each of a row's samples, a bit for each token that is allowed there."""
+        size = -(-vocab_size // 8)
+        masks = [mask[:size] for mask in self._grammar_masks(drafts)]
+        if self._bad_words is None:
+            return masks
+        masks = masks or [b"\xff" * size] * (1 + len(drafts))
+        return [self._bad_words.narrow(mask, drafts[:at]) for at, mask in enumerate(masks)]
+
+    def _grammar_masks(self, drafts: list[int]) -> list[bytes]:
         if self._matcher is None:
             return []
         # Nothing is committed after a draft that the grammar forbids, so no mask is needed there.

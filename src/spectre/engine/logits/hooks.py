@@ -42,7 +42,7 @@ class StepHooks:
         penalized, masks = [], dict[int, bytes]()
         for constraint, row, _, first in self._sampled:
             constraint.apply(logits, first, row)
-            masks.update(enumerate(constraint.masks(row.drafts or []), first))
+            masks.update(enumerate(constraint.masks(row.drafts or [], logits.shape[1]), first))
             if constraint.penalties:
                 self._penalizer = constraint.penalizer
                 penalized.append(Penalized(constraint.penalties, row, first))
@@ -60,8 +60,8 @@ class StepHooks:
         if tokens is not None and self._raw is not None:
             self._score(self._raw, tokens)
         for constraint, row, first, _ in self._rows:
-            if constraint.scorer and constraint.scorer.needs_prompt:
-                constraint.scorer.score_prompt(row, hidden[first:], logits_of)
+            if constraint.prompt_scorer.unfinished:
+                constraint.prompt_scorer.score(row, hidden[first:], logits_of)
 
     def _score(self, logits: Tensor, tokens: Tensor) -> None:
         picks: list[int] = []

@@ -21,54 +21,73 @@ class Table(NamedTuple):
 
     logprobs: Tensor
     top: Tensor
+    ranks: Tensor | None
 
     def read(self, first: int, count: int, top: int) -> list[Score]:
         logprobs = self.logprobs[first : first + count, : top + 1].tolist()
         tokens = self.top[first : first + count, :top].tolist()
-        return [Score(row[0], ids, row[1:]) for row, ids in zip(logprobs, tokens, strict=True)]
+        ranks = [0] * count if self.ranks is None else self.ranks[first : first + count].tolist()
+        rows = zip(logprobs, tokens, ranks, strict=False)
+        return [Score(row[0], ids, row[1:], rank) for row, ids, rank in rows]
 
 
-def tabulate(logits_of: Callable[[Tensor], Tensor], inputs: Tensor, tokens: Tensor) -> Table:
+def tabulate(
+    logits_of: Callable[[Tensor], Tensor], inputs: Tensor, tokens: Tensor, *, ranked: bool = False
+) -> Table:
     """Scores a token for each of the inputs."""
-    logprobs, tops = [], []
+    logprobs, tops, ranks = [], [], []
     for some, theirs in zip(inputs.split(SLICE), tokens.split(SLICE), strict=True):
         every = torch.log_softmax(logits_of(some), dim=1, dtype=torch.float32)
         # Always the most, so that the order of ties does not depend on other requests.
         likeliest, top = every.topk(min(MAX_LOGPROBS, every.shape[1]))
-        logprobs.append(torch.cat([every.gather(1, theirs.long()[:, None]), likeliest], dim=1))
+        own = every.gather(1, theirs.long()[:, None])
+        logprobs.append(torch.cat([own, likeliest], dim=1))
         tops.append(top)
+        if ranked:  # in place, since a sum of booleans would first widen them to 64 bits
+            ranks.append(every.ge_(own).sum(dim=1).int())
     finite = torch.cat(logprobs).nan_to_num_(IMPOSSIBLE, neginf=IMPOSSIBLE)
-    return Table(finite.to("cpu", non_blocking=True), torch.cat(tops).to("cpu", non_blocking=True))
+    return Table(
+        finite.to("cpu", non_blocking=True),
+        torch.cat(tops).to("cpu", non_blocking=True),
+        torch.cat(ranks).to("cpu", non_blocking=True) if ranked else None,
+    )
 
 
 class Scorer:
-    """One request's scores, from the launch of a step to its commit."""
+    """The scores of one request's answer, from the launch of a step to its commit."""
 
-    def __init__(self, submit: Submit) -> None:
-        self._top = submit.logprobs or 0
-        self._prompt = submit.prompt if submit.score_prompt else []
-        self._prompt_tables: dict[int, Table] = {}  # by the start of the row
-        self._answer_tables: dict[int, tuple[Table, int]] = {}  # by the first token sampled after
-        self.prompt_scores: list[Score] = []
-
-    @property
-    def needs_prompt(self) -> bool:
-        """Whether the prompt must be computed, even if it is in the prefix cache."""
-        return len(self.prompt_scores) < len(self._prompt) - 1
-
-    def score_prompt(self, row: Row, hidden: Tensor, logits_of: Callable[[Tensor], Tensor]) -> None:
-        """`hidden` begins with the row's tokens."""
-        if following := self._prompt[row.start + 1 : row.start + row.size + 1]:
-            tokens = upload(following, hidden.device)
-            self._prompt_tables[row.start] = tabulate(logits_of, hidden[: len(tokens)], tokens)
+    def __init__(self, top: int) -> None:
+        self._top = top
+        self._tables: dict[int, tuple[Table, int]] = {}  # by the first token sampled after
 
     def expect(self, row: Row, table: Table, first: int) -> None:
-        self._answer_tables[row.start + row.size - row.sampled] = table, first
+        self._tables[row.start + row.size - row.sampled] = table, first
 
-    def commit_prompt(self, row: Row) -> None:
-        if self.needs_prompt and (table := self._prompt_tables.pop(row.start, None)):
-            self.prompt_scores[row.start :] = table.read(0, row.size, self._top)
-
-    def commit_answer(self, start: int, count: int) -> list[Score]:
-        table, first = self._answer_tables.pop(start)
+    def commit(self, start: int, count: int) -> list[Score]:
+        table, first = self._tables.pop(start)
         return table.read(first, count, self._top)
+
+
+class PromptScorer:
+    """The same for its prompt, a chunk at a time."""
+
+    def __init__(self, submit: Submit) -> None:
+        self._top, self._ranked = submit.prompt_logprobs or 0, submit.rank_prompt
+        self._prompt = [] if submit.prompt_logprobs is None else submit.prompt
+        self._tables: dict[int, Table] = {}  # by the start of the row
+        self.scores: list[Score] = []
+
+    @property
+    def unfinished(self) -> bool:
+        """While it is, the prompt must be computed even if it is in the prefix cache."""
+        return len(self.scores) < len(self._prompt) - 1
+
+    def score(self, row: Row, hidden: Tensor, logits_of: Callable[[Tensor], Tensor]) -> None:
+        """`hidden` begins with the row's tokens."""
+        if following := self._prompt[row.start + 1 : row.start + row.size + 1]:
+            tokens, inputs = upload(following, hidden.device), hidden[: len(following)]
+            self._tables[row.start] = tabulate(logits_of, inputs, tokens, ranked=self._ranked)
+
+    def commit(self, row: Row) -> None:
+        if self.unfinished and (table := self._tables.pop(row.start, None)):
+            self.scores[row.start :] = table.read(0, row.size, self._top)

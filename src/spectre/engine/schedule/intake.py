@@ -34,7 +34,7 @@ class Intake:
 
     def _queue(self, submit: Submit, matcher: LLMatcher | None) -> None:
         constraint = None
-        if adjusts(submit) or submit.logprobs is not None:
+        if adjusts(submit) or submit.logprobs is not None or submit.prompt_logprobs is not None:
             ends = sorted(self._eos.union(submit.stop_tokens))
             constraint = Constraint(submit, ends, self._penalizer, matcher)
         self._scheduler.add(submit, self._window, constraint)

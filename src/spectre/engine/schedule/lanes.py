@@ -44,7 +44,7 @@ class Lanes:
         lane, constraint = request.sequence.lane, request.constraint
         self.requests[lane] = request
         self.limit[lane], self.serial[lane] = request.limit, next(self._serials)
-        self.constrained[lane] = constraint is not None
+        self.constrained[lane] = constraint is not None and constraint.concerns_answer
         self._has_grammar[lane] = constraint is not None and constraint.follows_tokens
         self._count_ends(request, 1)
 

@@ -52,11 +52,11 @@ class Request:
             if error := constraint.error:
                 return self.failure(error)
             if constraint.scorer:
-                output.scores = constraint.scorer.commit_answer(
+                output.scores = constraint.scorer.commit(
                     len(sequence.tokens) - len(tokens) - 1, len(tokens)
                 )
-                if output.start:
-                    output.start.scores = constraint.scorer.prompt_scores
+            if output.start:
+                output.start.scores = constraint.prompt_scorer.scores
         if finish is None and len(sequence.tokens) >= self.limit:
             output.finish = "length"
         return output

@@ -162,7 +162,7 @@ class Scheduler:
         if len(self.running) >= self._max_running:
             return False
         submit, sequence = request.submit, request.sequence
-        if (scorer := request.constraint and request.constraint.scorer) and scorer.needs_prompt:
+        if request.constraint and request.constraint.prompt_scorer.unfinished:
             sequence.salt = UNCACHED_SALT
         # A page is left for each running request, or admitting would soon force a preemption.
         while not self._pool.admit(sequence, spare=len(self.running)):
@@ -232,8 +232,8 @@ class Scheduler:
         self.settle()
         for request, row, epoch in work.chunks:
             if epoch == row.sequence.epoch:  # else it was aborted or preempted while the step ran
-                if request.constraint and request.constraint.scorer:
-                    request.constraint.scorer.commit_prompt(row)
+                if request.constraint:
+                    request.constraint.prompt_scorer.commit(row)
                 self._pool.publish(row.sequence, len(row.sequence.tokens))
         assert work.selection is not None
         verdict = self.lanes.commit(work.lanes, work.serials, work.selection, result)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from spectre.engine.commands import Penalties, Ready, Submit, ThinkingBudget
@@ -14,6 +14,8 @@ from spectre.protocol.noise import noise_key
 from spectre.serving import limits
 from spectre.serving.dialects.generation_config import model_defaults
 from spectre.serving.dialects.schemas import Generation
+from spectre.serving.dialects.truncation import truncated
+from spectre.serving.errors import ApiError
 from spectre.serving.generation import neutral
 from spectre.serving.generation.allowance import Allowance, TooLong, TooSlow
 from spectre.serving.generation.constraints.grammars import Grammars
@@ -31,6 +33,22 @@ def _tenant(account_id: bytes, cache_salt: str | None) -> bytes:
     if cache_salt is None:
         return account_id
     return hashlib.sha256(account_id + cache_salt.encode()).digest()
+
+
+def _prompt_top(request: neutral.Request) -> int | None:
+    """How many of the likeliest tokens to score at each place of a prompt. None scores nothing."""
+    wanted = [request.prompt_logprobs, request.logprobs if request.echoes else None]
+    return max((count for count in wanted if count is not None), default=None)
+
+
+def _check_prompt_logprobs(request: neutral.Request, prompts: list[list[int]]) -> None:
+    """Each entry is held by both processes, and takes about 80 bytes of the response."""
+    if request.prompt_logprobs is None:
+        return
+    entries = sum(map(len, prompts)) * request.n * (1 + request.prompt_logprobs)
+    if entries > limits.PROMPT_LOGPROBS:
+        problem = f"prompt tokens times n times (1 + prompt_logprobs) is {entries}"
+        raise ApiError.about("prompt_logprobs", f"{problem}, over {limits.PROMPT_LOGPROBS}")
 
 
 def _probed_template(checkpoint: Checkpoint) -> ChatTemplate:
@@ -87,16 +105,21 @@ class Prompter:
         thinking, shown_tags = Thinking.OVER, {}
         if isinstance(chat := request.prompt, neutral.Chat):
             thinking = self._thinking(chat, text)
-            if chat.tools.allowed or self._template.thinks:
+            if request.skips_special_tokens and (chat.tools.allowed or self._template.thinks):
                 shown_tags = self.vocabulary.special_tags
             # A chat template writes the special tokens itself.
             texts = neutral.Texts([text], add_special_tokens=False, param=chat.param)
         else:
             texts = chat
+        if most := request.most_prompt_tokens:
+            texts = truncated(texts, self._window - 1 if most < 0 else most, self.vocabulary)
+            request = replace(request, prompt=texts) if request.echoes else request
         prompts = self.encoder.prompts(texts, request)
+        _check_prompt_logprobs(request, prompts)
         grammar = self.grammars.write(request, thinking if self._splits else Thinking.OVER)
         budget = self._budget(request, thinking)
-        specials = self.vocabulary.specials.items() if request.stop else ()
+        may_hide_a_stop = request.stop and request.skips_special_tokens
+        specials = self.vocabulary.specials.items() if may_hide_a_stop else ()
         hidden = {text: token for text, token in specials if token not in shown_tags}
         return PreparedRequest(
             request,
@@ -132,6 +155,22 @@ class Prompter:
         pieces = vocabulary.pieces_of(tags.opener) | vocabulary.pieces_of(tags.closer)
         return ThinkingBudget(tokens, opener, tags.closer, closing, pieces)
 
+    def _bad_words(self, words: Sequence[str], budget: ThinkingBudget | None) -> list[list[int]]:
+        """A word has other tokens at the start of a line than after a space, so both count."""
+        bare = [word.lstrip() for word in words]
+        if not all(bare):
+            raise ApiError.about("bad_words", "a word cannot be only white space")
+        texts = dict.fromkeys(space + word for word in bare for space in ("", " "))
+        runs = [run for text in texts if (run := self.vocabulary.encode(text, special=False))]
+        if sum(map(len, runs)) > limits.BAD_WORD_TOKENS:
+            problem = f"they have over {limits.BAD_WORD_TOKENS} tokens, with a space and without"
+            raise ApiError.about("bad_words", problem)
+        self.encoder.check_ids([token for run in runs for token in run], "bad_words")
+        if budget and any(run[-1] in budget.closing for run in runs):
+            problem = f"one of them could keep the thinking budget from writing {budget.closer}"
+            raise ApiError.about("bad_words", problem)
+        return runs
+
     def _submits(
         self,
         request: neutral.Request,
@@ -144,6 +183,7 @@ class Prompter:
         most = self._window if request.max_tokens is None else max(request.max_tokens, 1)
         bias = request.logit_bias | dict.fromkeys(self._defaults.suppressed, -math.inf)
         top_k = request.top_k if 0 < request.top_k < self._vocab_size else 0
+        bad_words = self._bad_words(request.bad_words, budget)
         submits: list[Submit] = []
         for prompt in prompts:
             seed = self._seeds.getrandbits(64) if request.seed is None else request.seed
@@ -163,12 +203,14 @@ class Prompter:
                     stop_tokens=request.stop_token_ids,
                     logprobs=request.logprobs,
                     # The other choices share these scores, and so can use the prefix cache.
-                    score_prompt=request.scores_prompts and choice == 0,
+                    prompt_logprobs=None if choice else _prompt_top(request),
+                    rank_prompt=request.prompt_logprobs is not None,
                     group=submits[0].id if submits else request_id,
                     thinking_budget=budget,
                     prediction=prediction,
                     tenant=request.tenant,
                     priority=request.priority,
+                    bad_words=bad_words,
                 )
                 submits.append(submit)
         return submits

@@ -14,7 +14,8 @@ class Choices:
     """Generates from the moment it is made. Closing it aborts what has not finished."""
 
     def __init__(self, prepared: PreparedRequest, engine: EngineClient) -> None:
-        self._prepared, self._has_echoes = prepared, prepared.request.echoes
+        self._prepared, request = prepared, prepared.request
+        self._has_echoes = request.echoes or request.prompt_logprobs is not None
         self.transcripts, self.usage = transcripts_of(prepared)
         self.unfinished = len(self.transcripts)
         # Only a prompt's first choice scores it, so the outputs of the others wait for its echo.
@@ -64,15 +65,18 @@ class Choices:
 
 def echo_of(prepared: PreparedRequest, place: int, scores: list[Score]) -> Echo:
     """For the prompt at this place in the batch. It takes time in proportion to the prompt."""
-    texts, vocabulary = prepared.request.prompt, prepared.vocabulary
-    assert isinstance(texts, neutral.Texts)
-    given, submit = texts.prompts[place], prepared.submits[place * prepared.request.n]
-    text = given if isinstance(given, str) else vocabulary.decode(given)
-    if not submit.score_prompt:
+    request, vocabulary = prepared.request, prepared.vocabulary
+    texts, submit = request.prompt, prepared.submits[place * request.n]
+    text, offsets = "", [0] * len(submit.prompt)
+    # As in vLLM, the prompt's token ids take the place of its echoed text.
+    if isinstance(texts, neutral.Texts) and texts.echo and not request.returns_token_ids:
+        given = texts.prompts[place]
+        text = given if isinstance(given, str) else vocabulary.decode(given)
+        if request.scores_prompts and isinstance(given, str):
+            offsets = vocabulary.offsets_in_text(given, texts.add_special_tokens)
+        elif request.scores_prompts:
+            offsets = vocabulary.offsets_in_decoded(submit.prompt)
+    if submit.prompt_logprobs is None:
         return Echo(text, [])
-    if isinstance(given, str):
-        offsets = vocabulary.offsets_in_text(given, texts.add_special_tokens)
-    else:
-        offsets = vocabulary.offsets_in_decoded(given)
     scored = [Scored(*each) for each in zip(submit.prompt, offsets, [None, *scores], strict=True)]
     return Echo(text, scored)

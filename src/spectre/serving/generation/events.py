@@ -29,9 +29,9 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Echo:
-    """A prompt as it is put before its answers. Its `n` choices share one."""
+    """A prompt as it is put before its answers, and its scores. Its `n` choices share one."""
 
-    text: str
+    text: str  # empty if only the scores are wanted
     scored: list[Scored]
 
 

@@ -134,7 +134,7 @@ class Format(NamedTuple):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     prompt: Chat | Texts
-    n: int
+    n: int = 1
     max_tokens: int | None  # with None, only the window ends the answer
     min_tokens: int
     temperature: float
@@ -146,8 +146,14 @@ class Request:
     logit_bias: dict[int, float]
     stop: Sequence[str]
     stop_token_ids: list[int]
+    includes_stop: bool  # what ends the answer stays in its text
+    skips_special_tokens: bool
+    bad_words: Sequence[str]
     ignore_eos: bool
-    logprobs: int | None  # how many of the likeliest tokens to score beside each sample
+    logprobs: int | None = None  # how many of the likeliest tokens to score beside each sample
+    prompt_logprobs: int | None = None  # the same, for the response's field of that name
+    most_prompt_tokens: int | None = None  # a longer prompt loses its start. -1 is all that fit
+    returns_token_ids: bool = False
     format: Format | None
     prediction: str | None
     tenant: bytes = b""  # stands for the API key and the cache_salt. Tenants share no cache
@@ -165,4 +171,5 @@ class Request:
 
     @property
     def scores_prompts(self) -> bool:
+        """Whether the answer's logprobs begin with those of the echoed prompt."""
         return self.echoes and self.logprobs is not None

@@ -91,8 +91,8 @@ class Stops(NamedTuple):
 class Stopper:
     """Holds back text that may turn out to begin a stop string."""
 
-    def __init__(self, stops: Collection[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Collection[str], *, shows_match: bool = False) -> None:
+        self._stops, self._shows_match = stops, shows_match
         self._firsts = {stop[0] for stop in stops}
         self._held = ""
         self.stopped = False
@@ -103,9 +103,11 @@ class Stopper:
             return text
         text = self._held + text
         if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            start, self.match = min(found)
+            if self._shows_match:
+                found = [(at + len(stop), stop) for at, stop in found]
+            cut, self.match = min(found)
             self._held, self.stopped = "", True
-            return text[:start].translate(_NO_STAND_INS)
+            return text[:cut].translate(_NO_STAND_INS)
         safe = next((at for at in range(len(text)) if self._may_begin(text, at)), len(text))
         self._held = text[safe:]
         return text[:safe].translate(_NO_STAND_INS)

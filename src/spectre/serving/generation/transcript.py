@@ -20,6 +20,9 @@ from spectre.serving.generation.text import Detokenizer, Stopper, Stops
 from spectre.serving.generation.vocabulary import Vocabulary
 from spectre.speculation.arrays import Origin
 
+# Llama may write this special token before a call. It is no part of the call's syntax.
+_LLAMA_MARKER = "<|python_tag|>"
+
 
 @dataclass(frozen=True)
 class PreparedRequest:
@@ -46,8 +49,10 @@ class Transcript:
         self._prepared = prepared
         starts_afresh = isinstance(request.prompt, neutral.Chat) and not request.prompt.continues
         context = () if starts_afresh else self.submit.prompt
-        self._detokenizer = Detokenizer(prepared.vocabulary.backend, context)
-        self._stopper = Stopper(prepared.stops.strings)
+        self._detokenizer = Detokenizer(
+            prepared.vocabulary.backend, context, skip_special=request.skips_special_tokens
+        )
+        self._stopper = Stopper(prepared.stops.strings, shows_match=request.includes_stop)
         self._parser = self._splitter = None
         if tools.allowed:
             exact = self.submit.grammar is not None
@@ -107,11 +112,13 @@ class Transcript:
             self._end("stop" if stopped else output.finish)
 
     def _write(self, token: int, ends_answer: bool) -> None:
-        """The token that ends an answer is no part of its text, but may complete a stop string."""
+        """The token that ends an answer may complete a stop string, even if it is not shown."""
         self.tokens.append(token)
         prepared, text = self._prepared, ""
-        if not ends_answer:
+        if not ends_answer or (prepared.request.includes_stop and not self.ends_within_call):
             text = self._detokenizer.add(token) + prepared.shown_tags.get(token, "")
+        if self._parser and text == _LLAMA_MARKER:
+            text = ""
         self._offset += len(text)
         if len(self.tokens) > self.submit.min_tokens:
             text = self._stopper.add(text + prepared.stops.stand_ins.get(token, ""))

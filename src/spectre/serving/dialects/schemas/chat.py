@@ -160,12 +160,9 @@ class ChatRequest(ChoicesRequest, Conversation):
     def to_neutral(self) -> neutral.Request:
         if self.top_logprobs and not self.logprobs:
             raise ApiError.about("top_logprobs", "it needs logprobs to be true")
-        return self._request(
+        return self._choices_request(
             self._chat(self.messages, self._tools()),
             max_tokens=self.max_completion_tokens or self.max_tokens,
-            stop=self.stop,
-            form=self._format(),
-            n=self.n,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 

@@ -1,5 +1,6 @@
 """The body of /v1/completions, and the fields that a chat shares with it."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, StrictBool
@@ -31,6 +32,26 @@ class ChoicesRequest(Generation):
     stop: Stops = []
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: TopCount | None = None
+    return_token_ids: StrictBool = False
+    truncate_prompt_tokens: Annotated[Integer, Field(ge=-1, lt=1 << 63)] | None = None
+
+    def _choices_request(
+        self, prompt: neutral.Chat | neutral.Texts, max_tokens: int | None, logprobs: int | None
+    ) -> neutral.Request:
+        # As in vLLM, a stream has no place for them, and takes 0 to ask for none.
+        if self.stream and self.prompt_logprobs:
+            raise ApiError.about("prompt_logprobs", "they cannot be streamed. Leave out stream")
+        if self.truncate_prompt_tokens == 0:
+            raise ApiError.about("truncate_prompt_tokens", "0 would leave no prompt")
+        return replace(
+            self._request(prompt, max_tokens=max_tokens, stop=self.stop, form=self._format()),
+            n=self.n,
+            logprobs=logprobs,
+            prompt_logprobs=None if self.stream else self.prompt_logprobs,
+            most_prompt_tokens=self.truncate_prompt_tokens,
+            returns_token_ids=self.return_token_ids,
+        )
 
     def _format(self) -> neutral.Format | None:
         if (wanted := self.response_format) is None or wanted.type == "text":
@@ -66,11 +87,8 @@ class CompletionRequest(ChoicesRequest):
 
     def to_neutral(self) -> neutral.Request:
         usual = max(COMPLETION_TOKENS, self.min_tokens)
-        return self._request(
+        return self._choices_request(
             neutral.Texts(self.prompt, self.add_special_tokens, self.echo),
             max_tokens=usual if self.max_tokens is None else self.max_tokens,
-            stop=self.stop,
-            form=self._format(),
-            n=self.n,
             logprobs=self.logprobs,
         )

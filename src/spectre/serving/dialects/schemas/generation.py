@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from spectre.engine.commands import Penalties
 from spectre.serving import limits
-from spectre.serving.dialects.schemas.fields import Body, Count, Integer, Number, Parts
+from spectre.serving.dialects.schemas.fields import Body, Count, Integer, Number, Parts, Stop
 from spectre.serving.errors import ApiError
 from spectre.serving.generation import neutral
 
@@ -116,11 +116,9 @@ class Generation(Defaults, ModelRequest):
         "session_id", "stream_interval",
     }  # fmt: skip
     harmless = {
-        "bad_words": [],
         "best_of": 1,
         "echo": False,
         "include_reasoning": True,
-        "include_stop_str_in_output": False,
         "length_penalty": 1,
         "logprobs": False,
         "modalities": ["text"],
@@ -128,7 +126,6 @@ class Generation(Defaults, ModelRequest):
         "return_token_ids": False,
         "return_token_offsets": False,
         "return_tokens_as_token_ids": False,
-        "skip_special_tokens": True,
         "spaces_between_special_tokens": True,
         "tools": [],
         "use_beam_search": False,
@@ -140,6 +137,9 @@ class Generation(Defaults, ModelRequest):
     min_tokens: Count = 0
     seed: Annotated[Integer, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     stop_token_ids: Annotated[list[Count], Field(max_length=limits.STOP_TOKENS)] = []
+    include_stop_str_in_output: StrictBool = False
+    skip_special_tokens: StrictBool = True
+    bad_words: Annotated[list[Stop], Field(max_length=limits.BAD_WORDS)] = []
     ignore_eos: StrictBool = False
     logit_bias: Annotated[
         dict[int, Annotated[Number, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)
@@ -161,8 +161,6 @@ class Generation(Defaults, ModelRequest):
         max_tokens: int | None,
         stop: Sequence[str],
         form: neutral.Format | None,
-        n: int = 1,
-        logprobs: int | None = None,
     ) -> neutral.Request:
         """Takes what each dialect spells in its own way, and adds the fields that they share."""
         echoes = isinstance(prompt, neutral.Texts) and prompt.echo
@@ -179,7 +177,6 @@ class Generation(Defaults, ModelRequest):
         expected, prewarm = self.prediction, self.prompt_cache_options.prewarm
         return neutral.Request(
             prompt=prompt,
-            n=n,
             max_tokens=0 if prewarm else max_tokens,
             min_tokens=self.min_tokens,
             temperature=self.temperature,
@@ -193,8 +190,10 @@ class Generation(Defaults, ModelRequest):
             logit_bias=self.logit_bias,
             stop=stop,
             stop_token_ids=self.stop_token_ids,
+            includes_stop=self.include_stop_str_in_output,
+            skips_special_tokens=self.skip_special_tokens,
+            bad_words=self.bad_words,
             ignore_eos=self.ignore_eos,
-            logprobs=logprobs,
             format=form,
             prediction="".join(part.text for part in expected.content) if expected else None,
             priority=self.priority,

@@ -1,6 +1,7 @@
 """The responses of /v1/chat/completions and /v1/completions: choices, logprobs and usage."""
 
 import time
+from collections import Counter
 
 import msgspec
 
@@ -23,7 +24,7 @@ class ChoicesWriter(Writer):
     ) -> None:
         self._streams, self._options = body.stream, body.stream_options
         self._shaper = ChoiceShaper(prepared)
-        is_chat = isinstance(body, ChatRequest)
+        self._is_chat = is_chat = isinstance(body, ChatRequest)
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._envelope: Json = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{request_id}",
@@ -35,10 +36,14 @@ class ChoicesWriter(Writer):
 
     def write(self, transcript: Transcript, delta: Delta) -> bytes:
         choice = self._shaper.choice(transcript, delta)
+        # A chat has one prompt, which is described beside its choices. A completion may have many.
+        about_prompt = self._shaper.prompt_fields(transcript, delta)
+        beside, within = (about_prompt, {}) if self._is_chat else ({}, about_prompt)
         if not self._streams:
-            self._whole_choices.append(msgspec.Raw(msgspec.json.encode(choice)))
+            self._whole_choices.append(msgspec.Raw(msgspec.json.encode(choice | within)))
+            self._envelope |= beside
             return b""
-        chunk = {**self._envelope, "choices": [choice]}
+        chunk = {**self._envelope, "choices": [choice | within], **beside}
         if self._options.continuous_usage_stats:
             chunk["usage"] = _usage_of(transcript.usage)
         return _event(chunk)
@@ -63,7 +68,12 @@ class ChoiceShaper:
     def __init__(self, prepared: PreparedRequest) -> None:
         self._is_chat = isinstance(prepared.request.prompt, neutral.Chat)
         self._streams, self._vocabulary = prepared.request.stream, prepared.vocabulary
-        self._echo_logprobs: dict[Echo, Json] = {}  # they can be many, and `n` choices share them
+        self._request = prepared.request
+        # These two can be large, and a prompt's `n` choices share them.
+        self._echo_logprobs: dict[Echo, Json] = {}
+        self._prompt_logprobs: dict[Echo, msgspec.Raw] = {}
+        # By choice. A token that has no text yet gets no chunk, so its id goes with the next one.
+        self._ids_sent: Counter[int] = Counter()
 
     def choice(self, transcript: Transcript, delta: Delta) -> Json:
         choice: Json = {"index": transcript.index}
@@ -73,7 +83,21 @@ class ChoiceShaper:
             choice["text"] = delta.joined(Text)
         choice["logprobs"] = None if transcript.submit.logprobs is None else self._logprobs(delta)
         choice["finish_reason"] = transcript.finish
+        if self._request.returns_token_ids:
+            choice["token_ids"] = transcript.tokens[self._ids_sent[transcript.index] :]
+            self._ids_sent[transcript.index] = len(transcript.tokens)
         return choice
+
+    def prompt_fields(self, transcript: Transcript, delta: Delta) -> Json:
+        """vLLM's `prompt_token_ids` and `prompt_logprobs`, if they are wanted and due."""
+        fields: Json = {}
+        if self._request.returns_token_ids and delta.is_first:
+            fields["prompt_token_ids"] = transcript.submit.prompt
+        if (top := self._request.prompt_logprobs) is not None and (echo := delta.echo):
+            if echo not in self._prompt_logprobs:
+                self._prompt_logprobs[echo] = _prompt_logprobs(echo.scored, top, self._vocabulary)
+            fields["prompt_logprobs"] = self._prompt_logprobs[echo]
+        return fields
 
     def _message(self, delta: Delta) -> Json:
         text, thought, calls = "", "", []
@@ -103,11 +127,12 @@ class ChoiceShaper:
     def _logprobs(self, delta: Delta) -> Json:
         if self._is_chat:
             return _chat_logprobs(delta.scored, self._vocabulary)
-        logprobs = _completion_logprobs(delta.scored, self._vocabulary)
-        if (echo := delta.echo) is None:
+        top = self._request.logprobs
+        logprobs = _completion_logprobs(delta.scored, top, self._vocabulary)
+        if (echo := delta.echo) is None or not self._request.echoes:
             return logprobs
         if echo not in self._echo_logprobs:
-            self._echo_logprobs[echo] = _completion_logprobs(echo.scored, self._vocabulary)
+            self._echo_logprobs[echo] = _completion_logprobs(echo.scored, top, self._vocabulary)
         return {name: echoed + logprobs[name] for name, echoed in self._echo_logprobs[echo].items()}
 
 
@@ -125,13 +150,13 @@ def _chat_logprobs(scored: list[Scored], vocabulary: Vocabulary) -> Json:
     return {"content": content}
 
 
-def _completion_logprobs(scored: list[Scored], vocabulary: Vocabulary) -> Json:
+def _completion_logprobs(scored: list[Scored], count: int | None, vocabulary: Vocabulary) -> Json:
     tokens, tops = [vocabulary.spell(token)[0] for token, _, _ in scored], []
     for text, (_, _, score) in zip(tokens, scored, strict=True):
         top = None
         if score:
-            texts = (vocabulary.spell(token)[0] for token in score.top_tokens)
-            top = dict(zip(texts, score.top_logprobs, strict=True)) | {text: score.logprob}
+            texts = (vocabulary.spell(token)[0] for token in score.top_tokens[:count])
+            top = dict(zip(texts, score.top_logprobs, strict=False)) | {text: score.logprob}
         tops.append(top)
     return {
         "tokens": tokens,
@@ -139,6 +164,23 @@ def _completion_logprobs(scored: list[Scored], vocabulary: Vocabulary) -> Json:
         "top_logprobs": tops,
         "text_offset": [offset for _, offset, _ in scored],
     }
+
+
+def _prompt_logprobs(scored: list[Scored], count: int, vocabulary: Vocabulary) -> msgspec.Raw:
+    """Encodes one place at a time, since Python's objects for them all would take far more room."""
+
+    def entry(token: int, logprob: float, rank: int) -> Json:
+        return {"logprob": logprob, "rank": rank, "decoded_token": vocabulary.spell(token)[0]}
+
+    encoded = bytearray(b"[null")  # nothing predicts the first token
+    for token, _, score in scored:
+        if score:
+            place = {token: entry(token, score.logprob, score.rank)}
+            for at, other in enumerate(score.top_tokens[:count]):
+                place[other] = entry(other, score.top_logprobs[at], at + 1)
+            encoded += b"," + msgspec.json.encode(place)
+    encoded += b"]"
+    return msgspec.Raw(encoded)
 
 
 def _usage_of(usage: Usage) -> Json:
