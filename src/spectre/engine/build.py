@@ -99,10 +99,12 @@ def assemble(
     policies: Mapping[PolicyName, Policy] = POLICIES,
     shares_cores: bool = False,
     others: OtherTokenizers | None = None,
+    on_device: Callable[[Requests, Planning], Proposer] | None = None,
 ) -> Engine:
     """An engine with its roles. `connect` makes their links.
 
-    With `shares_cores`, it runs on a CPU, and so may its peers on the same host.
+    With `shares_cores`, it runs on a CPU, and so may its peers on the same host. The planner
+    gives an `on_device` proposer in place of a real draft model.
     """
 
     def pool_for(device: Device) -> PagePool:
@@ -112,7 +114,6 @@ def assemble(
 
     others = others or OtherTokenizers.load(settings, checkpoint, private[0] if private else None)
     speculator = private_link = None
-    on_device: Callable[[Requests, Planning], Proposer] | None = None
     draft, drafter = private or (None, None)
     if isinstance(drafter, Passes):
 
