@@ -32,13 +32,19 @@ DrafterPrice = Annotated[float, number("The same for the drafter's own users.", 
 TargetGpus = Annotated[int, number("GPUs that a target takes.", 1, 1024, "Benefit")]
 
 
+def printable(text: str) -> str:
+    """Text from a file or a server, with nothing that a terminal would act on."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
 def show_table(title: str, rows: Sequence[Sequence[str]]) -> None:
     """The first row is the header. No cell is read as markup, and none is cut short."""
-    table = Table(title=Text(title), box=box.SIMPLE_HEAD, title_justify="left", pad_edge=False)
+    print(f"\n{printable(title)}")
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for at, name in enumerate(rows[0]):
-        table.add_column(Text(name), justify="right" if at else "left", overflow="fold")
+        table.add_column(Text(printable(name)), justify="right" if at else "left", overflow="fold")
     for row in rows[1:]:
-        table.add_row(*map(Text, row))
+        table.add_row(*map(Text, map(printable, row)))
     console = Console()
     if not console.is_terminal:
         console = Console(width=FILE_COLUMNS)
