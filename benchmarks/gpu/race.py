@@ -14,6 +14,8 @@ must fit in the GPU's memory. vLLM must be installed beside Spectre. The servers
   spectre-draft  Spectre's engine with --draft-model
   spectre-dflash the same with a DFlash head; likewise spectre-eagle3 and spectre-mtp. Add :chains
                  for no trees, or :remote for an emulated drafter too
+  plugin-dflash  the plugin beside vLLM's DFlash, with no depth given and no drafter up; likewise
+                 plugin-eagle3 and plugin-mtp. Add :remote for an emulated drafter
 
 An emulated drafter stands for a second GPU. A head has random weights, and its drafts are accepted
 as often as that drafter's are right. vLLM's answers with a head are then counted, and not checked.
@@ -25,6 +27,7 @@ If a server fails, the others go on, and the command ends with an error.
 import argparse
 import asyncio
 import contextlib
+import re
 import statistics
 import sys
 import tempfile
@@ -165,7 +168,7 @@ def stock_speed(results: Results, batch: int) -> float | None:
 
 def best_with_the_same_head(results: Results, name: str, batch: int) -> float | None:
     """vLLM's speed at the best of the depths that ran."""
-    peers = "vllm-" + name.partition(":")[0].removeprefix("spectre-") + ":"
+    peers = "vllm-" + re.split("[:,]", name)[0].partition("-")[2] + ":"
     runs = (own[batch] for peer, own in results.items() if peer.startswith(peers) and own[batch])
     return max(
         (statistics.median(run.tokens_a_second for run in own) for own in runs), default=None

@@ -14,9 +14,10 @@ import psutil
 
 from benchmarks.rigs import heads, synthetic_server
 from benchmarks.rigs.controls import Controls
+from benchmarks.rigs.edits import Edits
 from benchmarks.rigs.emulated import EmulatedDrafter
 from benchmarks.rigs.readings import Readings
-from benchmarks.rigs.servers import Process, wait_until
+from benchmarks.rigs.servers import Process, free_port, wait_until
 from benchmarks.rigs.shapes import config_of
 from benchmarks.rigs.stock import LOOPBACK
 from benchmarks.rigs.synthetic import synthetic
@@ -42,13 +43,13 @@ PATIENT = {"VLLM_ENGINE_READY_TIMEOUT_S": "3600"}
 
 WITH_A_DEPTH = "vllm-draft", *(f"vllm-{method}" for method in heads.METHODS)
 WITHOUT_A_DEPTH = "vllm", "vllm-fp8", "plugin", "spectre", "spectre-draft"
-WITH_A_HEAD = tuple(f"spectre-{method}" for method in heads.METHODS)
+WITH_A_HEAD = tuple(f"{own}-{method}" for own in ("spectre", "plugin") for method in heads.METHODS)
 
 
 def is_known(name: str) -> bool:
     kind, _, depth = name.partition(":")
     if kind in WITH_A_HEAD:
-        return depth in ("", "chains", "remote")
+        return depth in ("", "remote") or (depth == "chains" and kind.startswith("spectre"))
     return name in WITHOUT_A_DEPTH or (kind in WITH_A_DEPTH and depth.isdigit() and int(depth) > 0)
 
 
@@ -73,11 +74,16 @@ class Entrant:
         self.head = method if method in heads.METHODS else None
         self._window = max(LEAST_WINDOW, args.context + CONTEXT_SPREAD)
         borrows = name in ("plugin", "spectre") or name.endswith(":remote")
+        self._traces_head = bool(self.head) and name.startswith("plugin")
+        self._trace = Edits().trace if args.edits else load_trace()
         self._emulated = EmulatedDrafter() if borrows else None
         self.checks_answers = not (self.head and name.startswith("vllm"))
         command = self._spectre() if name.startswith("spectre") else self._vllm()
         self.controls = Controls(Path(tempfile.mkdtemp(dir=home)))
-        self.server = Process(args.target, command, LOOPBACK | PATIENT | self.controls.environment)
+        rig = {"edits": args.edits, "head_acceptance": args.head_acceptance}
+        rig = {heads.RIG_VARIABLE: json.dumps(rig | {"traced_head": self._traces_head})}
+        environment = LOOPBACK | PATIENT | rig | self.controls.environment
+        self.server = Process(args.target, command, environment)
 
     def _kv_bytes(self) -> int:
         args = self._args
@@ -113,6 +119,8 @@ class Entrant:
         command += ["--engine", "vllm"]
         if self._emulated:
             command += ["--drafter", self._emulated.address]
+        elif self._traces_head:  # nothing listens there
+            command += ["--drafter", f"tcp://127.0.0.1:{free_port()}"]
         command += ["--", "--load-format", "synthetic", "--disable-uvicorn-access-log"]
         command += ["--worker-extension-cls", "benchmarks.rigs.synthetic_vllm.Extension"]
         command += ["--max-model-len", self._window, "--max-num-seqs", MOST_REQUESTS]
@@ -127,21 +135,26 @@ class Entrant:
             config |= {"num_speculative_tokens": int(depth)}
             command += ["--speculative-config", json.dumps(config)]
         if self.head:
-            target, folder = config_of(self._args.target), self._home / self.head
-            trace = heads.head_trace(load_trace(), self._args.head_acceptance)
-            config = heads.speculative_config(self.head, int(depth), target, trace, folder)
+            target, folder = (
+                synthetic(self._args.target, self._trace).config,
+                self._home / self.head,
+            )
+            trace = heads.head_trace(self._trace, self._args.head_acceptance)
+            depth = None if self._traces_head else int(depth)
+            config = heads.speculative_config(self.head, depth, target, trace, folder)
             command += ["--speculative-config", json.dumps(config)]
         return command + shlex.split(self._args.vllm_flags)
 
     def _folder(self, role: str) -> Path:
         """All of a checkpoint but its weights."""
-        folder = self._home / ("with-head" if self.head else role) / getattr(self._args, role)
+        kind = f"with-head-{self._traces_head}" if self.head else role
+        folder = self._home / kind / getattr(self._args, role)
         if folder.exists():
             return folder
         if self.head:
-            heads.save_target(folder, load_trace())
+            heads.save_target(folder, self._trace, any_token=not self._traces_head)
         else:
-            checkpoint = synthetic(folder.name, load_trace())
+            checkpoint = synthetic(folder.name, self._trace)
             checkpoint.config.save_pretrained(folder)
             checkpoint.tokenizer.save_pretrained(folder)
         return folder

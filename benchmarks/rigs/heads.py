@@ -3,7 +3,7 @@
 A head has its published shape and random weights, so its drafts are wrong. vLLM's synthetic sampler
 accepts them all the same, as often at each depth as the trace's drafter would be right. Each side
 of the race thus has the same acceptance rate, and pays its own costs. `traced_heads.py` gives
-Spectre the same heads.
+Spectre the same heads, and `synthetic_vllm.py` gives them to the plugin.
 """
 
 import json
@@ -18,6 +18,7 @@ from benchmarks.rigs.synthetic import degraded, synthetic
 from spectre.planner.trace import Trace
 
 METHODS = "dflash", "eagle3", "mtp"
+RIG_VARIABLE = "SYNTHETIC_VLLM_RIG"  # tells `synthetic_vllm.py` of the load, and of a head to trace
 # A head's layers have KV of their own, so its server gets this many times the target's memory.
 KV_FACTOR = 1.25
 DFLASH_LAYERS, DFLASH_BLOCK, DFLASH_MASK_TOKEN = 5, 16, 151_669
@@ -37,27 +38,28 @@ def acceptance_rates(trace: Trace, depth: int) -> list[float]:
     return (np.array(accepted)[:, None] > np.arange(depth)).mean(axis=0).tolist()
 
 
-def save_target(folder: Path, trace: Trace) -> None:
+def save_target(folder: Path, trace: Trace, *, any_token: bool) -> None:
     """All but the weights of the shape that the folder is named for, for a server with a head."""
-    config = synthetic(folder.name, trace).config
+    config, tokenizer = (target := synthetic(folder.name, trace)).config, target.tokenizer
     config.mtp_num_hidden_layers = 1
     config.save_pretrained(folder)
-    # A head's drafts can be any token, and the client can count only those that have a spelling.
-    words = models.WordLevel({f"t{index}": index for index in range(config.vocab_size)}, "t0")
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
+    if any_token:  # may be accepted, and the client can count only those that have a spelling
+        words = models.WordLevel({f"t{index}": index for index in range(config.vocab_size)}, "t0")
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
+    tokenizer.save_pretrained(folder)
 
 
 def speculative_config(
-    method: str, depth: int, target: PreTrainedConfig, trace: Trace, folder: Path
+    method: str, depth: int | None, target: PreTrainedConfig, trace: Trace, folder: Path
 ) -> dict[str, Any]:
-    """vLLM's --speculative-config. A head that is a model of its own is saved in the folder."""
-    config = {
-        "method": method,
-        "num_speculative_tokens": depth,
-        "draft_load_config": {"load_format": "dummy"},
-        "rejection_sample_method": "synthetic",
-        "synthetic_acceptance_rates": acceptance_rates(trace, depth),
-    }
+    """vLLM's --speculative-config. A head that is a model of its own is saved in the folder.
+
+    The plugin is given no `depth`.
+    """
+    config: dict[str, Any] = {"method": method, "draft_load_config": {"load_format": "dummy"}}
+    if depth:
+        config |= {"num_speculative_tokens": depth, "rejection_sample_method": "synthetic"}
+        config["synthetic_acceptance_rates"] = acceptance_rates(trace, depth)
     if method == "mtp":  # it is a layer of the target
         return config
     folder.mkdir(exist_ok=True)

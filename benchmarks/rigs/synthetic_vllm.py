@@ -4,17 +4,26 @@ vLLM imports this in each worker when it is given `--worker-extension-cls` with 
 """
 
 import itertools
+import json
+import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from benchmarks.rigs.controls import timeable, wait_for_turn
+from benchmarks.rigs.edits import Edits
+from benchmarks.rigs.heads import RIG_VARIABLE, head_trace
 from benchmarks.rigs.synthetic import synthetic
 from benchmarks.rigs.traces import load_trace
+from spectre.planner.trace import Trace
+from spectre.settings import AUTO_DEPTH
+
+RIG = json.loads(os.environ.get(RIG_VARIABLE, "{}"))
 
 # vLLM has done most of its imports by now, and has not touched the GPU.
 wait_for_turn()
@@ -30,10 +39,40 @@ class Loader(BaseModelLoader):
         pass
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        folder = Path(model_config.model)
-        checkpoint = synthetic(folder.name, load_trace(), drafter=folder.parent.name == "drafter")
+        folder, trace = Path(model_config.model), load_trace()
+        if RIG.get("edits"):  # on one GPU, the plugin's scheduler is made next, in this process
+            trace = (edits := Edits()).trace
+            edits.shown_to_lookups().start()
+        if RIG.get("traced_head"):
+            draft_from(head_trace(trace, RIG["head_acceptance"]))
+        checkpoint = synthetic(folder.name, trace, drafter=folder.parent.name == "drafter")
         tensors = timeable(checkpoint.tensors)
         # The embedding and the head hold the agreement, which bfloat16 arithmetic would blur.
         with set_default_torch_dtype(torch.float32):
             ends = list(itertools.islice(tensors, 2))
         model.load_weights(itertools.chain(ends, tensors))
+
+
+def draft_from(trace: Trace) -> None:
+    """The plugin really compares drafts. So a head does its work, and then gives the trace's."""
+    from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
+    load_stock = DraftModelSpeculator.load_model
+
+    def load(head: Any, target: Any) -> None:
+        load_stock(head, target)
+        vocab, propose_stock = head.vllm_config.model_config.get_vocab_size(), head.propose
+        positions = trace.following(np.arange(vocab))[:, None] + np.arange(AUTO_DEPTH)
+        first_choices = trace.candidates()[0][positions % len(trace), 0]
+        after_token = torch.from_numpy(first_choices).to(head.device)
+
+        def propose(batch: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+            drafts = propose_stock(batch, *args, **kwargs)
+            if kwargs.get("num_speculative_tokens"):
+                last_sampled = args[6].view(-1)[batch.idx_mapping]
+                drafts.copy_(after_token[last_sampled, : drafts.shape[1]])
+            return drafts
+
+        head.propose = propose
+
+    DraftModelSpeculator.load_model = load

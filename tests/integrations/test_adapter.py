@@ -188,7 +188,7 @@ class QueuingEngine:
             proposed, self.late_steps = adapter.receive(self.device_is_busy), self.late_steps + 1
         if not proposed.selection:
             table = BranchTable.of(proposed, VOCAB)
-            drafts |= {n: table.follow(at, self.texts[n], 3) for at, n in enumerate(table.names)}
+            drafts |= {n: table.follow(n, self.texts[n], [], 3) for n in table.names}
         adapter.do_chores()
         self.read_verdict()
         self.verdict = {}

@@ -22,22 +22,24 @@ def test_the_device_follows_the_branch_that_the_host_makes_masks_for(branches, l
     starts = lengths[rows, None] - rng.integers(0, 5, (count, branches))
     starts[rng.random(starts.shape) < 0.1] = NO_BRANCH
     tokens = rng.integers(1, 4, (count, branches, length), np.int32)
-    table = BranchTable([""] * count, starts, tokens)
-    drafts = torch.full((count + 5, slots), -1, device=DEVICE)
+    table = BranchTable([*map(str, range(count))], starts, tokens)
+    heads = rng.integers(5, 9, (count + 5, slots))
+    drafts = torch.tensor(heads, device=DEVICE)
     arrays = choosing.flattened(table, rows), texts, lengths.astype(np.int32)
     lines, *states = (torch.tensor(each, device=DEVICE) for each in arrays)
     choosing.follow(lines, branches, *states, drafts)
 
     chosen = drafts[rows].tolist()
     own_texts = [texts[row, : lengths[row]].tolist() for row in rows]
-    assert chosen == [table.follow(place, text, slots) for place, text in enumerate(own_texts)]
-    assert 0 < sum(map(any, chosen)) < count
-    assert (drafts == -1).all(dim=1).sum() == 5
+    on_the_host = zip(table.names, own_texts, heads[rows].tolist(), strict=True)
+    assert chosen == [table.follow(*each, slots) for each in on_the_host]
+    kept = (drafts.cpu().numpy() == heads).all(axis=1)
+    assert 0 < kept[rows].sum() < count and np.delete(kept, rows).all()
     # The speculator, which tells the drafter what is being verified, comes to the same drafts.
     offered = Branches(starts, tokens, np.ones(tokens.shape))
     _, rest, chances = follow(offered, texts, rows, lengths[rows])
     width = min(slots, length - 1)
-    expected = np.where(chances > 0, rest, PADDING)[:, 0, :width]
+    expected = np.where(chances[:, 0, :width] > 0, rest[:, 0, :width], heads[rows, :width])
     assert [each[:width] for each in chosen] == expected.tolist()
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from spectre.errors import SetupError
-from spectre.integrations import sglang
+from spectre.integrations import sglang, vllm
 from spectre.integrations.launch import command_for
 from spectre.integrations.options import settings_from
 from spectre.settings import Settings, option
@@ -22,12 +22,10 @@ def after(arguments, flag):
 
 def test_the_plugins_read_back_the_settings_that_the_launcher_gave():
     expected = Settings("m", num_speculative_tokens=5, **BORROWING)
-    arguments, _ = command_for(
-        Settings("m", engine="vllm", num_speculative_tokens=5, **BORROWING), []
-    )
-    config = json.loads(after(arguments, "--speculative-config"))
-    depth = config["num_speculative_tokens"]
-    assert settings_from(config["speculator_options"], "m", depth) == expected
+    settings = Settings("m", engine="vllm", num_speculative_tokens=5, **BORROWING)
+    options = json.loads(command_for(settings, []).environment[vllm.OPTIONS_VARIABLE])
+    depth = options.pop("num_speculative_tokens")
+    assert settings_from(options, "m", depth) == expected
 
     settings = Settings("m", engine="sglang", num_speculative_tokens=5, **BORROWING)
     arguments, environment = command_for(settings, [])
@@ -50,11 +48,22 @@ def test_with_nothing_to_borrow_the_engine_gets_only_its_own_flags(engine, expec
 
 
 def test_lookups_alone_load_the_plugin_if_they_are_asked_for():
-    arguments, _ = command_for(Settings("m", engine="vllm", given=frozenset({"lookup"})), [])
-    options = json.loads(after(arguments, "--speculative-config"))["speculator_options"]
+    _, environment = command_for(Settings("m", engine="vllm", given=frozenset({"lookup"})), [])
+    options = json.loads(environment[vllm.OPTIONS_VARIABLE])
     assert settings_from(options, "m", 4).speculates
     with pytest.raises(SetupError, match="cannot tell one API key"):
         command_for(Settings("m", engine="vllm", lookup_history_tokens=1000), [])
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags"),
+    [("vllm", ["-sc", '{"method": "mtp"}']), ("sglang", ["--speculative-algorithm", "NEXTN"])],
+)
+def test_an_operators_own_speculator_is_passed_on_as_it_is(engine, flags):
+    arguments, environment = command_for(Settings("m", engine=engine, **BORROWING), flags)
+    assert [each for each in arguments[7:] if each != "--enable-metrics"] == flags
+    [options] = environment.values()
+    assert json.loads(options)["policy"] == "hybrid"
 
 
 def own_flags(engine, **given):
@@ -122,12 +131,6 @@ class Later(Settings):
         (Settings("m", engine="vllm", draft_model="d"), [], "--draft-model"),
         (Settings("m", engine="sglang", kv_cache_memory_bytes=9), [], "--kv-cache-memory-bytes"),
         (Later("m", engine="vllm", novelty=1), [], "cannot honour --novelty"),
-        (Settings("m", engine="vllm", **BORROWING), ["--speculative_config={}"], "with --drafter"),
-        (
-            Settings("m", engine="sglang", **BORROWING),
-            ["--speculative-algorithm"],
-            "with --drafter",
-        ),
     ],
 )
 def test_what_an_engine_cannot_honour_is_refused_by_name(settings, flags, cause):

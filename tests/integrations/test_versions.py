@@ -111,7 +111,7 @@ def test_the_launcher_leaves_a_newer_releases_interfaces_to_the_plugin(install):
 def test_vllm_is_checked_only_if_spectre_was_asked_for(install, monkeypatch):
     install("0.36.0", {"double.absent": ()})
     vllm.register()
-    monkeypatch.setattr(sys, "argv", ["vllm", "serve", *vllm.FLAGS])
+    monkeypatch.setattr(sys, "argv", ["vllm", "serve", "--scheduler-cls", vllm.SCHEDULER])
     with pytest.raises(SetupError, match=r"lacks .* double\.absent"):
         vllm.register()
 

@@ -22,6 +22,7 @@ import zmq
 
 from spectre.engine.commands import Stats
 from spectre.errors import SetupError
+from spectre.integrations.head import EngineHead, HeadShape, without_weaker_branches
 from spectre.integrations.predictions import Predictions
 from spectre.link import address
 from spectre.link.keys import load_key
@@ -33,19 +34,20 @@ from spectre.models.checkpoint import hello_of
 from spectre.protocol.messages import Sampling
 from spectre.settings import Settings
 from spectre.speculation.arrays import (
+    MAX_DRAFTS,
     NO_ORIGIN,
     NO_ROWS,
     Awaited,
     Branches,
     Ints,
-    Offer,
     Proposal,
     Selection,
     TokenRows,
 )
 from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.policy.estimates import Stepping
-from spectre.speculation.requests import Hints, Size
+from spectre.speculation.policy.planning import Planning
+from spectre.speculation.requests import Hints, Requests, Size
 from spectre.speculation.selection import follow, select
 from spectre.speculation.speculator import Speculator, Timing
 
@@ -60,13 +62,18 @@ class Proposed(NamedTuple, Generic[R]):
     requests: list[R]
     rows: Ints
     proposal: Proposal
-    # None if the drafts depend on a verdict that is still to come. Then the proposal has one offer,
-    # and the engine's device follows its branches.
+    # None if the drafts depend on a verdict that is still to come. Then the engine's device
+    # follows a remote drafter's branches, and keeps its own head's drafts where none is valid.
     selection: Selection | None
 
     @classmethod
     def nothing(cls) -> "Proposed[R]":
         return cls([], NO_ROWS, Proposal.nothing(0), Selection.nothing(0))
+
+    @property
+    def has_branches(self) -> bool:
+        """Whether the device has any to follow."""
+        return self.selection is None and not callable(self.proposal.offers[0].branches)
 
 
 @dataclass(slots=True)
@@ -89,6 +96,7 @@ class Adapter(Generic[R]):
         cost: CostCurve,
         stepping: Stepping,
         ending: Callable[[R], bool | None] | None = None,
+        head: HeadShape | None = None,
     ) -> None:
         """`ending` finds the ends that an engine does not report.
 
@@ -103,7 +111,14 @@ class Adapter(Generic[R]):
         shares_cores = stepping.shares_cores and all(each.loopback for each in drafters)
         stepping = stepping._replace(selects=False, shares_cores=shares_cores)
         hello = hello_of(settings.model, tokenizer)
-        self.speculator = Speculator(settings, hello, size, cost, stepping)
+        self._head: EngineHead | None = None
+
+        def make_head(requests: Requests, planning: Planning) -> EngineHead:
+            self._head = EngineHead(cast(HeadShape, head), requests, planning)
+            return self._head
+
+        on_device = make_head if head else None
+        self.speculator = Speculator(settings, hello, size, cost, stepping, on_device)
         key = load_key(settings.link_key) if settings.link_key else None
         self._link = TargetLink(self.speculator.drafters, Resolver(drafters), key)
         self._settings, self._ending = settings, ending
@@ -173,10 +188,13 @@ class Adapter(Generic[R]):
 
     # A round
 
-    def propose(self, requests: list[R], prefill: int = 0) -> Proposed[R] | None:
+    def propose(
+        self, requests: list[R], prefill: int = 0, slots: int | None = None
+    ) -> Proposed[R] | None:
         """Waits as long as the plan says. The step will also have `prefill` tokens of prompts.
 
         With a step under way, None means that this one should be held back until that verdict.
+        If each request has so many `slots` whatever is put in them, all are filled.
         """
         with self.lock:
             speculator = self.speculator
@@ -192,8 +210,12 @@ class Adapter(Generic[R]):
                     return None
             if not proposal.offers:
                 return Proposed(requests, rows, proposal, Selection.nothing(len(rows)))
-            if cast(Branches, proposal.offers[-1].branches).starts is not None:
-                return Proposed(requests, rows, proposal, None)
+            if slots is not None:
+                most = np.minimum(room, slots)
+                proposal = proposal._replace(most=most, prices=np.zeros(most.sum() + 1))
+            last = proposal.offers[-1].branches
+            if callable(last) or cast(Branches, last).starts is not None:
+                return Proposed(requests, rows, without_weaker_branches(proposal), None)
             table = speculator.requests
             selection = select(proposal, table.tokens, rows, table.length[rows], table.size.vocab)
             return Proposed(requests, rows, proposal, selection)
@@ -264,7 +286,8 @@ class Adapter(Generic[R]):
                     deadline = now + awaited.seconds
                 self._poll(1)
                 now = time.monotonic()
-            step.proposed = step.proposed._replace(proposal=proposal.completed_by(branches))
+            proposal = without_weaker_branches(proposal.completed_by(branches))
+            step.proposed = step.proposed._replace(proposal=proposal)
             return step.proposed
 
     def _start_steps(self) -> None:
@@ -285,9 +308,7 @@ class Adapter(Generic[R]):
         if not proposal.offers:
             return Selection.nothing(len(step.rows))
         if selection is None:
-            [offer] = proposal.offers
-            rows = rows[offer.places]
-            selection = self._followed(offer, rows)
+            selection = self._followed(proposal, rows)
         if len(rows) != len(step.rows) or (rows != step.rows).any():
             places = np.full(self.speculator.requests.size.rows, -1)
             places[rows] = np.arange(len(rows))
@@ -296,15 +317,22 @@ class Adapter(Generic[R]):
         counts, tokens = selection.drafts
         return Selection(TokenRows(np.minimum(counts, step.slots), tokens), selection.origins)
 
-    def _followed(self, offer: Offer, rows: Ints) -> Selection:
-        """A device fills every slot from the valid branch, so there is no budget to apply."""
-        assert isinstance(offer.branches, Branches)
-        table = self.speculator.requests
-        _, tokens, chances = follow(offer.branches, table.tokens, rows, table.length[rows])
-        tokens = tokens[:, 0]
-        usable = np.logical_and.accumulate((chances[:, 0] > 0) & (tokens < table.size.vocab), 1)
-        counts = np.minimum(usable.sum(axis=1), np.maximum(table.room(rows), 0))
-        return Selection(TokenRows(counts, tokens), np.where(counts, offer.origins, NO_ORIGIN))
+    def _followed(self, proposal: Proposal, rows: Ints) -> Selection:
+        """A device fills every slot, so there is no budget to apply."""
+        table, (drafts, origins, _) = self.speculator.requests, Selection.nothing(len(rows))
+        counts, tokens = drafts.counts, np.zeros((len(rows), MAX_DRAFTS), np.int64)
+        lengths, room = table.length[rows], np.maximum(table.room(rows), 0)
+        # The head's offer is the last, and a valid branch is written over it.
+        for places, own_origins, branches, *_ in reversed(proposal.drafted(lengths).offers):
+            assert isinstance(branches, Branches)
+            _, found, chances = follow(branches, table.tokens, rows[places], lengths[places])
+            found = found[:, 0]
+            usable = np.logical_and.accumulate((chances[:, 0] > 0) & (found < table.size.vocab), 1)
+            own_counts = np.minimum(usable.sum(axis=1), room[places])
+            at = places[has := own_counts > 0]
+            counts[at], origins[at] = own_counts[has], own_origins[has]
+            tokens[at, : found.shape[1]] = found[has]
+        return Selection(TokenRows(counts, tokens[:, : counts.max(initial=0)]), origins)
 
     def commit(self, requests: list[R], new: list[list[int]], timing: Timing | None = None) -> None:
         """The oldest step's new tokens, before the requests that they end are removed.
@@ -325,6 +353,21 @@ class Adapter(Generic[R]):
             timing = timing or Timing(now - step.started_at)
             self.speculator.commit(rows, committed, timing, now)
             self._start_steps()
+
+    # The engine's own head
+
+    def order_head_drafts(self) -> int:
+        """How deep it should draft after the last step that was launched."""
+        with self.lock:
+            rows = self._steps[-1].rows if self._steps else NO_ROWS
+            return self._head.order(rows) if self._head else 0
+
+    def head_drafted(self, requests: list[R], tokens: Ints, seconds: float | None) -> None:
+        """The drafts for these requests' next step, before that is proposed for or starts."""
+        assert self._head
+        with self.lock:
+            known = list(map(self._rows.__contains__, requests))
+            self._head.drafted(self._known(requests)[1], tokens[known], seconds)
 
     # What can wait
 

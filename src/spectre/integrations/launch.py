@@ -91,7 +91,6 @@ _INSTEAD = {
     "lend": "lend a running server with `spectre bridge`",
     "draft_model": "start the small model with --lend, and pass --drafter",
 }
-_SPECULATIVE = ("--speculative-config", "-sc", "--spec-", "--speculative-algo", "--scheduler-cls")
 
 
 class Command(NamedTuple):
@@ -110,20 +109,15 @@ def command_for(settings: Settings, engine_flags: Sequence[str]) -> Command:
     arguments = [engine, "serve", settings.model, "--host", settings.host]
     arguments += ["--port", str(settings.port), *_equivalents(settings)]
     if settings.speculates:
-        for given in engine_flags:
-            if given.replace("_", "-").startswith(_SPECULATIVE):
-                ours = "--drafter" if settings.borrows else "--lookup"
-                raise SetupError(f"{given.partition('=')[0]} cannot be used with {ours}")
+        options, depth = options_of(settings), settings.num_speculative_tokens
         if engine == "vllm":
-            config: dict[str, Any] = {"method": vllm.METHOD}
-            config["speculator_options"] = options_of(settings)
-            if depth := settings.num_speculative_tokens:  # the default depends on the model
-                config |= {"num_speculative_tokens": depth}
-            arguments += ["--speculative-config", json.dumps(config), *vllm.FLAGS]
+            options |= {"num_speculative_tokens": depth} if depth else {}
+            environment[vllm.OPTIONS_VARIABLE] = json.dumps(options)
         else:
-            environment[sglang.OPTIONS_VARIABLE] = json.dumps(options_of(settings))
-            arguments += ["--speculative-algorithm", sglang.ALGORITHM]
-            if depth := settings.num_speculative_tokens:
+            environment[sglang.OPTIONS_VARIABLE] = json.dumps(options)
+            if not any(given.startswith("--speculative-algo") for given in engine_flags):
+                arguments += ["--speculative-algorithm", sglang.ALGORITHM]
+            if depth:
                 arguments += ["--speculative-num-draft-tokens", str(depth + 1)]
     if engine == "sglang":
         arguments.append("--enable-metrics")

@@ -35,7 +35,9 @@ CPU_FLAGS = {
 def stock(engine, model, *flags, ranks=1, engine_flags=(), env=None):
     """`spectre serve --engine`. Without --drafter, that is the engine as its makers ship it."""
     # From a folder, because the engines spend many seconds asking the hub for optional files.
-    [folder] = {os.path.dirname(hf_hub_download(model, name)) for name in MODEL_FILES}
+    folder = model
+    if not os.path.isdir(model):
+        [folder] = {os.path.dirname(hf_hub_download(model, name)) for name in MODEL_FILES}
     command = [program(engine, "spectre"), "serve", folder, "--engine", engine]
     command += ["--dtype", "float32"]
     command += ["--max-model-len", 128, "--max-num-seqs", 8, *flags, "--"]

@@ -4,6 +4,7 @@ The wheel has no CPU kernels, and torchvision does not import beside the CPU bui
 few index helpers are written here in torch, and the rest imports but raises when it is called.
 """
 
+import copy
 import importlib.abc
 import importlib.util
 import json
@@ -27,6 +28,23 @@ def assign_extend_cache_locs_cpu(rows, table, starts, ends, places, _width):
     for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True):
         places[at : at + end - start] = table[row, start:end]
         at += end - start
+
+
+def assign_draft_cache_locs_contiguous_cpu(rows, table, starts, places, width, _topk, steps):
+    assign_extend_cache_locs_cpu(rows, table, starts, starts + steps, places, width)
+
+
+def build_tree_kernel_efficient_cpu(_up, _best, lengths, mask, positions, index, child, *sizes):
+    requests, width = index.shape
+    offsets = lengths.new_tensor(range(width))
+    mask.view(requests, width, width).tril_()
+    positions.view(requests, width)[:] = lengths[:, None] + offsets
+    index.view(-1)[:] = lengths.new_tensor(range(requests * width))
+    child[:, :-1] = offsets[1:]
+
+
+def fill_bonus_tokens_cpu(accepted, counts, out, width):
+    out[:] = accepted.view(-1, width).gather(1, counts[:, None].long() - 1)[:, 0]
 
 
 def fill_accept_out_cache_loc_cpu(accepted, places, out):
@@ -83,8 +101,6 @@ def give_verify_its_lengths(module):
 
     def forward_extend(self, q, k, v, layer, batch, *args, **kwargs):
         if batch.forward_mode.is_target_verify():
-            import copy
-
             assert len(q) == batch.batch_size * self.width, "a backend of another width"
             masks = batch.spec_info.custom_mask.view(batch.batch_size, self.width, self.width)
             assert masks.equal(masks.new_ones(masks.shape).tril()), "not a chain"
@@ -97,12 +113,33 @@ def give_verify_its_lengths(module):
     backend.__init__, backend.forward_extend = init, forward_extend
 
 
+def let_heads_attend(module):
+    """No backend that a head can use runs here, so it gets the torch one."""
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    class LaterPass(TorchNativeAttnBackend):
+        def forward_decode(self, q, k, v, layer, batch, *args, **kwargs):
+            batch = copy.copy(batch)
+            batch.seq_lens = batch.seq_lens + self.drafted
+            return super().forward_decode(q, k, v, layer, batch, *args, **kwargs)
+
+    def for_later_passes(self):
+        passes = [LaterPass(self.draft_model_runner) for _ in range(1, self.speculative_num_steps)]
+        for drafted, backend in enumerate(passes, 1):
+            backend.drafted, backend.swa_out_cache_loc = drafted, None
+        return types.SimpleNamespace(attn_backends=passes, init_forward_metadata=lambda _: None)
+
+    factory = module.DraftBackendFactory
+    factory.create_decode_backend = for_later_passes
+    factory.create_draft_extend_backend = lambda f: TorchNativeAttnBackend(f.draft_model_runner)
+
+
 def record_steps(module):
     """Notes what reaches the model, and whether the step before it is still unprocessed."""
     stock = module.TpModelWorker.forward_batch_generation
 
     def forward_batch_generation(self, batch, *args, **kwargs):
-        if batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify():
+        if batch and (batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify()):
             step = {
                 "requests": len(batch.reqs),
                 "tokens": len(batch.input_ids),
@@ -132,6 +169,7 @@ def give_seeds_their_noise(module):
 AFTER_IMPORT = {
     "sglang.srt.layers.sampler": give_seeds_their_noise,
     "sglang.srt.layers.attention.torch_native_backend": give_verify_its_lengths,
+    "sglang.srt.speculative.draft_utils": let_heads_attend,
     "sglang.srt.managers.tp_worker": record_steps,
 }
 

@@ -1,6 +1,7 @@
 """Small random models on the real vLLM: on a GPU if vLLM is installed beside one, else the CPU."""
 
 import importlib.util
+import json
 import os
 import re
 import sys
@@ -18,6 +19,7 @@ from tests.support.models import EOS, TEMPLATE, VOCAB, byte_tokenizer, random_mo
 
 GPU = torch.cuda.is_available() and importlib.util.find_spec("vllm") is not None
 WINDOW = 256
+HEAD_DRAFTS = "The head drafted "
 # Sizes that vLLM's GPU kernels take. With this range, logits differ by about 1.
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.06}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
@@ -69,12 +71,12 @@ def serve(folder, *flags, engine_flags=(), env=None):
     """With vLLM's default scheduling and, on a GPU, its default graphs."""
     if GPU:
         command, environment = [sys.executable, "-m", "spectre"], LOOPBACK
-        engine_flags = *engine_flags, "--worker-extension-cls", f"{__package__}.vllm_spy.Extension"
+        engine_flags = "--worker-extension-cls", f"{__package__}.vllm_spy.Extension", *engine_flags
     else:
         command = [program("vllm", "python"), "-m", "tests.support.engines.vllm_queued"]
         environment = ENVIRONMENTS["vllm"]
-        engine_flags = "--enforce-eager", "--block-size", 32, *engine_flags
-        engine_flags += "--worker-extension-cls", "tests.support.engines.vllm_shims.Extension"
+        shims = "--worker-extension-cls", f"{__package__}.vllm_shims.Extension"
+        engine_flags = "--enforce-eager", "--block-size", 32, *shims, *engine_flags
     command += ["serve", folder, "--engine", "vllm", "--max-model-len", WINDOW, *flags]
     command += ["--max-num-seqs", 16, "--gpu-memory-utilization", 0.01]
     command += ["--kv-cache-memory-bytes", 1 << 28, "--", "--logprobs-mode", "processed_logprobs"]
@@ -87,6 +89,12 @@ def serve(folder, *flags, engine_flags=(), env=None):
 def late_steps(server):
     """How many steps were prepared before their branches came, as `vllm_spy` logs them."""
     return server.log.count("Late branches")
+
+
+def head_drafts(server):
+    """The drafts that followed each text, as `vllm_head_spy` logs them."""
+    logged = map(json.loads, re.findall(rf"{HEAD_DRAFTS}(\[.*\])", server.log))
+    return {tuple(text): tuple(drafts) for text, drafts in logged}
 
 
 class Answer(NamedTuple):

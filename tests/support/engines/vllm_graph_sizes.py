@@ -11,7 +11,8 @@ from vllm import EngineArgs
 from vllm.config import CompilationConfig, CUDAGraphMode
 
 from spectre.integrations.vllm import METHOD, SCHEDULER
-from spectre.integrations.vllm.graphs import captured_depths, largest_graph
+from spectre.integrations.vllm.depths import captured_depths
+from spectre.integrations.vllm.graphs import largest_graph
 
 PLUGIN = {"method": METHOD, "speculator_options": {"lookup": True}}
 

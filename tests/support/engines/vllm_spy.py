@@ -7,7 +7,7 @@ stock_receive = Adapter.receive
 
 def receive(*args):
     proposed = stock_receive(*args)
-    if (proposed.proposal.offers[-1].branches.starts >= 0).any():
+    if (proposed.proposal.offers[0].branches.starts >= 0).any():
         print("Late branches", flush=True)
     return proposed
 

@@ -1,4 +1,4 @@
-"""SGLang as a target: its n-gram worker, with drafts from the link in place of the corpus."""
+"""SGLang as a target: its worker for EAGLE and MTP, or else for n-grams, with Spectre's drafts."""
 
 import os
 import sys

@@ -13,13 +13,14 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from torch import Tensor
 
 HAS_A_SEED = "sglang.srt.sampling.sampling_params_pool._any_row_with_seed"
-ACCEPT = "sglang.srt.speculative.ngram_worker.accept_draft_tree"
 _FOR_EACH_REQUEST = "temperatures", "top_ps", "top_ks", "min_ps", "sampling_seeds"
 
 
-def verify_with(runner: Any) -> None:
+def verify_with(runner: Any, module: str) -> None:
+    """The `module` is the one of SGLang's that verifies for this kind of worker."""
+    accept = f"sglang.srt.speculative.{module}.accept_draft_tree"
     HookRegistry.register(HAS_A_SEED, _has_a_seed, HookType.REPLACE)
-    HookRegistry.register(ACCEPT, partial(_accept, runner), HookType.AROUND)
+    HookRegistry.register(accept, partial(_accept, runner), HookType.AROUND)
     HookRegistry.apply_hooks()
 
 

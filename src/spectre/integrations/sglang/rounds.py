@@ -6,14 +6,18 @@ list of tokens can be a step behind, and a request that has ended can take one s
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.managers.req import Req
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_schedule
 
 from spectre.integrations.adapter import Adapter, Proposed
+from spectre.integrations.head import HeadShape
 from spectre.settings import Settings
+from spectre.speculation.arrays import Ints
 from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.policy.estimates import Stepping
 from spectre.speculation.requests import Size
@@ -33,33 +37,69 @@ class Step(NamedTuple):
     began: float
 
 
+class HeadDrafts(NamedTuple):
+    """What SGLang's own head has drafted for each request of a step."""
+
+    tokens: Ints
+    seconds: float
+
+
 class Rounds:
     def __init__(
-        self, settings: Settings, tokenizer: Any, model_config: Any, most_requests: int, device: str
+        self, settings: Settings, target: Any, device: str, head: HeadShape | None = None
     ) -> None:
+        config = target.model_runner.model_config
         # A request that has ended can keep its row for a step after another has taken its place.
-        size = Size(2 * most_requests, model_config.context_len, model_config.vocab_size)
-        cost, width = CostCurve(depths={settings.depth: math.inf}), settings.depth + 1
-        self._adapter = Adapter[Req](settings, tokenizer, size, cost, _stepping(device), _ending)
-        self._width, self._window = width, model_config.context_len
+        size = Size(2 * get_schedule().max_running_requests, config.context_len, config.vocab_size)
+        cost = CostCurve(depths=dict.fromkeys(head.depths if head else [settings.depth], math.inf))
+        stepping, self._on_cpu = _stepping(device), device == "cpu"
+        self._adapter = Adapter[Req](
+            settings, target.tokenizer, size, cost, stepping, _ending, head
+        )
+        self._depth, self._window = settings.depth, config.context_len
         self._chunked: Req | None = None
         self._under_way: tuple[Step, Any] | None = None  # with its result
         # No step follows the last one before an idle time, so that one is committed from here.
         HookRegistry.register(PROCESS_RESULT, self._before_processing, HookType.BEFORE)
         HookRegistry.apply_hooks()
 
-    def prepare(self, batch: Any) -> Step:
+    def order_head_drafts(self) -> int:
+        """How deep the head should draft for the next step. It begins once the last has ended."""
+        self._commit()
+        return self._adapter.order_head_drafts()
+
+    def run(
+        self, batch: Any, launch: Callable[[list[list[int]]], Any], heads: HeadDrafts | None = None
+    ) -> Any:
+        """Launches a step with each request's drafts, and returns its result."""
+        step = self._prepare(batch, heads)
+        # A CPU's step is over when the call returns. A GPU's has only begun, and telling the
+        # drafters first would keep it waiting.
+        if self._on_cpu:
+            self._launched(step)
+        result = launch(list(step.sampled.values()))
+        if not self._on_cpu:
+            self._launched(step)
+        self._under_way = step, result  # which the scheduler is about to start copying to the host
+        return result
+
+    def _prepare(self, batch: Any, heads: HeadDrafts | None) -> Step:
         """Commits the last step, and waits for this one's drafts as long as the plan says."""
         adapter, requests = self._adapter, list(batch.reqs)
         self._commit()
         adapter.remove_ended()  # SGLang tells a worker of neither a retraction nor an abort
         if batch.forward_mode.is_decode():
-            proposed = adapter.propose(requests)
+            if heads:
+                adapter.head_drafted(requests, *heads)
+            slots = heads.tokens.shape[1] if heads else None
+            proposed = adapter.propose(requests, slots=slots)
             assert proposed and proposed.selection  # no step is under way
             drafts = dict(zip(proposed.requests, proposed.selection.drafts.lists(), strict=True))
             sampled = {each: drafts.get(each, []) for each in requests}
-            width = self._width if any(drafts.values()) else 1
-            return Step(requests, proposed, sampled, len(requests) * width, 0, time.monotonic())
+            if slots is None:
+                slots = self._depth * any(drafts.values())
+            tokens = len(requests) * (1 + slots)
+            return Step(requests, proposed, sampled, tokens, 0, time.monotonic())
         for request in requests:
             if request is not self._chunked and request.input_embeds is None:
                 self._add(request)
@@ -76,14 +116,10 @@ class Rounds:
         salt = request.cache_salt
         self._adapter.add(request, tokens, len(prompt), limit, extras=extras, cache_salt=salt)
 
-    def launched(self, step: Step) -> None:
+    def _launched(self, step: Step) -> None:
         requests = list(step.sampled)
         self._adapter.launched(step.proposed, requests, step.sampled, step.tokens, step.prefill)
         self._adapter.do_chores()
-
-    def expect(self, step: Step, result: Any) -> None:
-        """The scheduler is about to start copying this result to the host."""
-        self._under_way = step, result
 
     def _before_processing(self, scheduler: object, batch: object, result: object) -> None:
         if self._under_way is not None and self._under_way[1] is result:
@@ -97,8 +133,8 @@ class Rounds:
         result.copy_done.synchronize()
         rows = result.next_token_ids.view(len(step.requests), -1).tolist()
         committed, ended = {}, []
-        verdicts = zip(step.requests, rows, result.accept_lens.tolist(), strict=True)
-        for request, row, count in verdicts:
+        counts = [1] * len(rows) if step.prefill else result.accept_lens.tolist()
+        for request, row, count in zip(step.requests, rows, counts, strict=True):
             if request in step.sampled and _ending(request) is None:
                 committed[request], ends = _kept(request, row[:count])
                 if ends:

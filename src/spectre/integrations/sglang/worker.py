@@ -33,11 +33,10 @@ class Worker(NGRAMWorker):
         self._plain: PlainSteps | None = None
         self._drafts: list[list[int]] = []  # of the step that is being launched
         self._rounds: Rounds | None = None
-        matching.verify_with(self.model_runner)
+        matching.verify_with(self.model_runner, "ngram_worker")
         if self._ranks.rank_in_group == 0:
             settings = settings_of(get_model().model_path, self._width)
-            config, most = self.model_runner.model_config, server_args.max_running_requests
-            self._rounds = Rounds(settings, target_worker.tokenizer, config, most, self.device)
+            self._rounds = Rounds(settings, target_worker, self.device)
 
     def alloc_memory_pool(self, **pools: Any) -> None:
         BaseSpecWorker.alloc_memory_pool(self, **pools)  # without NGRAMWorker's buffers for trees
@@ -53,16 +52,7 @@ class Worker(NGRAMWorker):
     def forward_batch_generation(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         if self._rounds is None:
             return self._forward(batch, [], *args, **kwargs)
-        step = self._rounds.prepare(batch)
-        # A CPU's step is over when the call returns. A GPU's has only begun, and telling the
-        # drafters first would keep it waiting.
-        if on_cpu := self.device == "cpu":
-            self._rounds.launched(step)
-        result = self._forward(batch, list(step.sampled.values()), *args, **kwargs)
-        if not on_cpu:
-            self._rounds.launched(step)
-        self._rounds.expect(step, result)
-        return result
+        return self._rounds.run(batch, lambda drafts: self._forward(batch, drafts, *args, **kwargs))
 
     def _forward(self, batch: Any, drafts: list[list[int]], *args: Any, **kwargs: Any) -> Any:
         """Only the first rank's `drafts` count."""

@@ -22,22 +22,29 @@ class BranchTable(NamedTuple):
 
     @classmethod
     def of(cls, proposed: Proposed[str], vocab_size: int) -> "BranchTable":
-        [offer], names = proposed.proposal.offers, proposed.requests
-        assert isinstance(offer.branches, Branches)
+        offer, names = proposed.proposal.offers[0], proposed.requests
+        if not isinstance(offer.branches, Branches):  # only the head has drafts
+            return cls([], np.zeros((0, 0), np.int64), np.zeros((0, 0, 0), np.int32))
         starts, tokens, _ = offer.branches
         if len(offer.places) < len(names):
             names = [names[place] for place in offer.places.tolist()]
         # A drafter may send any id, and one that the model lacks would crash the worker.
         return cls(names, starts, np.where((tokens >= 0) & (tokens < vocab_size), tokens, PADDING))
 
-    def follow(self, place: int, text: Sequence[int], slots: int) -> list[int]:
+    def follow(self, name: str, text: Sequence[int], heads: list[int], slots: int) -> list[int]:
         """Exactly what the device puts in one request's slots, which a grammar's masks must match.
 
-        It reads vLLM's own copy of the text, so an answer does not depend on the speculator's.
+        They hold the head's drafts, until a branch is written over them. This reads vLLM's own copy
+        of the text, so an answer does not depend on the speculator's.
         """
+        drafts = [max(token, PADDING) for token in heads] + [PADDING] * slots
+        if name not in self.names:
+            return drafts[:slots]
+        place = self.names.index(name)
         branches = zip(self.starts[place].tolist(), self.tokens[place].tolist(), strict=True)
         for start, tokens in branches:
             used = len(text) - start
             if start >= 0 and 0 < used < len(tokens) and text[start:] == tokens[:used]:
-                return [*tokens[used:], *[PADDING] * slots][:slots]
-        return [PADDING] * slots
+                drafts[: len(tokens) - used] = tokens[used:]
+                break
+        return drafts[:slots]

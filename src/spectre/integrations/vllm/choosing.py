@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from spectre.integrations.vllm.branches import PADDING, BranchTable
+from spectre.integrations.vllm.branches import BranchTable
 from spectre.protocol.messages import MAX_BRANCHES
 from spectre.speculation.arrays import MAX_DRAFTS, Ints
 
@@ -19,10 +19,10 @@ def flattened(table: BranchTable, rows: Ints) -> NDArray[np.int32]:
 
 
 def follow(lines: Tensor, branches: int, texts: Tensor, lengths: Tensor, drafts: Tensor) -> None:
-    """Writes the rest of each request's first valid branch to its row of `drafts`."""
+    """Writes the rest of each request's first valid branch over its row of `drafts`."""
     length = (lines.shape[1] - 1) // branches - 1
     sizes = texts.stride(0), drafts.shape[1], branches, length
-    _follow[(len(lines),)](lines, texts, lengths, drafts, *sizes, PADDING, MAX_BRANCHES, MAX_DRAFTS)
+    _follow[(len(lines),)](lines, texts, lengths, drafts, *sizes, MAX_BRANCHES, MAX_DRAFTS)
 
 
 # One program is compiled for all sizes, so that no new size stalls a step.
@@ -36,7 +36,6 @@ def _follow(
     depth: tensor,
     branches: tensor,
     length: tensor,
-    PAD: constexpr,
     BRANCHES: constexpr,
     PLACES: constexpr,
 ) -> None:
@@ -54,8 +53,8 @@ def _follow(
     first = tl.min(tl.where(valid, branch, BRANCHES), axis=0)
     rest = tl.sum(tl.where(branch == first, used, 0), axis=0) + place
     present = rest < tl.where(first < BRANCHES, length, 0)
-    chosen = tl.load(tokens + first * length + rest, mask=present, other=PAD)
-    tl.store(drafts + row * depth + place, chosen.to(tl.int64), mask=place < depth)
+    chosen = tl.load(tokens + first * length + rest, mask=present, other=0)
+    tl.store(drafts + row * depth + place, chosen.to(tl.int64), mask=present & (place < depth))
 
 
 def accept(drawn: Tensor, inputs: Tensor, starts: Tensor, width: int) -> tuple[Tensor, Tensor]:

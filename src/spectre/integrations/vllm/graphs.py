@@ -1,8 +1,6 @@
-"""Which steps get CUDA graphs.
+"""The CUDA graphs for steps with a prompt.
 
-vLLM replays a full graph only if every request of a step has the same number of tokens. So the
-workers capture graphs for a few depths, and the scheduler pads each step to one of them. A step
-with a prompt has graphs for its pieces, up to some size. Past that, the host launches every kernel.
+Such a step has graphs for its pieces, up to some size. Past that, the host launches every kernel.
 """
 
 from functools import cache, wraps
@@ -10,12 +8,8 @@ from typing import Any
 
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 
-from spectre.integrations.vllm import METHOD
+from spectre.integrations.vllm import WORKER
 
-# Each depth adds some twenty graphs to start-up, so they are close only where one draft matters.
-DEPTHS = (1, 2, 3, 4, 5, 7, 11)
-# Past this depth, drafts pay only in steps that are small, so those get no larger graphs.
-DEEP, MOST_TOKENS_IF_DEEP = 4, 256
 # vLLM's largest graph by default, in tokens, and the sizes that the plugin adds. Drafts would
 # otherwise push a step with one usual prompt past it.
 STOCK_LARGEST, LARGER_SIZES = 512, range(544, 1025, 32)
@@ -34,10 +28,10 @@ def leave_room_for_drafts() -> None:
 
     @wraps(set_stock_sizes)
     def set_sizes(config: Any) -> None:
-        compilation, spec = config.compilation_config, config.speculative_config
+        compilation = config.compilation_config
         by_default = all(getattr(compilation, name) is None for name in _CHOSEN_BY_THE_USER)
         set_stock_sizes(config)
-        if by_default and spec and spec.custom_method == METHOD:
+        if by_default and config.parallel_config.worker_cls == WORKER:
             _add_larger_sizes(compilation, config.scheduler_config.max_num_batched_tokens)
 
     VllmConfig._set_cudagraph_sizes = set_sizes
@@ -60,20 +54,3 @@ def _add_larger_sizes(compilation: Any, most_tokens: int) -> None:
 def largest_graph(config: Any) -> int:
     """In tokens, for a step that holds a prompt. 0 if there are no graphs."""
     return int(config.compilation_config.max_cudagraph_capture_size or 0)
-
-
-def captured_depths(config: Any) -> dict[int, int]:
-    """Each depth, with the most requests that its graphs hold. Empty without full graphs."""
-    compilation, declared = config.compilation_config, config.num_speculative_tokens
-    mode = compilation.cudagraph_mode
-    if not (mode.has_full_cudagraphs() and mode.separate_routine()):
-        return {}
-    most_tokens = decode_cudagraph_capture_max_tokens(compilation)
-    most_requests = compilation.max_decode_cudagraph_capture_requests
-    depths = {}
-    for depth in (*(each for each in DEPTHS if each < declared), declared):
-        small = DEEP < depth < declared or depth > DEPTHS[-1]
-        tokens = min(most_tokens, MOST_TOKENS_IF_DEEP) if small else most_tokens
-        if requests := min(tokens // (depth + 1), most_requests):
-            depths[depth] = requests
-    return depths

@@ -1,6 +1,6 @@
 """vLLM's model runner, with the scheduler's drafts, graphs for each depth, and timed steps."""
 
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,11 @@ from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.input_batch import combine_sampled_and_draft_tokens
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from spectre.integrations.vllm import choosing
+from spectre.errors import SetupError
+from spectre.integrations.head import ABSENT
+from spectre.integrations.vllm import choosing, heads
 from spectre.integrations.vllm.branches import PADDING, BranchTable
-from spectre.integrations.vllm.graphs import captured_depths
+from spectre.integrations.vllm.depths import captured_depths, head_shape
 from spectre.integrations.vllm.matching import MatchingSampler
 from spectre.integrations.vllm.timing import Stopwatch
 from spectre.speculation.arrays import NO_BRANCH, TokenRows
@@ -45,7 +47,14 @@ class Runner(StockRunner):
     cudagraph_manager: Any
     fast_prefill: Any
     rejection_sampler: Any
+    speculator: Any
     _preparing: Any = None  # the scheduler's output, until its step's forward pass
+
+    def __init__(self, config: Any, device: Any) -> None:
+        super().__init__(config, device)
+        self._head = head_shape(self.speculative_config)
+        if self._head and self.speculator:  # of a pipeline, only the last stage has it
+            self.speculator = heads.adapted(self.speculator, self._head, config, device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -54,6 +63,11 @@ class Runner(StockRunner):
             self.rejection_sampler = MatchingSampler(
                 self.sampler, self.speculative_config, self.device
             )
+            if self.speculator.draft_logits is not None:
+                heads.share_the_targets_noise()
+        elif self.speculator and self.speculator.draft_logits is not None:
+            # That sampler would weigh another proposer's drafts by the head's distribution.
+            raise SetupError('With this model, Spectre needs "draft_sample_method": "greedy"')
         # Of vLLM's general kinds of model, none reads a step's tokens before its attention is
         # prepared. Embeddings come next, and then the forward pass.
         state, prepare_attn = self.model_state, self.model_state.prepare_attn
@@ -94,6 +108,7 @@ class Runner(StockRunner):
             and all(type(each).__name__ == FLASH and each.aot_schedule for each in builders)
             and config.parallel_config.world_size_across_dp == 1
             and not (self._has_own_state or config.model_config.is_mm_prefix_lm)
+            and not self._head  # which reuses a step's attention metadata in graphs of its own
             and not (self.fast_prefill or config.kv_transfer_config or config.lora_config)
         )
 
@@ -104,15 +119,17 @@ class Runner(StockRunner):
         return output
 
     def prepare_inputs(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        """Puts the drafts where vLLM looks for those of its own speculator."""
+        """Puts the drafts where vLLM looks for those of its own speculator, over the head's."""
         self._preparing = scheduler_output
         if drafts := scheduler_output.scheduled_spec_decode_tokens:
-            self.req_states.draft_tokens.fill_(PADDING)
             if not (branches := getattr(scheduler_output, "spectre_branches", None)):
                 self._place(drafts)
-            elif not callable(branches):
-                self._choose(branches)
-        input_batch = super().prepare_inputs(scheduler_output, *args, **kwargs)
+            else:
+                # vLLM leaves -1 where the head made no draft, and no model can embed that.
+                self.req_states.draft_tokens.clamp_(min=PADDING)
+                if not callable(branches):
+                    self._choose(branches)
+        self._batch = input_batch = super().prepare_inputs(scheduler_output, *args, **kwargs)
         if self._has_own_state:  # which may read the tokens at any time
             self._receive(input_batch)
         return input_batch
@@ -139,11 +156,11 @@ class Runner(StockRunner):
         states.draft_tokens[staged[:, 0], : tokens.shape[1]] = staged[:, 1:]
 
     def _choose(self, table: BranchTable) -> None:
-        row_of = self.req_states.req_id_to_index.get
-        rows = np.fromiter(map(row_of, table.names, repeat(-1)), np.int64)
-        # A request that this step has preempted has no row any more.
-        if len(lines := choosing.flattened(table, rows)[rows >= 0]):
-            self._follow(lines, table.starts.shape[1])
+        # A request that is not in this step keeps the head's drafts, or has lost its row.
+        row_of, in_step = self.req_states.req_id_to_index, self._preparing.num_scheduled_tokens
+        rows = np.array([row_of[name] if name in in_step else -1 for name in table.names])
+        if (present := rows >= 0).any():
+            self._follow(choosing.flattened(table, rows)[present], table.starts.shape[1])
 
     def _follow(self, lines: NDArray[np.int32], branches: int) -> None:
         states, staged = self.req_states, async_tensor_h2d(lines, device=self.device)
@@ -162,7 +179,13 @@ class Runner(StockRunner):
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         self._stopwatch.resume()
         output = self._stopwatch.pending = super().sample_tokens(*args, **kwargs)
+        if output is None:  # the forward pass has failed
+            return None
+        drafts, rows = self.req_states.draft_tokens, self._batch.idx_mapping
+        if not self.is_last_pp_rank:
+            # All stages must hold the same drafts, and the last sends none if its head was skipped.
+            drafts.index_fill_(0, rows.long(), ABSENT)
+        elif self._head:
+            self._stopwatch.drafted(drafts[rows])
         self._stopwatch.pause()
-        # A stage of a pipeline sees only its own share of a step, so there the scheduler times it.
-        timed = isinstance(output, AsyncModelRunnerOutput) and not self.use_pp
-        return self._stopwatch if timed else output
+        return self._stopwatch if isinstance(output, AsyncModelRunnerOutput) else output

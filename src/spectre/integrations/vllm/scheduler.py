@@ -1,15 +1,16 @@
 """vLLM's scheduler, with drafts from the link. There is one however many ranks there are.
 
 vLLM schedules a step while the last one still runs. Such a step is queued: it carries the drafter's
-branches, and the device follows one when it has the verdict. A worker in this process can prepare
-it before they have come. If the plan would rather see the verdict first, the step is held back.
+branches, and the device follows one when it has the verdict, or else keeps its head's drafts. A
+worker in this process can prepare it before they have come. If the plan would rather see the
+verdict first, the step is held back.
 """
 
 import itertools
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -20,10 +21,16 @@ from spectre.integrations.adapter import Adapter, Proposed
 from spectre.integrations.vllm import requests, stepping
 from spectre.integrations.vllm.branches import PADDING, BranchTable
 from spectre.integrations.vllm.config import settings_of
-from spectre.integrations.vllm.graphs import captured_depths, largest_graph
+from spectre.integrations.vllm.depths import captured_depths, head_shape
+from spectre.integrations.vllm.graphs import largest_graph
 from spectre.integrations.vllm.timing import TimedOutput
 from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.requests import Size
+
+
+class _UnderWay(NamedTuple):
+    scheduling_seconds: float
+    has_prefill: bool
 
 
 class Scheduler(AsyncScheduler):
@@ -41,8 +48,10 @@ class Scheduler(AsyncScheduler):
             self._size,
             self._graphs,
             self._stepping,
+            head=head_shape(config.speculative_config),
         )
-        self._under_way: deque[float] = deque()  # for each step, the seconds it took to schedule
+        self._head_drafts: dict[str, list[int]] = {}  # of the requests that have a grammar
+        self._under_way: deque[_UnderWay] = deque()
         self._verdict_seconds = self._chores_seconds = 0.0
         self.dynamic_sd_lookup = [0] * (most_requests + 1)
         # What `should_schedule` has found, for `schedule`.
@@ -85,7 +94,7 @@ class Scheduler(AsyncScheduler):
         self._decoding, self._names = decoding, [request.request_id for request in decoding]
         proposed = adapter.propose(self._names, self._prefill)
         self._proposing_seconds = time.monotonic() - adapter.waited_seconds - began
-        if proposed and proposed.selection is None and stages > 1:
+        if proposed and proposed.has_branches and stages > 1:
             proposed = None  # only the last stage has the verdict as soon as it is made
         # Other replicas would stall behind a step that is held back, so there it has no drafts.
         return proposed or (None if self._stepping.may_wait else Proposed.nothing())
@@ -116,11 +125,13 @@ class Scheduler(AsyncScheduler):
                 output.spectre_branches = (
                     self._receive if awaited else BranchTable.of(proposed, vocab)
                 )
+            if proposed.has_branches:
                 # vLLM then reads the last verdict before it dispatches this step's sampling, as it
                 # does for a grammar. So the drafter is asked sooner, and works meanwhile.
                 output.pending_structured_output_tokens = True
-            self._launch(output, proposed)
-            self._under_way.append(self._proposing_seconds + time.monotonic() - began)
+            prefill = self._launch(output, proposed)
+            seconds = self._proposing_seconds + time.monotonic() - began
+            self._under_way.append(_UnderWay(seconds, prefill > 0))
             # After an idle time, a drafter can then read the prompt while this step is dispatched.
             if not self._stepping.overlaps or not self._decoding:
                 self._adapter.do_chores()
@@ -145,7 +156,8 @@ class Scheduler(AsyncScheduler):
             drafts = offered.get(request.request_id, [])
             request.spec_token_ids = drafts + padding[len(drafts) :]
 
-    def _launch(self, output: Any, proposed: Proposed[str]) -> None:
+    def _launch(self, output: Any, proposed: Proposed[str]) -> int:
+        """Also sets how deep the head drafts after this step. Returns its tokens of prompts."""
         adapter, sizes = self._adapter, output.num_scheduled_tokens
         if not adapter.requests >= sizes.keys():
             for name in itertools.filterfalse(adapter.requests.__contains__, sizes):
@@ -155,6 +167,8 @@ class Scheduler(AsyncScheduler):
             sampling = [name for name in sizes if not self.requests[name].is_prefill_chunk]
             prefill = tokens - sum(map(sizes.get, self._names, itertools.repeat(0)))
         adapter.launched(proposed, sampling, output.scheduled_spec_decode_tokens, tokens, prefill)
+        output.num_spec_tokens_to_schedule = adapter.order_head_drafts()
+        return prefill
 
     def _receive(self, device_is_busy: Callable[[], bool]) -> BranchTable:
         """Stands for a step's branches. The worker calls it, and puts them in its place."""
@@ -171,10 +185,10 @@ class Scheduler(AsyncScheduler):
         drafts = scheduler_output.scheduled_spec_decode_tokens
         table = getattr(scheduler_output, "spectre_branches", None)
         if table and scheduler_output.has_structured_output_requests:
-            for place, name in enumerate(table.names):
-                request = self.requests.get(name)
-                if request and request.use_structured_output and name in drafts:
-                    drafts[name] = table.follow(place, request.all_token_ids, len(drafts[name]))
+            for name, slots in drafts.items():
+                if (request := self.requests.get(name)) and request.use_structured_output:
+                    heads = self._head_drafts.get(name, [])
+                    drafts[name] = table.follow(name, request.all_token_ids, heads, len(slots))
         if table:  # the device will soon need this step's sampling, so that is dispatched first
             self._has_chores = True
         else:
@@ -187,7 +201,7 @@ class Scheduler(AsyncScheduler):
         self._chores_seconds = time.monotonic() - began
 
     def update_draft_token_ids(self, draft_token_ids: object) -> None:
-        """Ignores the speculator's placeholders."""
+        """A head's drafts have already come with the verdict."""
 
     # The verdict
 
@@ -199,15 +213,29 @@ class Scheduler(AsyncScheduler):
         if not all(there := list(map(self.requests.__contains__, names))):
             # A request can end while a step of it is queued.
             names, new = (list(itertools.compress(each, there)) for each in (names, new))
-        scheduling, timing = self._verdict_seconds + self._under_way.popleft(), None
-        if isinstance(model_runner_output, TimedOutput):
+        step, timing = self._under_way.popleft(), None
+        # A stage of a pipeline sees only its own share of a step, so there the adapter times it.
+        if isinstance(model_runner_output, TimedOutput) and self._stepping.stages == 1:
+            scheduling = self._verdict_seconds + step.scheduling_seconds
             timing = model_runner_output.timing(scheduling, self._chores_seconds, self.vllm_config)
         with self._adapter.lock:
+            if getattr(model_runner_output, "head_drafts", None) is not None:
+                self._take_head_drafts(scheduler_output, model_runner_output, step)
             # This asks the drafters, so it comes first: the next step will wait for their replies.
             self._adapter.commit(names, new, timing)
             outputs = super().update_from_output(scheduler_output, model_runner_output)
         self._verdict_seconds = time.monotonic() - began
         return outputs
+
+    def _take_head_drafts(self, scheduled: Any, output: Any, step: _UnderWay) -> None:
+        sampled = list(map(bool, output.sampled_token_ids))
+        names = list(itertools.compress(output.req_ids, sampled))
+        drafts = output.head_drafts[sampled]
+        self._adapter.head_drafted(names, drafts, None if step.has_prefill else output.head_seconds)
+        if scheduled.has_structured_output_requests:
+            for name, own in zip(names, drafts.tolist(), strict=True):
+                if (request := self.requests.get(name)) and request.use_structured_output:
+                    self._head_drafts[name] = own
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         self._adapter.remove(request.request_id, finished=False)
@@ -215,6 +243,7 @@ class Scheduler(AsyncScheduler):
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._adapter.remove(request.request_id, finished=requests.was_answered(request))
+        self._head_drafts.pop(request.request_id, None)
         return super()._free_request(request, *args, **kwargs)
 
     def shutdown(self) -> None:

@@ -7,7 +7,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from spectre.errors import SetupError
-from spectre.integrations.vllm import FLAGS, SCHEDULER
+from spectre.integrations.vllm import SCHEDULER
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as StockWorker
@@ -18,7 +18,7 @@ else:
 
 
 class NoProposals(BaseSpeculator):
-    """vLLM requires a speculator in each worker, but the drafts come from the scheduler."""
+    """vLLM requires a speculator in each worker, even where there is no head."""
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         shape = vllm_config.scheduler_config.max_num_seqs, vllm_config.num_speculative_tokens
@@ -37,7 +37,7 @@ class NoProposals(BaseSpeculator):
 class Worker(StockWorker):
     def __init__(self, vllm_config: Any, **more: Any) -> None:
         if vllm_config.scheduler_config.scheduler_cls != SCHEDULER:
-            raise SetupError(f"Spectre needs {' '.join(FLAGS)}: its scheduler fetches the drafts")
+            raise SetupError(f"Spectre needs --scheduler-cls {SCHEDULER}, which fetches the drafts")
         super().__init__(vllm_config, **more)
 
     def _make_model_runner(self) -> Any:

@@ -1,0 +1,79 @@
+"""What a worker changes in vLLM's own speculator, so that each step can choose its depth."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from triton.language import constexpr
+from vllm.config import VllmConfig
+from vllm.v1.worker.gpu.sample import gumbel
+from vllm.v1.worker.gpu.spec_decode.autoregressive import cudagraph_utils
+from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+
+from spectre.integrations.head import HeadShape
+from spectre.integrations.vllm.depths import captured_depths, is_plain_dflash
+
+
+def adapted(speculator: Any, shape: HeadShape, config: Any, device: torch.device) -> Any:
+    """vLLM captures a head's graphs for the depths in a table by batch size, where any one size
+    has one depth. So its two readers of that table are given the plugin's depths instead.
+    """
+    VllmConfig.get_decode_cudagraph_query_lens = _query_lengths
+    cudagraph_utils.build_dynamic_sd_schedule_lookup = lambda *_, **__: shape.depths
+    if is_plain_dflash(config.speculative_config):
+        return AnyBlock(config, device, [depth for depth in shape.depths if depth])
+    return speculator
+
+
+def _query_lengths(config: Any, longest: int) -> dict[int, int]:
+    """A request's tokens in a step at each depth, with the most requests of such a step."""
+    undrafted = longest - config.num_speculative_tokens
+    most_requests = {0: config.scheduler_config.max_num_seqs} | captured_depths(config)
+    return {undrafted + depth: requests for depth, requests in most_requests.items()}
+
+
+def share_the_targets_noise() -> None:
+    """A head that samples its drafts must draw the target's own noise, for its draws to match."""
+    gumbel._DRAFT_NOISE_SALT = constexpr(0)
+
+
+class AnyBlock(DFlashSpeculator):
+    """vLLM's DFlash always drafts its whole block. This one drafts as a shorter one would."""
+
+    num_query_per_req: int
+    num_speculative_steps: int
+    draft_tokens: torch.Tensor
+    query_cudagraph_manager: Any
+
+    def __init__(self, config: Any, device: torch.device, depths: Sequence[int]) -> None:
+        super().__init__(config, device)
+        self._all_drafts = self.draft_tokens
+        self._columns = {
+            depth: torch.arange(depth, dtype=torch.int32, device=device).repeat(self.max_num_reqs)
+            for depth in sorted(depths, reverse=True)  # smaller graphs reuse the first's memory
+        }
+        self._use(max(depths))
+
+    def _use(self, depth: int) -> None:
+        self.num_query_per_req += depth - self.num_speculative_steps
+        self.num_speculative_steps, self.sample_col = depth, self._columns[depth]
+        self.draft_tokens = self._all_drafts[:, :depth]
+        self.query_cudagraph_manager = getattr(self, f"graphs_{depth}", None)
+
+    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
+        for depth in self._columns:
+            self._use(depth)
+            super().init_cudagraph_manager(cudagraph_mode)
+            # After it has measured their memory, vLLM frees the graphs that are attributes.
+            setattr(self, f"graphs_{depth}", self.query_cudagraph_manager)
+
+    def capture(self) -> None:
+        for depth in self._columns:
+            self._use(depth)
+            super().capture()
+
+    def propose(self, batch: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # vLLM's warm-up asks for all the drafts that it has room for.
+        depth = kwargs.get("num_speculative_tokens")
+        self._use(depth if depth in self._columns else max(self._columns))
+        return self._all_drafts[: len(super().propose(batch, *args, **kwargs))]
