@@ -98,6 +98,7 @@ class Entrant:
     def _spectre(self) -> list[object]:
         settings = {
             "model": self._args.target,
+            "dtype": "bfloat16",  # which a CPU would not always choose
             "max_model_len": self._window,
             "max_num_seqs": MOST_REQUESTS,
             "enable_prefix_caching": False,
