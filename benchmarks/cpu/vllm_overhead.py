@@ -72,11 +72,10 @@ def pace(scheduler: Any, meter: Meter) -> list[bool]:
                 step.scheduled_spec_decode_tokens,
                 getattr(step, "spectre_branches", None),
             )
-            places = {name: place for place, name in enumerate(table.names)} if table else {}
             for name in step.num_scheduled_tokens:
                 text, drafts = scheduler.requests[name].all_token_ids, slots.get(name, [])
-                if name in places:
-                    drafts = table.follow(places[name], text, len(drafts))
+                if table:
+                    drafts = table.follow(name, text, [], len(drafts))
                 truth = [(text[-1] + 1 + place) % ring for place in range(len(drafts) + 1)]
                 names.append(name)
                 sampled.append(truth[: first_difference(drafts, truth) + 1])
@@ -111,11 +110,11 @@ def start_vllm(args: argparse.Namespace, folder: str, link: str) -> Any:
     from vllm import LLM
 
     import tests.support.engines.vllm_queued  # noqa: F401
-    from spectre.integrations.vllm import METHOD, SCHEDULER, graphs, scheduler, stepping
+    from spectre.integrations.vllm import METHOD, SCHEDULER, depths, scheduler, stepping
     from spectre.speculation.policy.estimates import Stepping
 
     # Steps are padded as they are on a GPU, though no graph is captured here.
-    scheduler.captured_depths = lambda _: dict.fromkeys(range(1, graphs.DEEP + 1), args.batch)
+    scheduler.captured_depths = lambda _: dict.fromkeys(range(1, depths.DEEP + 1), args.batch)
     stepping.of = lambda _: Stepping(has_mailbox=True)
     checkpoint = synthetic("tiny", load_trace())
     checkpoint.config.save_pretrained(folder)

@@ -336,13 +336,15 @@ def test_vllm_is_given_a_head_under_its_own_method(tmp_path):
     assert after(arguments, "--speculative-config")["method"] == "eagle3"
 
 
-def test_the_command_keeps_a_drafter_unless_vllm_drafts_by_itself(tmp_path):
+def test_the_command_keeps_a_drafter_beside_vllms_own_speculator(tmp_path):
     def method(flags):
-        arguments, _ = following(refusal(f"m --drafter {DRAFTER} {flags}"), tmp_path)
+        arguments, environment = following(refusal(f"m --drafter {DRAFTER} {flags}"), tmp_path)
+        assert DRAFTER in environment["SPECTRE_VLLM_OPTIONS"]
         return after(arguments, "--speculative-config")["method"]
 
-    assert method("-tp 2 --draft-model d") == "spectre"
+    assert method("-tp 2 --draft-model d") == "draft_model"
     assert method(f"-tp 2 --lookup -sc {MTP}") == "mtp"
+    assert refusal(f"m --drafter {DRAFTER} --scheduler-cls a.B").endswith("take: --drafter.")
 
 
 def test_help_lists_the_flags():

@@ -61,7 +61,9 @@ class Engine:
         deepest = proposed.proposal.most.max(initial=0)
         slots = next((d for d in self.graphs.even_depths(len(self.names)) if d >= deepest), deepest)
         tokens = len(self.names) * (1 + slots)
-        self.adapter.launched(proposed, self.names, dict.fromkeys(self.names, [0] * slots), tokens, 0)
+        self.adapter.launched(
+            proposed, self.names, dict.fromkeys(self.names, [0] * slots), tokens, 0
+        )
         return slots, self.adapter.order_head_drafts()
 
     def run(self, rounds):

@@ -6,11 +6,12 @@ The models are small and random. On a GPU, run it with a Python that has vLLM.
 import json
 import random
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
 
-from benchmarks.rigs.servers import wait_until
+from benchmarks.rigs.servers import free_port, wait_until
 from tests.support.engines.scripted import ScriptedDrafter
 from tests.support.engines.tiny_vllm import (
     GPU,
@@ -28,35 +29,45 @@ pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
 PROMPTS = [random_prompt(random.Random(n), 30 + n) for n in range(16 if GPU else 3)]
 COUNT, DEPTH = (64 if GPU else 20), 3
-TOLERANCE = 0.02
+TOLERANCES = {"float32": 0.02, "bfloat16": 0.15}
+# On a CPU, vLLM has a delta net only in 16 bits, and Triton's interpreter is too slow for it.
+NO_DELTA_NET = {"layer_types": ["full_attention"] * 2}
+SPECIAL = {
+    "mtp": {"linear_num_key_heads": 1, "linear_num_value_heads": 2} if GPU else NO_DELTA_NET,
+    "mtp-experts": NO_DELTA_NET | {"moe_intermediate_size": 128},
+    "assistant": {"global_head_dim": 256},
+}
+if GPU:
+    SPECIAL["mtp"] |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 SPY = "--worker-extension-cls", "tests.support.engines.vllm_head_spy.Extension"
-FLOAT32 = "--dtype", "float32"
 
 
 def saved(kind, folder):
     """A target, and vLLM's configuration for its speculator."""
+    method = kind.partition("-")[0].replace("assistant", "mtp")
     if kind == "draft_model":
         model = tiny_model()
         target, head = save(model, folder / "target"), save(blurred(model), folder / "head")
     else:
-        sizes = SIZES | {"num_attention_heads": 2, "num_key_value_heads": 2}
+        sizes = SIZES | {"num_attention_heads": 2, "num_key_value_heads": 2} | SPECIAL.get(kind, {})
         _, target, head = saved_pair(kind, folder, few_tokens=True, **sizes)
-    config = {"method": kind.partition("-")[0], "num_speculative_tokens": DEPTH, "model": head}
-    return target, config
+    return target, {"method": method, "num_speculative_tokens": DEPTH, "model": head}
 
 
 @contextmanager
-def pair(target, config, *flags, engine_flags=()):
+def pair(target, config, *flags, engine_flags=(), dtype="float32", stock_has_head=True):
     """Stock vLLM with the head, the same with the plugin, and the plugin's drafter."""
-    engine_flags = "--speculative-config", json.dumps(config), *SPY, *engine_flags
+    with_head = "--speculative-config", json.dumps(config), *SPY, *engine_flags
+    env = {} if config["model"] else {"NEEDS_QWEN3_5": "1"}
+    start = partial(serve, target, "--dtype", dtype, env=env)
     with (
         ScriptedDrafter(byte_tokenizer()) as drafter,
-        serve(target, *FLOAT32, engine_flags=engine_flags) as stock,
-        serve(
-            *(target, *FLOAT32, "--drafter", drafter.link, "--breaker-misses", 1000, *flags),
-            engine_flags=engine_flags,
+        start(engine_flags=with_head if stock_has_head else engine_flags) as stock,
+        start(
+            *("--drafter", drafter.link, "--breaker-misses", 1000, *flags), engine_flags=with_head
         ) as plugin,
     ):
+        stock.tolerance = TOLERANCES[dtype]
         yield stock.ready(), plugin.connected(), drafter
 
 
@@ -69,7 +80,7 @@ def compare(stock, plugin, drafter, prompts=PROMPTS, at_once=16, **options):
     expected = ask_all(stock, prompts, COUNT, **options)
     drafter.scripts = {tuple(p): each.tokens for p, each in zip(prompts, expected, strict=True)}
     answers = ask_all(plugin, prompts, COUNT, at_once, **options)
-    assert_same_but_for_near_ties(expected, answers, TOLERANCE)
+    assert_same_but_for_near_ties(expected, answers, stock.tolerance)
     return answers
 
 
@@ -85,8 +96,12 @@ def assert_the_head_drafts_as_in_stock(stock, plugin):
 
 @pytest.mark.parametrize(
     ("kind", "ranks"),
-    [("eagle3-specforge", 2), ("dflash", 1), ("draft_model", 1)],
-    ids=["eagle3-two-ranks", "dflash", "draft-model"],
+    [
+        ("eagle3-specforge", 2),
+        *((kind, 1) for kind in ("eagle3-speculators", "dflash", "dspark", "draft_model")),
+        *((kind, 1) for kind in ("mtp", "mtp-experts", "assistant")),
+    ],
+    ids=lambda value: {1: "one_rank", 2: "two_ranks"}.get(value, value),
 )
 def test_a_drafter_adds_to_a_head_and_changes_neither_its_drafts_nor_an_answer(
     kind, ranks, tmp_path
@@ -94,12 +109,59 @@ def test_a_drafter_adds_to_a_head_and_changes_neither_its_drafts_nor_an_answer(
     if GPU and torch.cuda.device_count() < ranks:
         pytest.skip("needs two GPUs")
     flags = "--policy", "parallel", "--num-speculative-tokens", 2 * DEPTH
-    engine_flags = "--tensor-parallel-size", ranks
-    with pair(*saved(kind, tmp_path), *flags, engine_flags=engine_flags) as servers:
+    options = {"engine_flags": ("--tensor-parallel-size", ranks, "--gdn-prefill-backend", "triton")}
+    options["dtype"] = "bfloat16" if GPU and kind == "mtp" else "float32"
+    with pair(*saved(kind, tmp_path), *flags, **options) as servers:
         stock, plugin, _ = servers
         answers = compare(*servers, at_once=1)
+        # The next turn reads pages that were written beside other proposers' drafts.
         compare(*servers, [PROMPTS[0] + answers[0].tokens + [7], *PROMPTS[1:]])
         assert accepted(plugin, "drafter") > 0 and accepted(plugin, "head") > 0
         assert_the_head_drafts_as_in_stock(stock, plugin)
         compare(*servers, structured_outputs={"regex": "([a-c]{4}-){3}"}, ignore_eos=False)
         compare(*servers, presence_penalty=1, repetition_penalty=1.3)
+
+
+def test_with_no_depth_given_auto_uses_every_source_and_a_seed_gives_the_plain_text(tmp_path):
+    target, config = saved("dflash", tmp_path)
+    del config["num_speculative_tokens"]
+    with pair(target, config, stock_has_head=False) as servers:
+        stock, plugin, drafter = servers
+        [answer] = compare(*servers, PROMPTS[:1])
+        compare(*servers)
+        drafter.delay = 3600
+        options = {"temperature": 0.8, "seed": 5}
+        ours, theirs = (ask_all(each, PROMPTS, COUNT, **options) for each in (plugin, stock))
+        same = sum(a.tokens == b.tokens for a, b in zip(ours, theirs, strict=True))
+        assert same >= len(PROMPTS) * (0.75 if GPU else 1)  # the others met a near-tie
+        prediction = {"type": "content", "content": byte_tokenizer().decode(answer.tokens)}
+
+        def copies():
+            compare(*servers, PROMPTS[:1], prediction=prediction)
+            return accepted(plugin, "prediction") + accepted(plugin, "lookup")
+
+        wait_until(copies, "a copy is accepted", 120)
+        assert accepted(plugin, "head") > 0
+        assert len(set(map(len, head_drafts(plugin).values()))) > 1
+
+
+def test_a_head_that_samples_its_drafts_shares_the_targets_noise(tmp_path):
+    """The target drafts for itself, so only other noise could make a draft wrong."""
+    target, config = saved("draft_model", tmp_path)
+    config |= {"model": target, "draft_sample_method": "probabilistic"}
+    flags = "--drafter", f"tcp://127.0.0.1:{free_port()}", "--policy", "parallel"
+    engine_flags = "--speculative-config", json.dumps(config)
+    with serve(target, "--dtype", "float32", *flags, engine_flags=engine_flags) as plugin:
+        ask_all(plugin.ready(), PROMPTS, COUNT, temperature=1)
+        most = len(PROMPTS) * COUNT * DEPTH / (1 + DEPTH)
+        wait_until(lambda: accepted(plugin, "head") > 0.8 * most, "nearly all are accepted", 10)
+
+
+def test_a_pipelines_stages_agree_on_the_heads_drafts(tmp_path):
+    if GPU and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    stages = "--pipeline-parallel-size", 2
+    with pair(*saved("eagle3-speculators", tmp_path), engine_flags=stages) as servers:
+        compare(*servers, at_once=1)
+        compare(*servers)
+        assert accepted(servers[1], "head") > 0

@@ -59,7 +59,8 @@ def saved_pair(kind, folder, *, few_tokens=False, **sizes):
     if family == "assistant":
         _assistant(model.config, keep, clusters=bool(form)).save_pretrained(folder / "head")
         return Pair(model, target, str(folder / "head"))
-    config, tensors = (_eagle3 if family == "eagle3" else _dflash)(model.config, form)
+    make = {"eagle3": _eagle3, "dflash": _dflash, "dspark": _dspark}[family]
+    config, tensors = make(model.config, form)
     if "lm_head.weight" in tensors:
         keep(tensors["lm_head.weight"], tensors["d2t"] + torch.arange(DRAFT_VOCAB))
     (head := folder / "head").mkdir()
@@ -170,6 +171,13 @@ def _dflash(target, form):
     options["sliding_window_non_causal"] = False
     config = _as_speculators("dflash", "DFlashDraftModel", layer, **options)
     return config, tensors | _own_vocabulary(hidden)
+
+
+def _dspark(target, form):
+    """Only vLLM runs it."""
+    config, tensors = _dflash(target, form)
+    config |= {"architectures": ["Qwen3DSparkModel"], "markov_rank": 8, **config["dflash_config"]}
+    return config, tensors | {f"markov_head.markov_w{n}.weight": _matrix(VOCAB, 8) for n in (1, 2)}
 
 
 def _assistant(target, keep, *, clusters):

@@ -3,42 +3,15 @@
 Its one argument has those of `drafts_of`, as JSON.
 """
 
-import importlib
 import json
 import os
 import sys
-from unittest import mock
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
-import torch
-from vllm import LLM, ModelRegistry, SamplingParams, _custom_ops
+from vllm import LLM, SamplingParams
 
-QWEN3_5 = {
-    "vllm.model_executor.models.qwen3_5": ["Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"],
-    "vllm.model_executor.models.qwen3_5_mtp": ["Qwen3_5MTP", "Qwen3_5MoeMTP"],
-}
-_rms_norm = _custom_ops.rms_norm
-
-
-def rms_norm(out, x, gains, epsilon):
-    """DFlash norms all layers' keys at once, and the CPU's kernel would use the first's gains."""
-    if gains.ndim == 1:
-        return _rms_norm(out, x, gains, epsilon)
-    normed = torch.nn.functional.rms_norm(x, x.shape[-1:], eps=epsilon)
-    return out.copy_(normed * gains[:, None, None])
-
-
-def allow_qwen3_5():
-    """Its module imports torchvision, which this environment lacks and which text does not need.
-
-    vLLM would import it in another process too, unless it is given the classes.
-    """
-    stubs = ["torchvision", "torchvision.transforms", "torchvision.transforms.v2"]
-    sys.modules.update({name: mock.MagicMock() for name in stubs})
-    for module in map(importlib.import_module, QWEN3_5):
-        for name in QWEN3_5[module.__name__]:
-            ModelRegistry.register_model(name, getattr(module, name))
+from tests.support.engines.vllm_shims import allow_qwen3_5
 
 
 def drafts_of(target, config, dtype, prompts, count):
@@ -68,6 +41,5 @@ def drafts_of(target, config, dtype, prompts, count):
 
 
 if __name__ == "__main__":
-    _custom_ops.rms_norm = rms_norm
     allow_qwen3_5()
     print("\n" + json.dumps(drafts_of(**json.loads(sys.argv[1]))))

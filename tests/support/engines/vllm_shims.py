@@ -1,14 +1,44 @@
 """A worker extension with what vLLM lacks on a CPU with few cores. Stock servers get it too."""
 
 import functools
+import importlib
+import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from vllm import ModelRegistry, _custom_ops
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 import tests.support.engines.vllm_spy  # noqa: F401
+
+QWEN3_5 = {
+    "vllm.model_executor.models.qwen3_5": ["Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"],
+    "vllm.model_executor.models.qwen3_5_mtp": ["Qwen3_5MTP", "Qwen3_5MoeMTP"],
+}
+_rms_norm = _custom_ops.rms_norm
+
+
+def rms_norm(out, x, gains, epsilon):
+    """DFlash norms all layers' keys at once, and the CPU's kernel would use the first's gains."""
+    if gains.ndim == 1:
+        return _rms_norm(out, x, gains, epsilon)
+    normed = torch.nn.functional.rms_norm(x, x.shape[-1:], eps=epsilon)
+    return out.copy_(normed * gains[:, None, None])
+
+
+def allow_qwen3_5():
+    """Its module imports torchvision, which this environment lacks and which text does not need.
+
+    vLLM would import it in another process too, unless it is given the classes.
+    """
+    stubs = ["torchvision", "torchvision.transforms", "torchvision.transforms.v2"]
+    sys.modules.update({name: mock.MagicMock() for name in stubs})
+    for module in map(importlib.import_module, QWEN3_5):
+        for name in QWEN3_5[module.__name__]:
+            ModelRegistry.register_model(name, getattr(module, name))
 
 
 def all_gatherv(self, tensors, dim, sizes):
@@ -31,6 +61,7 @@ def apply_grammar_bitmask(self, logits, batch, names, masks):
         scores.masked_fill_(own[: len(scores)] == 0, -torch.inf)
 
 
+_custom_ops.rms_norm = rms_norm
 # Ranks sleep where they would spin, and use gloo in place of shared memory.
 CpuCommunicator._all_group_ranks_share_shm_group_name = lambda self: False
 SpinCondition.__init__ = functools.partialmethod(SpinCondition.__init__, busy_loop_s=0)

@@ -22,7 +22,6 @@ _HOLDS_SECRET = re.compile(
     r"""["']?\s*[:=]""",
     re.IGNORECASE,
 )
-_VLLMS_OWN_DRAFTS = ("speculative_config", "scheduler_cls")
 _LINK = "tcp://127.0.0.1:7100"
 
 
@@ -88,19 +87,17 @@ def _for_vllm(
         for name, entry in given.items()
         if name != "engine" and not (name in ROWS and ROWS[name].removed)
     }
-    own_drafts = any(name in entries for name in _VLLMS_OWN_DRAFTS)
     has_draft_model = draft_method and "draft_model" in entries and settings.borrows
-    if has_draft_model and not (own_drafts or settings.drafter):
+    if has_draft_model and "speculative_config" not in entries:
         config = {"method": draft_method, "model": entries.pop("draft_model").value}
         depth = {"num_speculative_tokens": settings.num_speculative_tokens or FIXED_DEPTH}
         entries.pop("num_speculative_tokens", None)
         value = json.dumps(config | depth)
         entries["speculative_config"] = Entry("speculative_config", Takes.WORD, value, "")
-        own_drafts = True
     lost = {name for name in FIELDS if name != "model" and not honours("vllm", name)}
-    if own_drafts:  # vLLM cannot run Spectre's plugin beside them
+    if own_scheduler := "scheduler_cls" in entries:  # which takes the place of the plugin's
         lost |= {"drafter", "lookup"} if settings.lookup else {"drafter"}
-    if own_drafts or not settings.drafter:
+    if own_scheduler or not settings.drafter:
         lost.add("link_key")
     left_out = [name for name in entries if name in lost]
     return {name: entry for name, entry in entries.items() if name not in lost}, left_out

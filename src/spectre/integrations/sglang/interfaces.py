@@ -5,6 +5,7 @@ from spectre.integrations.interfaces import members
 _SPECULATIVE = "sglang.srt.speculative"
 _ALGORITHM = f"{_SPECULATIVE}.spec_registry.CustomSpecAlgo"
 _WORKER = f"{_SPECULATIVE}.ngram_worker.NGRAMWorker"
+_HEAD_WORKER = f"{_SPECULATIVE}.eagle_worker_v2.EAGLEWorkerV2"
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 _HOOKS = "sglang.srt.plugins.hook_registry"
 _SAMPLING = "sglang.srt.sampling"
@@ -16,7 +17,7 @@ INTERFACES: dict[str, tuple[str, ...]] = {
     **members(_ALGORITHM, "has_draft_kv is_ngram"),
     **members(
         "sglang.srt.runtime_context",
-        "attn_dp_enabled_of get_device get_exec get_model get_parallel get_spec",
+        "attn_dp_enabled_of get_device get_exec get_model get_parallel get_schedule get_spec",
     ),
     # The worker
     f"{_SPECULATIVE}.base_spec_worker.BaseSpecWorker.alloc_memory_pool": (),
@@ -38,6 +39,20 @@ INTERFACES: dict[str, tuple[str, ...]] = {
     ),
     "sglang.srt.distributed.parallel_state.GroupCoordinator.broadcast_object": (),
     "sglang.srt.model_executor.forward_mode.ForwardMode.TARGET_VERIFY": (),
+    # Heads
+    "sglang.srt.arg_groups.model_override_base.resolved_view": (),
+    "sglang.srt.arg_groups.speculative_hook.handle_speculative_decoding": ("server_args",),
+    f"{_SPECULATIVE}.spec_info.SpeculativeAlgorithm.create_worker": ("server_args",),
+    f"{_HEAD_WORKER}.forward_batch_generation": ("batch",),
+    f"{_HEAD_WORKER}.verify": ("batch",),
+    **members(_HEAD_WORKER, "_init_post_verify_graphs adaptive_controller speculative_num_steps"),
+    **members(
+        f"{_SPECULATIVE}.adaptive_runtime_state",
+        "AdaptiveController.params AdaptiveSpecPolicy.candidate_steps "
+        "AdaptiveSpecPolicy.cuda_graph_bs_for_step AdaptiveSpecPolicy.get_steps_for_batch "
+        "AdaptiveSpecPolicy.on_verify_complete AdaptiveSpecPolicy.set_cuda_graph_bs",
+    ),
+    f"{_SPECULATIVE}.eagle_worker_common.accept_draft_tree": ("logits", "verify_input"),
     # Plain steps
     f"{_RUNNER}._get_attention_backend": ("init_new_workspace",),
     **members(

@@ -10,6 +10,7 @@ _DECODING = f"{_GPU}.spec_decode"
 _CONFIG = f"{_DECODING}.speculator_config.SpeculatorConfig"
 _MODEL = "vllm.config.ModelConfig"
 _SPECULATOR = f"{_DECODING}.speculator.BaseSpeculator"
+_DFLASH = f"{_DECODING}.dflash.speculator.DFlashSpeculator"
 _VERIFIER = f"{_DECODING}.rejection_sampler.RejectionSampler"
 _SCHEDULER = "vllm.v1.core.sched.async_scheduler.AsyncScheduler"
 _STEP = "vllm.v1.core.sched.output.SchedulerOutput"
@@ -25,7 +26,7 @@ INTERFACES: dict[str, tuple[str, ...]] = {
     # Configuration
     f"{_DECODING}.speculator_config.register_speculative_method": (),
     **members(_CONFIG, "configure default_model speculator_class supported_options"),
-    **members(_MODEL, "get_vocab_size is_attention_free is_hybrid is_mm_prefix_lm is_moe"),
+    **members(_MODEL, "get_vocab_size is_attention_free is_hybrid is_mm_prefix_lm is_moe use_mla"),
     **members(
         "vllm.config.ParallelConfig",
         "data_parallel_size distributed_executor_backend pipeline_parallel_size worker_cls "
@@ -40,6 +41,28 @@ INTERFACES: dict[str, tuple[str, ...]] = {
     "vllm.config.VllmConfig.num_speculative_tokens": (),
     **members("vllm.platforms.interface.Platform", "get_device_uuid is_cpu is_cuda_alike"),
     "vllm.tokenizers.cached_tokenizer_from_config": (),
+    # Heads
+    **members(
+        "vllm.engine.arg_utils.EngineArgs",
+        "create_speculative_config scheduler_cls spec_method spec_model spec_tokens "
+        "speculative_config watermark_config",
+    ),
+    **members(
+        "vllm.config.SpeculativeConfig",
+        "draft_model_config enable_adaptive_verification num_mtp_modules prefill_context_kv_only "
+        "rejection_sample_method speculator_config uses_dynamic_speculative_decoding",
+    ),
+    **members(_CONFIG, "one_token_draft_decodes parallel_drafting proposes_draft_tokens"),
+    "vllm.config.VllmConfig.get_decode_cudagraph_query_lens": ("decode_query_len",),
+    f"{_DECODING}.autoregressive.cudagraph_utils.build_dynamic_sd_schedule_lookup": (),
+    f"{_DFLASH}.propose": ("input_batch", "num_speculative_tokens"),
+    **members(
+        _DFLASH,
+        "draft_logits draft_tokens num_query_per_req num_speculative_steps "
+        "query_cudagraph_manager sample_col",
+    ),
+    f"{_GPU}.sample.gumbel._DRAFT_NOISE_SALT": (),
+    f"{_STEP}.num_spec_tokens_to_schedule": (),
     # Graphs
     **members(
         "vllm.config.compilation",
@@ -99,8 +122,8 @@ INTERFACES: dict[str, tuple[str, ...]] = {
     **members(
         _RUNNER,
         "attn_groups cudagraph_manager execute_model fast_prefill initialize_kv_cache load_model "
-        "lora_capture_cases main_stream model_state rejection_sampler req_states sample "
-        "sample_tokens sampler ubatch_runner use_pp",
+        "is_last_pp_rank lora_capture_cases main_stream model_state rejection_sampler req_states sample "
+        "sample_tokens sampler speculator ubatch_runner",
     ),
     **members(
         _STATES,
