@@ -89,7 +89,7 @@ _OURS = {"engine", "hf_token", "host", "port", "num_speculative_tokens", *OPTION
 _INSTEAD = {
     "lookup_history_tokens": "its scheduler cannot tell one API key's requests from another's",
     "lend": "lend a running server with `spectre bridge`",
-    "draft_model": "give the engine its own speculative flags, or lend that model and pass --drafter",
+    "draft_model": "give the engine's own speculative flags, or lend that model as a --drafter",
 }
 
 

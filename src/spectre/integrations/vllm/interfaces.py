@@ -122,8 +122,8 @@ INTERFACES: dict[str, tuple[str, ...]] = {
     **members(
         _RUNNER,
         "attn_groups cudagraph_manager execute_model fast_prefill initialize_kv_cache load_model "
-        "is_last_pp_rank lora_capture_cases main_stream model_state rejection_sampler req_states sample "
-        "sample_tokens sampler speculator ubatch_runner",
+        "is_last_pp_rank lora_capture_cases main_stream model_state rejection_sampler req_states "
+        "sample sample_tokens sampler speculator ubatch_runner",
     ),
     **members(
         _STATES,
