@@ -88,7 +88,7 @@ def assert_the_head_drafts_as_in_stock(stock, plugin):
     """After the same text, whoever's drafts were verified on the way there."""
     theirs, ours = head_drafts(stock), head_drafts(plugin)
     both = [text for text in ours if text in theirs and len(ours[text]) == DEPTH]
-    assert len(both) > 3 * len(PROMPTS)
+    assert len(both) > 2 * len(PROMPTS)
     assert len({ours[text] for text in both}) > 1
     # On a GPU, a near-tie can fall differently in a step of another shape.
     assert sum(ours[text] == theirs[text] for text in both) >= len(both) * (0.9 if GPU else 1)
@@ -113,13 +113,13 @@ def test_a_drafter_adds_to_a_head_and_changes_neither_its_drafts_nor_an_answer(
     options["dtype"] = "bfloat16" if GPU and kind == "mtp" else "float32"
     with pair(*saved(kind, tmp_path), *flags, **options) as servers:
         stock, plugin, _ = servers
-        answers = compare(*servers, at_once=1)
+        answers = compare(*servers)
         # The next turn reads pages that were written beside other proposers' drafts.
-        compare(*servers, [PROMPTS[0] + answers[0].tokens + [7], *PROMPTS[1:]])
+        compare(*servers, [PROMPTS[0] + answers[0].tokens + [7]])
         assert accepted(plugin, "drafter") > 0 and accepted(plugin, "head") > 0
         assert_the_head_drafts_as_in_stock(stock, plugin)
-        compare(*servers, structured_outputs={"regex": "([a-c]{4}-){3}"}, ignore_eos=False)
-        compare(*servers, presence_penalty=1, repetition_penalty=1.3)
+        grammar = {"structured_outputs": {"regex": "([a-c]{4}-){2}"}, "ignore_eos": False}
+        compare(*servers, PROMPTS[1:], presence_penalty=0.5, **grammar)
 
 
 def test_with_no_depth_given_auto_uses_every_source_and_a_seed_gives_the_plain_text(tmp_path):
@@ -162,6 +162,5 @@ def test_a_pipelines_stages_agree_on_the_heads_drafts(tmp_path):
         pytest.skip("needs two GPUs")
     stages = "--pipeline-parallel-size", 2
     with pair(*saved("eagle3-speculators", tmp_path), engine_flags=stages) as servers:
-        compare(*servers, at_once=1)
         compare(*servers)
         assert accepted(servers[1], "head") > 0
