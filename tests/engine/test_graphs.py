@@ -13,8 +13,9 @@ from spectre.engine.device.loading import beside, load_runners
 from spectre.engine.device.runner import Runner
 from spectre.protocol.messages import Sampling
 from spectre.speculation.policy.plan import Plan
+from tests.support.decoders import decoder_of
 from tests.support.heads import saved_pair
-from tests.support.models import blurred, checkpoint_of, random_model, random_prompt
+from tests.support.models import blurred, checkpoint_of, greedy_answer, random_model, random_prompt
 from tests.support.rig import BASE, Rig, follow_plan, next_drafts
 from tests.support.steps import DEVICE
 
@@ -80,6 +81,18 @@ def test_queued_rounds_in_padded_graphs_give_the_answers_of_plain_steps(drafts, 
         each.finish(limit=400_000)
         found.append([each.tokens(request) for request in requests])
     assert found[1] == found[0]
+    assert engine.stats.accepted_tokens > 4
+
+
+@pytest.mark.parametrize(("kind", "has_graphs"), [("gpt2", True), ("gemma2", False)])
+def test_transformers_code_runs_in_graphs_if_it_can_and_else_eagerly(kind, has_graphs, monkeypatch):
+    model, rig = decoder_of(kind), Rig(base=SMALL)
+    monkeypatch.setattr("tests.support.rig.load_runners", in_graphs)
+    target = checkpoint_of(model)
+    engine = rig.add("target", target, draft=target, policy="ordinary", num_speculative_tokens=2)
+    assert bool(engine.runner.passes.padded_to) == has_graphs
+    prompts = [random_prompt(random.Random(length), length) for length in (11, 2)]
+    assert rig.answers(prompts, 7) == [greedy_answer(model, prompt, 7) for prompt in prompts]
     assert engine.stats.accepted_tokens > 4
 
 

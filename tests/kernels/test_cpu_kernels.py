@@ -74,6 +74,7 @@ def test_products_match_torch_and_do_not_depend_on_the_batch(biased, gelu):
         (heads_of(6, 1, 256, rotated=64, gated=True), True),
         (heads_of(8, 1, 512, scale=0.1, normed_values=True), True),
         (heads_of(2, 1, 32, sliding_window=20, stores=False), True),
+        (heads_of(4, 2, 32, rotated=0, sliding_window=50, softcap=0.7), False),
     ],
 )
 def test_attention_matches_torch(step, heads, normed):

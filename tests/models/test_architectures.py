@@ -79,12 +79,12 @@ def test_a_mistral_config_with_layer_types_slides_only_in_those_layers(tmp_path)
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
+        ({"model_type": "own", "architectures": ["OwnForCausalLM"]}, "OwnForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"model_type": "gpt2", "architectures": None}, "gpt2"),
+        ({"model_type": "t5", "architectures": None}, "t5"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ({"hidden_act": "gelu"}, "gelu"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
+        ({"hidden_act": "wiggle"}, "wiggle"),
         ({"intermediate_size": 64}, r"proj.weight has shape"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
         ({"num_hidden_layers": 1}, "no use for: model.layers.1"),

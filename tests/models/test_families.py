@@ -124,15 +124,11 @@ def test_keys_that_gemma_saves_for_layers_that_share_kv_are_left_out():
 @pytest.mark.parametrize(
     ("kind", "change", "named"),
     [
-        ("qwen3.5", {"model_type": "qwen4", "architectures": ["Qwen4ForCausalLM"]}, "is a Qwen4"),
+        ("qwen3.5", {"model_type": "qwen0", "architectures": ["Qwen0ForCausalLM"]}, "is a Qwen0"),
         ("qwen3.5", {"output_gate_type": "sigmoid"}, "sigmoid"),
         ("qwen3.5", {"linear_key_head_dim": 96}, "linear_key_head_dim of 96"),
         ("qwen3.5", {"layer_types": ["linear_attention"] * 2}, "no layer with attention"),
-        ("qwen3 experts", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("gemma3", {"use_bidirectional_attention": True}, "both directions"),
-        ("gemma3", {"attn_logit_softcapping": 50.0}, "form of attention"),
-        ("gemma3", {"hidden_activation": "relu"}, "relu"),
-        ("gemma3", {"rope_parameters": {"full_attention": {"rope_type": "longrope"}}}, "longrope"),
     ],
 )
 def test_a_form_that_we_lack_is_refused_before_any_weights_are_read(kind, change, named, tmp_path):

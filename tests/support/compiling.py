@@ -156,6 +156,7 @@ def all_variants():
         attend(heads, VERIFICATION, trees=True)
         attend(heads, PREFILL)
     attend(HEADS[0], PREFILL, torch.float32)
+    attend(heads_of(32, 32, 96, rotated=0), VERIFICATION)  # transformers' code has rotated these
     multiply(1024, 16)  # a small model's, which are fused
     for tokens in (8, 64, 128):
         multiply(2048, tokens)

@@ -26,6 +26,7 @@ class Heads:
     gated: bool = False  # each query is followed by a gate for its output
     normed_values: bool = False
     stores: bool = True  # if not, the input is only queries, and an earlier layer stored the KV
+    softcap: float = 0.0  # scores are squashed to within this of zero, unless it is 0
 
     @property
     def group(self) -> int:

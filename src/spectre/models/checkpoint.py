@@ -68,6 +68,8 @@ def open_models(settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
     draft = settings.draft_model if settings.borrows else None
     access, tokenizer_of = HubAccess.of(settings), partial(chosen_tokenizer, settings)
     model = open_checkpoint(settings.model, access, settings.revision, tokenizer_of)
+    if settings.quantization and not support.has_family(model.config.to_dict()):
+        raise NeedsVllm(f"{model.name} runs through transformers' code, which takes only 16 bits")
     if settings.tokenizer:
         needed, held = model.tokenizer.vocab_size, model.config.get_text_config().vocab_size
         if needed > held:
@@ -116,10 +118,11 @@ def open_checkpoint(
         config = _decoder_config(AutoConfig.from_pretrained(files.folder))
     except Exception as error:  # transformers raises a dozen kinds for a bad file
         raise SetupError(f"Cannot read the config of {name}: {one_line(error)}") from None
+    _check_exact(name, config)
     tokenizer = tokenizer_of(files)
     generation = read_json(path) if (path := files.find("generation_config.json")) else {}
     stated = stored.get("eos_token_id"), generation.get("eos_token_id")
-    eos = _token_set(config.eos_token_id, tokenizer.eos_token_id, *stated)
+    eos = _token_set(getattr(config, "eos_token_id", None), tokenizer.eos_token_id, *stated)
     weights = find_weights(files, stored.get("transformers_weights"))
     tensors = partial(read_tensors, weights)
     head = saved.built_in(name, config, partial(read_tensors, weights, saved.MTP_PREFIX))
@@ -139,6 +142,18 @@ def _check_supported(files: ModelFiles, config: dict[str, Any]) -> bool:
     if problem := support.problem_with(config, quantized):
         raise NeedsVllm(f"{files.name} {problem}")
     return quantized is not None
+
+
+def _check_exact(name: str, config: "PreTrainedConfig") -> None:
+    if support.has_family(text := config.to_dict()):
+        return
+    from spectre.models.families.generic import Generic, Inexact  # slow to import
+
+    try:
+        Generic.dimensions(config)
+    except Inexact as problem:
+        cause = support.family_problem(text) or problem
+        raise NeedsVllm(f"{name} ({config.model_type}) {cause}") from None
 
 
 def _decoder_config(whole: "PreTrainedConfig") -> "PreTrainedConfig":

@@ -15,6 +15,7 @@ from spectre.kernels.layout import PAGE, TAIL, Batch, HeadStates, States, Tables
 from spectre.kernels.weights import Dimensions, Fp8Linear
 from spectre.models import families
 from spectre.models.checkpoint import Checkpoint
+from spectre.models.families import support
 from spectre.models.families.network import Needs, Network, Step
 from spectre.models.families.rotary import rotary_table
 from spectre.models.heads.head import Head, Target
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 
 
 def _family_of(config: PreTrainedConfig) -> type[Network]:
-    name = families.FAMILIES[config.model_type].network
+    tuned = support.has_family(config.to_dict())
+    name = families.FAMILIES[config.model_type].network if tuned else "generic:Generic"
     network: type[Network] = resolve_name(f"{families.__name__}.{name}")
     return network
 
@@ -150,11 +152,7 @@ class Model:
         return own.of_step[:tokens].copy_(states)
 
     def logits(self, x: Tensor) -> Tensor:
-        network = self.network
-        logits = self.ops.norm_linear(x, network.norm, self.head)
-        if cap := network.logit_cap:
-            logits.div_(cap).tanh_().mul_(cap)
-        return logits
+        return self.network.logits(self.ops, x, self.head)
 
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, tables: Tables) -> Tensor:
         return self.ops.sample(

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ _NOT_NEEDED = re.compile(
     # Encoders of images and sound, and a draft head, which is loaded apart.
     r"(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mtp)\..*"
     # Spectre scales FP8 inputs as they come, and keeps KV in 16 bits.
-    r"|.*[._]((input|output|prob|[qkv])_scale|input_scale_ub|weight_zero_point)"
+    r"|.*[._]((input|output|prob|[qkv])_scale|activation_scale|input_scale_ub|weight_zero_point)"
     # Older releases of transformers stored what `rotary_table` works out.
     r"|.*inv_freq"
 )
@@ -179,6 +179,22 @@ class Weights:
             self.ops.prepare(head := Linear(embedding))
             return embedding, head
         return embedding, self.linear([("lm_head", vocab)], hidden, exact=True)
+
+    def rest(self) -> dict[str, Tensor]:
+        """All that has not been taken, without moving it to the device. FP8 is dequantised."""
+        self.find()
+        rest = {}
+        for name in [name for name, stored in self._waiting.items() if stored.dtype is FP8]:
+            shape = self._waiting[name].shape
+            parts = (cast(Fp8Linear, each.linear) for each in self._matrices(name, *shape))
+            rest[name] = torch.cat([each.widened().to(self.dtype) for each in parts]).view(shape)
+        for name, stored in self._waiting.items():
+            if self.dtype is torch.float16 and stored.is_floating_point():
+                rest[name] = _fill(torch.empty_like(stored, dtype=self.dtype), stored, name)
+            else:  # a mapped file may be overwritten while its model is served
+                rest[name] = stored.clone() if self.device.type == "cpu" else stored
+        self._waiting = {}
+        return rest
 
     def discard(self, *prefixes: str) -> None:
         """For tensors that makers save though the model does not use them."""

@@ -94,6 +94,8 @@ class Passes:
 
     def capture(self, record: Record) -> None:
         """Records graphs for each bucket. Largest first, so the rest reuse its memory."""
+        if not self.model.network.fits_graphs:
+            return
         buckets = BUCKETS[: bisect_left(BUCKETS, self._capacity.step_tokens) + 1]
         decodes = buckets[: bisect_left(buckets, self._capacity.lanes) + 1]
         short = {self._shape(size, Rows.SHORT) for size in buckets}

@@ -73,14 +73,14 @@ class _Step(ctypes.Structure):
 class _Heads(ctypes.Structure):
     """`Heads` in attention.c."""
 
-    _fields_ = (("sizes", c_long * 10), ("scale", c_float))
+    _fields_ = (("sizes", c_long * 10), ("scale", c_float), ("softcap", c_float))
 
 
 @cache
 def _for_c(heads: Heads) -> _Heads:
     sizes = heads.queries, heads.kv, heads.width, heads.rotated, heads.query_stride, heads.inputs
     options = heads.sliding_window, heads.gated, heads.normed_values, heads.stores
-    return _Heads((*sizes, *options), heads.scale)
+    return _Heads((*sizes, *options), heads.scale, heads.softcap)
 
 
 def _address(tensor: Tensor | None) -> int | None:

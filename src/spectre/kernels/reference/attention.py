@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spectre.kernels import Memory
 from spectre.kernels.layout import PAGE, Batch, pages_for
-from spectre.kernels.weights import Attention
+from spectre.kernels.weights import Attention, Heads
 
 
 class _Row(NamedTuple):
@@ -81,12 +81,23 @@ class StepAttention:
             keys, values = cache.index_select(0, places).permute(1, 2, 0, 3).chunk(2)
             # A lone bfloat16 query takes a path in torch that is four times slower than two.
             padded = queries[:, :, tokens].expand(-1, -1, max(len(mask), 2), -1)
-            mixed = F.scaled_dot_product_attention(
-                padded, keys, values, mask, scale=heads.scale, enable_gqa=True
-            )
-            parts.append(mixed[0, :, : len(mask)])
+            parts.append(attention_of(padded, keys, values, mask, heads)[0, :, : len(mask)])
         out = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).transpose(0, 1)
         return (out if gates is None else out * gates.sigmoid()).reshape(len(qkv), -1)
+
+
+def attention_of(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, heads: Heads
+) -> Tensor:
+    """Each is [1, head, token, value], and the mask is added to the scores."""
+    if not (cap := heads.softcap):
+        return F.scaled_dot_product_attention(
+            queries, keys, values, mask, scale=heads.scale, enable_gqa=True
+        )
+    groups = queries.unflatten(1, (heads.kv, -1)).float()
+    scores = groups @ keys[:, :, None].float().mT
+    shares = scores.mul_(heads.scale / cap).tanh_().mul_(cap).add_(mask).softmax(dim=-1)
+    return (shares @ values[:, :, None].float()).flatten(1, 2).to(values.dtype)
 
 
 def sees(batch: Batch, tokens: slice, slots: Tensor) -> Tensor:

@@ -69,6 +69,7 @@ class Network(ABC):
     norm: Tensor  # before the head
     head: Linear
     logit_cap: float | None = None  # logits are squashed to within this of zero
+    fits_graphs = True  # whether a CUDA graph can record its passes
 
     @staticmethod
     @abstractmethod
@@ -80,3 +81,10 @@ class Network(ABC):
     @abstractmethod
     def forward(self, step: Step) -> Tensor:
         """A row for each token, before the last norm. It taps each layer's input."""
+
+    def logits(self, ops: Ops, x: Tensor, head: Linear) -> Tensor:
+        """`head` is its own, or a cheaper one for drafts."""
+        logits = ops.norm_linear(x, self.norm, head)
+        if cap := self.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits

@@ -36,6 +36,8 @@ def rotary_table(
     device: torch.device,
 ) -> Tensor:
     """[position, cos or sin, half of the `rotated` values], in float32."""
+    if not rotated:
+        return torch.empty(positions, 2, 0, device=device)
     rope = _parameters(config, layer_type)
     kind, factor = rope["rope_type"], rope.get("factor") or 1
     position = torch.arange(positions, device=device)[:, None]

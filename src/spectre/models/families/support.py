@@ -1,5 +1,6 @@
 """Says from its config alone why Spectre cannot run a checkpoint, so nothing need be downloaded."""
 
+import re
 from typing import Any
 
 from spectre.models.families import FAMILIES, Family
@@ -8,7 +9,7 @@ Json = dict[str, Any]
 
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "proportional")
 # The class that saved a checkpoint matters only in that it must have had the usual head, or none.
-_KINDS = "ForCausalLM", "ForConditionalGeneration", "Model", "TextModel"
+_KINDS = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "Model", "TextModel"
 _BLOCK = [128, 128]
 _MODELOPT_FP8 = "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"
 _DELTA_WIDTHS = 16, 32, 64, 128
@@ -24,18 +25,40 @@ def quantization_of(config: Json, modelopt: Json | None) -> Json | None:
 
 
 def problem_with(config: Json, quantized: Json | None) -> str | None:
-    """The rest of a sentence that begins with the model's name."""
-    model_type = config.get("model_type")
+    """The rest of a sentence that begins with the model's name.
+
+    A model that passes, and has no family, must still pass the trial in `generic.py`.
+    """
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    model_type = str(config.get("model_type"))
     saved_as = str((config.get("architectures") or [model_type])[0])
+    if family := FAMILIES.get(model_type) or FAMILIES.get(f"{model_type}_text"):
+        stem = family.saved_as
+    elif model_type == "mistral3":  # its decoder is of another type, and is used as it stands
+        stem = "Mistral3"
+    elif usual := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type):
+        stem = re.sub(f"({'|'.join(_KINDS)})$", "", usual)
+    else:
+        return f"is a {saved_as}, which is not among the decoders of the installed transformers"
     # transformers goes by `model_type` alone. Early checkpoints spell Llama as LLaMA.
-    family = FAMILIES.get(str(model_type)) or FAMILIES.get(f"{model_type}_text")
-    names = [str(model_type), *(family.saved_as + kind for kind in _KINDS)] if family else []
-    if family is None or saved_as.lower() not in map(str.lower, names):
-        known = ", ".join(each.saved_as for each in FAMILIES.values())
-        return f"is a {saved_as}; Spectre runs the language models of {known}"
-    text = config.get("text_config") or config
+    names = [model_type, stem, *(stem + kind for kind in _KINDS)]
+    if saved_as.lower() not in map(str.lower, names) or config.get("is_encoder_decoder"):
+        return f"is a {saved_as}; Spectre runs only decoders that generate text"
     if quantized and (form := _unknown_storage(quantized)):
         return f"is quantised ({form}); Spectre runs 16-bit and FP8 weights"
+    return None
+
+
+def has_family(text: Json) -> bool:
+    """Whether a family runs the decoder of this config. If not, transformers' code may."""
+    return text.get("model_type") in FAMILIES and not family_problem(text)
+
+
+def family_problem(text: Json) -> str | None:
+    """An option that its family, if it has one, does not honour."""
+    if not (family := FAMILIES.get(text.get("model_type", ""))):
+        return None
     return _rope_problem(text, family) or _layer_problem(text, family)
 
 

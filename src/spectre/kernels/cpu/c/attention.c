@@ -21,7 +21,7 @@ typedef struct {
 typedef struct {
     long queries, kv, width, rotated, query_stride, inputs;
     long sliding_window, gated, normed_values, stores;
-    float scale;
+    float scale, softcap;
 } Heads;
 
 typedef struct {
@@ -165,6 +165,10 @@ static void attend(const void *context, long item) {
             if (in_turns || slot < shared_begin || slot >= shared_end)
                 mask = queries_that_see(call, own, readers, slot) << skipped * group;
             floats scaled = scores[row] * ((float)M_LOG2E * heads->scale);
+            if (heads->softcap) {  // a tanh, written with a sigmoid
+                floats squashed = sigmoid(scores[row] * (2 * heads->scale / heads->softcap));
+                scaled = (2 * squashed - 1) * ((float)M_LOG2E * heads->softcap);
+            }
             scores[row] = choose(mask, scaled, splat(-INFINITY));
             new_peak = larger(new_peak, scores[row]);
         }
