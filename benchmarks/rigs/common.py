@@ -10,6 +10,7 @@ from typing import Any
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+THINKER = "HuggingFaceTB/SmolLM3-3B"
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:

@@ -36,6 +36,7 @@ _SHAPES = {
     "8B": _QWEN3 | _sizes(36, 4096, 12288, 32, 8),
     "1.7B": _QWEN3 | _sizes(28, 2048, 6144, 16, 8),
     "0.6B": _QWEN3 | _sizes(28, 1024, 3072, 16, 8),
+    "llama-8B": {"model_type": "llama", "vocab_size": 128_256} | _sizes(32, 4096, 14336, 32, 8),
     "30B-A3B": _QWEN3 | _sizes(48, 2048, 6144, 32, 4) | _EXPERTS
     | {"model_type": "qwen3_moe", "num_experts": 128, "moe_intermediate_size": 768},
     "3.5-27B": _QWEN3_5 | _sizes(64, 5120, 17408, 24, 4) | {"linear_num_value_heads": 48},
@@ -51,6 +52,7 @@ _SMALL = _sizes(2, 256, 128, 4, 2)
 _WINDOWED = _SMALL | {"layer_types": ["sliding_attention", "full_attention"]}
 _SHAPES |= {
     "tiny": _QWEN3 | _sizes(1, 256, 64, 8, 8),
+    "tiny-llama": _SHAPES["llama-8B"] | _SMALL,
     "tiny-experts": _SHAPES["30B-A3B"] | _SMALL | {"num_experts": 16, "moe_intermediate_size": 128},
     "tiny-3.5": _SHAPES["3.5-27B"] | _SMALL
     | {"layer_types": ["linear_attention", "full_attention"]}

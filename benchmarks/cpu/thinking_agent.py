@@ -1,0 +1,35 @@
+"""A task for the OpenAI Agents SDK, in which one tool's result is the next one's argument."""
+
+import sys
+
+from agents import Agent, ModelSettings, Runner, function_tool, set_tracing_disabled
+
+cancelled = []
+
+
+@function_tool
+def find_order(customer: str) -> str:
+    """Gives the id of a customer's open order."""
+    print(f"find_order({customer!r})", flush=True)
+    return "K-4821" if "ada" in customer.lower() else "There is no such customer."
+
+
+@function_tool
+def cancel_order(order_id: str) -> str:
+    """Cancels an order."""
+    print(f"cancel_order({order_id!r})", flush=True)
+    cancelled.append(order_id)
+    return "Cancelled. The refund is 35 euros." if order_id == "K-4821" else "No such order."
+
+
+set_tracing_disabled(True)
+agent = Agent(
+    name="Clerk",
+    instructions="Call one tool at a time. Be brief.",
+    model=sys.argv[1],
+    model_settings=ModelSettings(temperature=0),
+    tools=[find_order, cancel_order],
+)
+answer = Runner.run_sync(agent, "Cancel Ada's open order, and tell me the refund.").final_output
+print(answer)
+sys.exit(not ("K-4821" in cancelled and "35" in answer))
