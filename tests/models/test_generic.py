@@ -191,11 +191,18 @@ def refusal_of(kind, folder, **changes):
         ("bert", {}, "both directions"),
         ("gemma2", {"use_bidirectional_attention": True}, "both directions"),
         ("doge", {}, "mask"),
+        ("fuyu", {"text_config": {"model_type": "persimmon"}}, "not among the decoders"),
         ("bart", {"is_encoder_decoder": True}, "only decoders"),
     ],
 )
 def test_what_cannot_run_exactly_is_refused_from_its_config(kind, changes, cause, tmp_path):
     assert cause in refusal_of(kind, tmp_path, **changes).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("kind", ["granite", "gemma3n_text"])
+def test_rounding_does_not_fail_a_deep_model_with_sharp_attention(kind):
+    config = AutoConfig.for_model(kind)
+    assert len(generic.Generic.dimensions(config).heads) == config.num_hidden_layers > 30
 
 
 def mixing_tokens(forward):

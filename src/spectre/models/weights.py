@@ -217,7 +217,7 @@ def _usual_name(name: str) -> str:
     rest = _PREFIX.sub("", name, count=1)
     if rest.startswith("lm_head."):
         return rest
-    return f"model.{rest}" if rest.startswith(_DECODER) else name
+    return f"model.{rest}" if rest.startswith(_DECODER) or "language_model." in name else name
 
 
 def _with_scales(matrix: Tensor, scales: Tensor, name: str) -> Fp8Linear:

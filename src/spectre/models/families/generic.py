@@ -9,6 +9,7 @@ memory, and its logits when it is called in this way must equal those of an ordi
 """
 
 import copy
+import inspect
 import logging
 import re
 import zlib
@@ -23,6 +24,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -42,7 +44,7 @@ log = logging.getLogger(__name__)
 _NAME = "spectre"  # of our attention, among transformers' implementations
 _WIDEST_HEAD = 512  # that the kernels take
 _TRIAL_TOKENS = 12
-_TRIAL_ERROR = 2e-4  # the most, relative to a token's logits. Rounding gives about a tenth of it
+_TRIAL_ERROR = 2e-4  # the most, relative to a token's logits. Rounding stays under 1e-5
 _TRIAL_COLUMNS = 24  # of each stand-in matrix are multiplied, and the rest repeat them
 _STARTS = 1 << 16  # places among the random values at which a stand-in may start
 # Arguments of attention that are either honoured or of no effect. The mask decides the window.
@@ -268,7 +270,8 @@ class _Adapted:
         if device.type == "cuda":
             model.config._experts_implementation = "grouped_mm"
         # The second half is the whole model, with a decoder that hands over the first's result.
-        *_, decoder = (each for each in model.modules() if isinstance(each, PreTrainedModel))
+        parts = (each for each in model.modules() if isinstance(each, PreTrainedModel))
+        *_, decoder = (each for each in parts if embedding in each.modules())
         self._decode, decoder.forward = decoder.forward, self._handed_over
 
     def _take_linear(self, module: Any, device: torch.device) -> Linear:
@@ -344,7 +347,7 @@ def _trial_of(config: PreTrainedConfig) -> _Trial:
         if others := kinds - {"full_attention", "sliding_attention", "attention"}:
             raise Inexact(f"has {min(others)} layers")
         try:
-            with torch.no_grad(), _quietly():
+            with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), _quietly():
                 _trials[key] = _try_out(config)
         except Inexact:
             raise
@@ -359,8 +362,8 @@ def _trial_of(config: PreTrainedConfig) -> _Trial:
 def _try_out(config: PreTrainedConfig) -> _Trial:
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise Inexact("has a decoder that transformers cannot run on its own")
-    if not _class_of(config)._can_set_attn_implementation():
-        raise Inexact("computes attention in code of its own, as models with ALiBi do")
+    if not hasattr(inspect.getmodule(_class_of(config)), "ALL_ATTENTION_FUNCTIONS"):
+        raise Inexact("has no attention that can be replaced, as with ALiBi or recurrent layers")
     stand_ins = _StandIns(config)
     model, window = _load(config, stand_ins.tensors, torch.float32), _context_length(config)
     called: set[str] = set()
@@ -370,6 +373,8 @@ def _try_out(config: PreTrainedConfig) -> _Trial:
     tokens = torch.arange(_TRIAL_TOKENS) * 7 % config.vocab_size
     with stand_ins:
         expected = model(input_ids=tokens[None], use_cache=False).logits[0]
+    if model.get_output_embeddings() not in map(model.get_submodule, called):
+        raise Inexact("has an output layer that is not a plain matrix")
 
     found: list[Heads] = []
 
@@ -491,6 +496,9 @@ class _StandIns(TorchDispatchMode):
                 self.widest = max(self.widest, outputs)
                 some = x @ weight[..., :_TRIAL_COLUMNS] / inputs**0.5
                 return sum(bias, some[..., torch.arange(outputs) % _TRIAL_COLUMNS])
+        if operation in (aten._softmax, aten._safe_softmax):
+            # Over many layers, a sharp softmax would make rounding errors grow without bound.
+            args = args[0].asinh(), *args[1:]
         result = func(*args, **kwargs or {})
         self.counted_to_one |= operation is aten.arange and len(result) == 1
         return result

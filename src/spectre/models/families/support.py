@@ -33,11 +33,14 @@ def problem_with(config: Json, quantized: Json | None) -> str | None:
 
     model_type = str(config.get("model_type"))
     saved_as = str((config.get("architectures") or [model_type])[0])
+    # A model that is built around another's decoder may change that decoder's inputs or logits.
+    inner = (config.get("text_config") or {}).get("model_type")
+    is_own_decoder = inner in (None, f"{model_type}_text")
     if family := FAMILIES.get(model_type) or FAMILIES.get(f"{model_type}_text"):
         stem = family.saved_as
     elif model_type == "mistral3":  # its decoder is of another type, and is used as it stands
         stem = "Mistral3"
-    elif usual := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type):
+    elif is_own_decoder and (usual := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)):
         stem = re.sub(f"({'|'.join(_KINDS)})$", "", usual)
     else:
         return f"is a {saved_as}, which is not among the decoders of the installed transformers"
