@@ -11,7 +11,7 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -140,16 +140,20 @@ def main() -> None:
     args, flags = parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
 
     passed = {}
-    with Server(args.model, "--served-model-name", NAME, *flags) as server:
+    # The server ends first, so that an interrupt need not wait for the answers.
+    flags += ["--served-model-name", NAME]
+    with ThreadPoolExecutor(10) as pool, Server(args.model, *flags) as server:
         server.ready()
-        with ThreadPoolExecutor(10) as pool:
-            for check in args.checks:
-                if check == "agent":
-                    passed[check] = pool.submit(agent_passes, server, args.python)
-                    continue
-                for api in (chat, responses, messages):
-                    passed[f"{api.__name__}, {check}"] = pool.submit(passes, server, api, check)
-        print(server.log, file=sys.stderr)
+        for check in args.checks:
+            if check == "agent":
+                passed[check] = pool.submit(agent_passes, server, args.python)
+                continue
+            for api in (chat, responses, messages):
+                passed[f"{api.__name__}, {check}"] = pool.submit(passes, server, api, check)
+        try:
+            wait(passed.values())
+        finally:
+            print(server.log, file=sys.stderr)
     for name, result in passed.items():
         print(f"{name}: {'passed' if result.result() else 'FAILED'}")
     sys.exit(not all(result.result() for result in passed.values()))

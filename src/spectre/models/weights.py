@@ -191,9 +191,7 @@ class Weights:
         for name, stored in self._waiting.items():
             if self.dtype is torch.float16 and stored.is_floating_point():
                 rest[name] = _fill(torch.empty_like(stored, dtype=self.dtype), stored, name)
-            else:  # a mapped file may be overwritten while its model is served
-                rest[name] = stored.clone() if self.device.type == "cpu" else stored
-        self._waiting = {}
+        rest, self._waiting = self._waiting | rest, {}
         return rest
 
     def discard(self, *prefixes: str) -> None:

@@ -6,6 +6,8 @@ import logging
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import c_float, c_int, c_long, c_void_p
 from functools import cache
 from pathlib import Path
@@ -103,6 +105,21 @@ class CompiledOps(TorchOps):
         self._kernels = kernels
         self._vector = c_int.in_dll(kernels, "floats_in_vector").value
         self._panel = 2 * self._vector  # how many of a product's outputs are summed together
+        self._threads = 0  # of the kernels, while that is not torch's number
+
+    @contextmanager
+    def torch_on_one_thread(self) -> Iterator[None]:
+        """For torch's small operations between the kernels.
+
+        After each, torch's other threads would spin on the cores that the kernels need.
+        """
+        self._threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(self._threads)
+            self._threads = 0
 
     @property
     def fits(self) -> bool:
@@ -141,7 +158,7 @@ class CompiledOps(TorchOps):
         failed = self._kernels.linear(
             *map(_address, (out, x, linear.weight, linear.bias, norm)),
             *out.shape, x.shape[1], self._size.epsilon, gate, onto is not None,
-            torch.get_num_threads(),
+            self._threads or torch.get_num_threads(),
         )  # fmt: skip
         if failed:
             raise MemoryError
@@ -179,7 +196,9 @@ class CompiledOps(TorchOps):
             out = qkv.new_empty(tokens, layer.heads.queries * layer.heads.width)
             cache, rotary = memory.caches[layer.cache], memory.rotaries[layer.rotary]
             pointers = map(_address, (out, qkv, cache, layer.qk_norm, rotary))
-            self._kernels.attention(step, _for_c(layer.heads), *pointers, torch.get_num_threads())
+            self._kernels.attention(
+                step, _for_c(layer.heads), *pointers, self._threads or torch.get_num_threads()
+            )
             return out
 
         return attend

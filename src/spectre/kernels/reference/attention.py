@@ -97,7 +97,7 @@ def attention_of(
     groups = queries.unflatten(1, (heads.kv, -1)).float()
     scores = groups @ keys[:, :, None].float().mT
     shares = scores.mul_(heads.scale / cap).tanh_().mul_(cap).add_(mask).softmax(dim=-1)
-    return (shares @ values[:, :, None].float()).flatten(1, 2).to(values.dtype)
+    return torch.matmul(shares, values[:, :, None].float()).flatten(1, 2).to(values.dtype)
 
 
 def sees(batch: Batch, tokens: slice, slots: Tensor) -> Tensor:

@@ -14,11 +14,11 @@ import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +31,7 @@ from transformers.pytorch_utils import Conv1D
 
 from spectre.errors import SetupError
 from spectre.kernels import Ops
+from spectre.kernels.cpu.ops import CompiledOps
 from spectre.kernels.reference.attention import attention_of
 from spectre.kernels.reference.ops import TorchOps
 from spectre.kernels.weights import Attention, Dimensions, Heads, Linear
@@ -43,6 +44,7 @@ log = logging.getLogger(__name__)
 
 _NAME = "spectre"  # of our attention, among transformers' implementations
 _WIDEST_HEAD = 512  # that the kernels take
+_SMALL_STEP = 128  # tokens, for which torch has too little to do on a CPU to share it out
 _TRIAL_TOKENS = 12
 _TRIAL_ERROR = 2e-4  # the most, relative to a token's logits. Rounding stays under 1e-5
 _TRIAL_COLUMNS = 24  # of each stand-in matrix are multiplied, and the rest repeat them
@@ -101,12 +103,16 @@ class Generic(Network):
         size, linears = _trial_of(config)
         model = _load(config, weights.rest(), weights.dtype)
         device, self._dtype, self._last_position = weights.device, weights.dtype, size.window - 1
-        self._model = _Adapted(model, linears, weights.ops, size, device, self._dtype)
-        self.embedding, self.head = model.get_input_embeddings().weight, self._model.head
+        # Even a CPU gets copies, because a mapped file may be overwritten while it is served.
+        place = partial(Tensor.to, device=device, copy=True)
+        self._model = _Adapted(model, linears, weights.ops, size, self._dtype, place)
+        self.embedding = cast(Tensor, model.get_input_embeddings().weight)
+        self.head = self._model.head
         self._attentions = [
             Attention(heads, None, needs.cache(heads), needs.rotary(heads, None))
             for heads in size.heads
         ]
+        self._small_step = 0 if size.experts else _SMALL_STEP  # torch multiplies by experts
         # Draft heads read the layers' inputs.
         self._layers = next(
             (each for each in model.modules() if isinstance(each, nn.ModuleList)), nn.ModuleList()
@@ -157,15 +163,14 @@ class Generic(Network):
         def tap(index: int, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             step.tap(index, inputs[0][:, 0])
 
-        tapped = enumerate(self._layers if step.memory.head else ())
-        hooks = [layer.register_forward_pre_hook(partial(tap, index)) for index, layer in tapped]
         # Drafts may run past the context length, where a table of positions has no row.
         positions = step.batch.position.clamp(max=self._last_position)
-        try:
+        with ExitStack() as stack:
+            for index, module in enumerate(self._layers if step.memory.head else ()):
+                stack.enter_context(module.register_forward_pre_hook(partial(tap, index)))
+            if isinstance(step.ops, CompiledOps) and len(positions) <= self._small_step:
+                stack.enter_context(step.ops.torch_on_one_thread())
             return self._model.hidden(step.tokens.long(), positions, attend)
-        finally:
-            for hook in hooks:
-                hook.remove()
 
     def logits(self, ops: Ops, x: Tensor, head: Linear) -> Tensor:
         return self._model.logits(x, head)
@@ -192,8 +197,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _class_of(config: PreTrainedConfig) -> type[PreTrainedModel]:
-    kind: type[PreTrainedModel] = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return kind
+    return cast(type[PreTrainedModel], transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
 
 
 def _load(
@@ -244,51 +248,56 @@ class _Adapted:
         linears: frozenset[str],
         ops: Ops,
         size: Dimensions,
-        device: torch.device,
         dtype: torch.dtype,
+        place: Callable[[Tensor], Tensor],
     ) -> None:
-        """`linears` names the layers whose matrix multiplications `ops` takes over."""
+        """`ops` takes over the layers named in `linears`. `place` puts a tensor on its device."""
         self._model, self._ops, self._dtype = model, ops, dtype
         embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
+        is_tied = output.weight is embedding.weight
         for name, module in model.named_modules():
-            if name in linears and (module is output or module.weight.dtype is dtype):
-                # A tied matrix is held once on a GPU.
-                if module.weight is embedding.weight:
-                    embedding.weight.data = embedding.weight.to(device)
-                linear = self._take_linear(module, device)
-                if module is output:
-                    self.head = self._head_in_use = linear
-                    module.forward = lambda x: self._multiply(self._head_in_use, x)
+            if module is output:
+                continue
+            if name in linears and module.weight.dtype is dtype:
+                module.forward = partial(self._multiply, self._take_linear(module, place))
             elif (gain := _rms_gain(module, size.epsilon)) is not None:
-                module.forward = partial(self._norm, gain.to(device), module.forward)
+                module.forward = partial(self._norm, place(gain), module.forward)
             for key, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, key, buffer.to(device))
+                setattr(module, key, place(buffer))
+        if not is_tied:
+            self.head = self._take_linear(output, place)
         for parameter in model.parameters():
             if not parameter.is_meta:
-                parameter.data = parameter.to(device)
+                parameter.data = place(parameter.data)
+        if is_tied:  # then it is in its place already, and is held once if `ops` allows
+            self.head = self._take_linear(output, lambda tensor: tensor)
+        output.forward = lambda x: self._multiply(self._head_in_use, x)
         model.config._attn_implementation = _NAME
-        if device.type == "cuda":
+        if embedding.weight.is_cuda:
             model.config._experts_implementation = "grouped_mm"
         # The second half is the whole model, with a decoder that hands over the first's result.
         parts = (each for each in model.modules() if isinstance(each, PreTrainedModel))
         *_, decoder = (each for each in parts if embedding in each.modules())
         self._decode, decoder.forward = decoder.forward, self._handed_over
 
-    def _take_linear(self, module: Any, device: torch.device) -> Linear:
-        weight = module.weight.data
-        if isinstance(module, Conv1D):  # GPT-2's name for a linear layer that is stored transposed
-            weight = weight.T.contiguous() if weight.is_contiguous() else weight.T  # a stand-in
-        bias = None if module.bias is None else module.bias.to(device, self._dtype)
-        linear = Linear(weight.to(device, self._dtype), bias)
-        self._ops.prepare(linear)
+    def _take_linear(self, module: Any, place: Callable[[Tensor], Tensor]) -> Linear:
+        weight = module.weight.data.to(self._dtype)
+        if isinstance(module, Conv1D):  # GPT-2's linear layer, which is stored transposed
+            # A stand-in is not contiguous, and must stay a view.
+            weight = weight.T.contiguous() if weight.is_contiguous() else weight.T
+        bias = None if module.bias is None else place(module.bias.data.to(self._dtype))
+        self._ops.prepare(linear := Linear(weight, bias))
+        if linear.weight is weight:
+            linear.weight = place(weight)
         # The values may now be in another order. Code that reads them fails in the trial.
         module.weight = nn.Parameter(module.weight.to("meta"), requires_grad=False)
-        module.forward = partial(self._multiply, linear)
         return linear
 
     def _multiply(self, linear: Linear, x: Tensor) -> Tensor:
+        if not x.numel():  # an expert that no token chose
+            return x.new_empty(*x.shape[:-1], len(linear.weight))
         rows = x.reshape(-1, x.shape[-1]).to(self._dtype).contiguous()
-        return self._ops.linear(rows, linear).unflatten(0, x.shape[:-1])
+        return self._ops.linear(rows, linear).view(*x.shape[:-1], len(linear.weight))
 
     def _norm(self, gain: Tensor, own: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """One kernel in place of about seven."""
@@ -387,8 +396,8 @@ def _try_out(config: PreTrainedConfig) -> _Trial:
 
     epsilon = getattr(config, "rms_norm_eps", None) or 1e-6
     size = Dimensions(config.hidden_size, 0, (), config.vocab_size, window, epsilon)
-    cpu, linears = torch.device("cpu"), frozenset(called)
-    adapted = _Adapted(model, linears, _Unpacked(size), size, cpu, torch.float32)
+    linears = frozenset(called)
+    adapted = _Adapted(model, linears, _Unpacked(size), size, torch.float32, lambda each: each)
     # The last token is as far on as another request's may be, which must not affect the rest.
     slots = torch.arange(_TRIAL_TOKENS)
     positions = torch.where(slots < _TRIAL_TOKENS - 1, slots, window - 1)
@@ -465,7 +474,7 @@ class _StandIns(TorchDispatchMode):
     """Weights that are all views of a few random values, and a quick way to multiply by them."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         with torch.device("meta"):
             blank = _class_of(config)(copy.deepcopy(config))
         shapes = blank.state_dict()
