@@ -1,5 +1,6 @@
 """Whole engines on a GPU."""
 
+import copy
 import dataclasses
 import json
 import random
@@ -19,12 +20,14 @@ from spectre.engine.logits.penalties import Penalizer
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import Decodes, Kind, Spans, Step
+from spectre.kernels.devices import is_hopper
 from spectre.kernels.weights import Fp8Linear
 from spectre.models.checkpoint import open_checkpoint
 from spectre.protocol.messages import Sampling
 from spectre.speculation.arrays import Proposal
 from spectre.speculation.policy.plan import Plan
 from tests.support import heads
+from tests.support.decoders import DECODERS, decoder_of
 from tests.support.fp8 import NarrowingOps, fp8_model, save_in_fp8
 from tests.support.kinds import KINDS, PROMPT, errors_of, expected_logits, logits_of, model_of
 from tests.support.models import (
@@ -167,9 +170,20 @@ def test_overlapping_kernels_match_the_library_products(fused_tokens):
 SMALL = dataclasses.replace(CUDA, max_num_batched_tokens=32)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["smollm3", "gpt2", "phi", "mixtral", "gemma2"])
+def test_transformers_code_in_bfloat16_is_near_its_own_and_in_graphs_where_it_can_be(kind):
+    model, rig = decoder_of(kind), Rig(base=dataclasses.replace(SMALL, dtype="bfloat16"))
+    runner = rig.add("target", checkpoint_of(model)).runner
+    # torch's grouped matrix multiplication reads its sizes on the host, except on these GPUs.
+    has_graphs = kind != "gemma2" and (kind != "mixtral" or is_hopper(runner.model.device))
+    assert bool(runner.passes.padded_to) == has_graphs
+    exact, theirs = expected_logits(model), expected_logits(copy.deepcopy(model).bfloat16())
+    assert errors_of(logits_of(runner), exact).median() < 2 * errors_of(theirs, exact).median()
+
+
+@pytest.mark.parametrize("kind", [*KINDS, *DECODERS])
 def test_each_family_has_the_logits_and_answers_of_transformers_through_graphs(kind):
-    model, rng = model_of(kind), random.Random(0)
+    model, rng = model_of(kind) if kind in KINDS else decoder_of(kind), random.Random(0)
     target, rig = checkpoint_of(model), Rig(base=SMALL)
     prompts = [random_prompt(rng, length) for length in (1, 17, 70)]
     rig.add("drafter", checkpoint_of(blurred(model)), lend="memory", draft_vocab=192)
