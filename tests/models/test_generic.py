@@ -175,6 +175,7 @@ def refusal_of(kind, folder, **changes):
     (folder / "config.json").write_text(json.dumps({"model_type": kind} | sizes | changes))
     with pytest.raises(NeedsVllm, match=kind) as refusal:
         open_checkpoint(str(folder))
+    assert ("build for CPUs" in str(refusal.value)) != torch.cuda.is_available()
     return str(refusal.value)
 
 

@@ -140,7 +140,7 @@ def _check_supported(files: ModelFiles, config: dict[str, Any]) -> bool:
     modelopt = read_json(path) if (path := files.find("hf_quant_config.json")) else None
     quantized = support.quantization_of(config, modelopt)
     if problem := support.problem_with(config, quantized):
-        raise NeedsVllm(f"{files.name} {problem}")
+        raise _refusal(f"{files.name} {problem}")
     return quantized is not None
 
 
@@ -153,7 +153,15 @@ def _check_exact(name: str, config: "PreTrainedConfig") -> None:
         Generic.dimensions(config)
     except Inexact as problem:
         cause = support.family_problem(text) or problem
-        raise NeedsVllm(f"{name} ({config.model_type}) {cause}") from None
+        raise _refusal(f"{name} ({config.model_type}) {cause}") from None
+
+
+def _refusal(cause: str) -> NeedsVllm:
+    import torch
+
+    if not torch.cuda.is_available():
+        cause += ". This machine has no GPU, so vLLM would need its build for CPUs"
+    return NeedsVllm(cause)
 
 
 def _decoder_config(whole: "PreTrainedConfig") -> "PreTrainedConfig":
