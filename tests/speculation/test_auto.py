@@ -1,5 +1,8 @@
 """`auto`, in whole engines and in the light simulation, on a simulated clock."""
 
+import logging
+import random
+import re
 from functools import partial
 
 import msgspec
@@ -226,3 +229,37 @@ def test_each_drafter_has_its_own_counts():
     assert good.calibration.acceptance_rate == pytest.approx(0.95, abs=0.05)
     assert poor.calibration.acceptance_rate == pytest.approx(0.5, abs=0.08)
     assert good.branch_hits.foreseen()[1] > 1.5 * poor.branch_hits.foreseen()[1]
+
+
+def on_a_busy_host(seed, agreement):
+    """Other programs slow the target and its drafter, each in spells of about half a second."""
+    world, noise = World(seed), random.Random(seed)
+    drafter = world.add(Drafter, "drafter", agreement, 0.006)
+    target = world.add(Target, "target", ["drafter"], lambda tokens: 0.03 + 0.005 * tokens, 1, CPU)
+    world.load(target, 100, count=100, prompt=30)
+    while world.clock.now < 60:
+        target.slowness = noise.choice((1, 1, 2, 3))
+        drafter.step = 0.006 * noise.choice((1, 1, 2, 3, 5))
+        world.run(noise.expovariate(2))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("agreement", [0.4, 0.6])
+def test_it_does_not_flap_on_a_busy_host(seed, agreement, caplog):
+    caplog.set_level(logging.INFO, "spectre")
+    on_a_busy_host(seed, agreement)
+    assert len(re.findall("Drafting (paused|resumed)", caplog.text)) <= 3
+
+
+def test_it_pauses_when_a_drafter_stays_slow_and_resumes_when_it_is_quick_again():
+    world, target = on_a_shared_device()
+    world.load(target, 1, count=10**4)
+    world.run(5)
+    for step in 0.004, 0.008, 0.016, 0.03:  # a sudden change would trip the breaker
+        world.actors[0].step = step
+        world.run(1)
+    world.run(4)
+    assert (target.choices.plan, target.choices.reason) == ("rest", "slow_drafter")
+    world.actors[0].step = 0.002
+    world.run(25)
+    assert target.choices.reason == "fastest"

@@ -56,20 +56,24 @@ def _fastest(
     options = [(forecast, forecast.ways(outcomes)) for forecast in forecasts]
     forecast, ways = max(options, key=lambda option: option[1].rates.max())
     effort = ways.depth * (1 + ways.outcomes) + ways.fresh_depth
-    near_best = ways.rates >= (1 - NEAR_BEST) * ways.rates.max()
+    # Only the ways that draft compete here. The best is then compared with plain decoding.
+    rates = np.where(effort > 0, ways.rates, 0)
+    near_best = rates >= (1 - NEAR_BEST) * rates.max()
     way = ways.take(np.where(near_best, effort, np.inf).argmin())
     rate, plain_rate = float(way.rates), situation.batch / forecast.plain_step
 
     plan, prefill_price = Plan(), _prefill_price(forecast, estimates)
-    if pays := _pays(rate / plain_rate, prefill_price, forecast, estimates, situation):
-        plan = _following(way, ways, forecast, estimates)
+    speedup = _less_prefills(rate / plain_rate, prefill_price, forecast, estimates)
+    pays = speedup > (RESUME_ABOVE if situation.paused else PAUSE_BELOW)
+    if drafts := pays if situation.may_switch else not situation.paused:
+        plan = _following(way, ways, forecast, estimates)._replace(gain=speedup - PAUSE_BELOW)
         # A prefill is a sure cost and the saving only a forecast, so it gets the wider margin.
         saving = max(1 / (RESUME_ABOVE * plain_rate) - 1 / rate, 1e-12)
         plan = plan._replace(rate=rate, least_to_come=prefill_price / saving)
     return plan._replace(
         probe_after=max(_probe_seconds(each, estimates) for each in forecasts) / PROBE_SHARE,
         holds_for=max(PROBE_JOBS, math.ceil(PLAN_SECONDS / way.seconds)),
-        choices=explain(way, ways, forecast, estimates, prefill_price, pays=pays),
+        choices=explain(way, ways, forecast, estimates, prefill_price, drafts=drafts, pays=pays),
     )
 
 
@@ -85,20 +89,14 @@ def _prefill_price(forecast: Forecast, estimates: Estimates) -> float:
     return estimates.cost.per_token * ratio * forecast.shares_device
 
 
-def _pays(
-    speedup: float,
-    prefill_price: float,
-    forecast: Forecast,
-    estimates: Estimates,
-    situation: Situation,
-) -> bool:
-    if situation.paused and any(source.estimates.probe_jobs for source in forecast.sources):
-        return False  # the estimates are mostly guesses until the probe is over
-    if situation.batch > 1:
-        # A few drafted requests slow every round of a batch, so the usual one must be worth it.
-        plain_token = forecast.plain_step / situation.batch
-        speedup = 1 / (1 / speedup + prefill_price * estimates.prompt_per_answer / plain_token)
-    return speedup > (RESUME_ABOVE if situation.paused else PAUSE_BELOW)
+def _less_prefills(
+    speedup: float, prefill_price: float, forecast: Forecast, estimates: Estimates
+) -> float:
+    """A few drafted requests slow every round of a batch, so the usual one must be worth it."""
+    if forecast.batch == 1:
+        return speedup
+    plain_token = forecast.plain_step / forecast.batch
+    return 1 / (1 / speedup + prefill_price * estimates.prompt_per_answer / plain_token)
 
 
 def _following(way: Ways, ways: Ways, forecast: Forecast, estimates: Estimates) -> Plan:

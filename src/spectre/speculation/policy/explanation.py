@@ -12,14 +12,15 @@ def explain(
     estimates: Estimates,
     prefill_price: float,
     *,
+    drafts: bool,
     pays: bool,
 ) -> PolicyChoices:
     plain_token = forecast.plain_step / forecast.batch
     chosen = {
-        "ahead_depth": best.depth * pays,
-        "outcomes": best.outcomes * pays,
-        "queued": pays and (forecast.in_round or bool(forecast.head) or not best.fresh_depth),
-        "repair_depth": best.fresh_depth * pays,
+        "ahead_depth": best.depth * drafts,
+        "outcomes": best.outcomes * drafts,
+        "queued": drafts and (forecast.in_round or bool(forecast.head) or not best.fresh_depth),
+        "repair_depth": best.fresh_depth * drafts,
     }
     kinds = {"wait": ways.depth == 0, "ahead": ways.depth > 0}
     speedups = {
@@ -31,17 +32,18 @@ def explain(
     speedups["with_prompts"] = (plain_token + prompts) / (drafted_token + prompts)
     basis = {
         "agreement": forecast.acceptance_rate,
-        "drafts_verified": best.drafts / forecast.batch * pays,
-        "foreseen": forecast.foreseen[best.outcomes * pays],
+        "drafts_verified": best.drafts / forecast.batch * drafts,
+        "foreseen": forecast.foreseen[best.outcomes * drafts],
         "contention": forecast.shares_device,
         "plain_step_seconds": forecast.plain_step,
         "draft_step_seconds": forecast.work(1, forecast.batch),
         "round_trip_seconds": forecast.round_trip,
     }
     shown = ({key: float(own[key]) for key in own} for own in (chosen, speedups, basis))
-    if not pays:
-        return PolicyChoices("rest", _obstacle(forecast, estimates), *shown)
-    return PolicyChoices("ahead" if best.depth else "wait", "fastest", *shown)
+    if not drafts:
+        reason = "awaiting_probe" if pays else _obstacle(forecast, estimates)
+        return PolicyChoices("rest", reason, *shown)
+    return PolicyChoices("ahead" if best.depth else "wait", "fastest" if pays else "dip", *shown)
 
 
 def _obstacle(forecast: Forecast, estimates: Estimates) -> str:

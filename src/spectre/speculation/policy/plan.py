@@ -46,6 +46,7 @@ class Situation(NamedTuple):
     depth: int  # the most drafts that a model may give a request
     sources: Sequence[Source]
     paused: bool
+    may_switch: bool = True  # between drafting and a pause. `Planning` says when
 
 
 class Job(NamedTuple):
@@ -82,6 +83,8 @@ class Plan(NamedTuple):
     least_to_come: float = 0.0
     # The tokens a second that the plan expects. A draft is verified only if it beats this rate.
     rate: float = 0.0
+    # The share of the time that drafting is expected to save. It is negative if drafting loses.
+    gain: float = 0.0
     shortest_step: float = 0.0  # a quicker step would only wait longer for the drafts made ahead
     probe_after: float = math.inf  # seconds of steps in which a source has had no job
     holds_for: int = 1  # rounds at most
