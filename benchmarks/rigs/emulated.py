@@ -79,7 +79,7 @@ class _FarLender:
         self.coming: deque[tuple[float, tuple]] = deque()
         self.going: deque[tuple[float, tuple]] = deque()
 
-    def receive(self, address: bytes, trust: str, frame: bytes, now: float) -> None:
+    def receive(self, address: bytes, trust: str, frame: bytes, now: float, _: str) -> None:
         self.coming.append((now + self._delay, (address, trust, frame)))
 
     def take_messages(self, now: float) -> Iterator[tuple]:

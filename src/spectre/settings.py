@@ -125,7 +125,10 @@ class Settings:
     enforce_eager: bool = option(False, "Engine", "Run without CUDA graphs.")
 
     drafter: tuple[str, ...] = option(
-        (), "Borrowing", "A drafter, as tcp://HOST:PORT or ipc://PATH. Repeat for several."
+        (),
+        "Borrowing",
+        "A drafter, as tcp://HOST:PORT or ipc://PATH, or a file that lists them and may change, as "
+        "file://PATH. Repeat for several.",
     )
     draft_model: str | None = option(
         None,
@@ -216,7 +219,8 @@ class Settings:
     operator_key: tuple[str, ...] = option(
         (),
         "Operator",
-        "The bearer token that PUT /policy and PUT /lending need. Give two to rotate.",
+        "The bearer token for the status page, and for changing the policy, the lending or the "
+        "drafters. Give two to rotate.",
         secret=True,
     )
 
@@ -317,12 +321,12 @@ class Settings:
 
     def unused(self, *, has_head: bool = False) -> dict[str, str]:
         """The given flags that can have no effect, each with what it lacks."""
-        has_drafter = bool(self.drafter or self.draft_model)
+        may_borrow = bool(self.drafter or (self.operator_key and self.speculates))  # PUT /drafters
         lacking = {
-            "Borrowing": "" if has_drafter else "--drafter or --draft-model",
+            "Borrowing": "" if may_borrow or self.draft_model else "--drafter or --draft-model",
             "Lookup": "" if self.speculates else "--policy auto and --lookup",
             "Lending": "" if self.lend else "--lend",
-            "Link": "" if self.drafter or self.lend else "--drafter or --lend",
+            "Link": "" if may_borrow or self.lend else "--drafter or --lend",
             "Weights": "" if self.draft_model or self.lend else "--draft-model or --lend",
             "CORS": "" if self.allowed_origins else "--allowed-origins",
         }

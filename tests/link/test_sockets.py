@@ -13,7 +13,7 @@ from benchmarks.rigs.peer import opening
 from benchmarks.rigs.servers import free_port, wait_until
 from spectre.cli import app
 from spectre.errors import SetupError
-from spectre.link.address import parse
+from spectre.link.address import checked, parse
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.keys import load_key, make_keys
 from spectre.link.resolver import Resolver, lookup_host
@@ -43,7 +43,9 @@ class Fleet(ExitStack):
 
     def target(self, address, key=None, **resolver):
         speculator = Speculator(Settings("big"), HELLO, Size(4, 1000, 100))
-        addresses = Resolver([parse(address)], **resolver)
+        addresses = Resolver(
+            [checked(address, Settings("big", link_insecure=bool(resolver)))], **resolver
+        )
         self._add(TargetLink(speculator.drafters, addresses, key and load_key(key)), speculator)
         speculator.add(0, [1, 2, 3], 3, 100, Hints())
         return speculator
@@ -133,6 +135,8 @@ def test_keys_admit_their_targets_and_tell_them_apart(fleet, tcp, tmp_path):
         fleet.target(tcp, key)
     fleet.until(lambda: lender.session_count == 4)
     assert len({peer.trust for peer in lender.peers.values()}) == 3
+    expected, named = {"one": 2, "two": 1, "added-later": 1}, lender.targets.stats
+    fleet.until(lambda: {name: stats.sessions for name, stats in named.items()} == expected)
 
 
 @pytest.mark.parametrize("keyed", [False, True])
@@ -251,3 +255,33 @@ def test_an_ipc_path_must_be_private_and_no_file(fleet, tmp_path_factory):
     folder.chmod(0o755)
     with pytest.raises(SetupError, match="0700"):
         fleet.drafter(f"ipc://{folder}/link")
+
+
+def test_a_file_adds_and_removes_drafters_and_a_mistake_in_it_changes_nothing(
+    fleet, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr("spectre.link.resolver.REREAD_SECONDS", 0.02)
+    first, second = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
+    old, new = fleet.drafter(first), fleet.drafter(second)
+    (file := tmp_path / "drafters.txt").write_text(first)
+    speculator = fleet.target(f"file://{file}")
+    fleet.until(lambda: old.session_count)
+    # As Notepad saves it, and with a name to look up.
+    named = second.replace("127.0.0.1", "localhost")
+    file.write_bytes(f"\ufeff# spare\r\n\r\n  {named}  # new\r\n".encode())
+    fleet.until(lambda: (old.session_count, new.session_count) == (0, 1))
+    for content, cause in [
+        (b"tcp://127.0.0.1", "is not a link address"),
+        (b"tcp://0.0.0.0:1", "beyond loopback"),
+        (f"file://{file}".encode(), "'file://"),
+        (first.encode("utf-16"), "'utf-8' codec"),
+        (f"{first}\n".encode() * 65, "over 64 drafters"),
+    ]:
+        (draft := tmp_path / "draft").write_bytes(content)
+        draft.replace(file)
+        fleet.until(lambda cause=cause: cause in caplog.text)
+        with pytest.raises(SetupError, match=cause):
+            checked(f"file://{file}", Settings("big"))
+    assert list(speculator.drafters.connections) == [second]
+    file.write_text("")
+    fleet.until(lambda: not (new.session_count or speculator.drafters.connections))

@@ -1,6 +1,7 @@
 """Who may use a server that has no API keys, and who may steer one."""
 
 import pytest
+from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from spectre.errors import SetupError
@@ -67,3 +68,25 @@ def test_a_users_key_never_steers():
     assert status("PUT /lending", {"x-api-key": "user"}, api_key=("user",)) == 403
     with pytest.raises(SetupError, match="must differ"):
         Settings("m", api_key=("user",), operator_key=("user",))
+
+
+def test_only_the_operators_key_names_a_drafter_since_a_drafter_reads_the_prompts():
+    assert status("PUT /drafters", {}) == 403
+    keys = {"api_key": ("user",), "operator_key": ("boss",)}
+    statuses = [status("PUT /drafters", {"x-api-key": key}, **keys) for key in ("user", "boss")]
+    assert statuses == [403, 200]
+
+
+def test_the_status_is_open_only_on_a_server_with_no_keys():
+    assert status("GET /status.json", {}) == 200
+    assert status("GET /status.json", {"origin": SITE}) == 403
+    assert status("GET /status.json", {}, operator_key=("boss",)) == 401
+    assert status("GET /status.json", {"x-api-key": "user"}, api_key=("user",)) == 403
+
+
+def test_a_key_keeps_its_label_and_no_other_key_ever_gets_it():
+    keys = Keyring(Settings("m", api_key=("a", "b"), operator_key=("c",)))
+    changes = keys.replace(Settings("m", api_key=("c", "b"), operator_key=("d",)))
+    labels = [keys.label_of(Headers({"x-api-key": key})) for key in "abcd"]
+    assert labels == [None, "key-2", "key-3", "operator-2"]
+    assert changes["labels"] == "key-3,key-2,operator-2"

@@ -153,9 +153,9 @@ def test_metrics_have_vllms_names_and_all_that_the_dashboard_asks_for(server):
     dashboard = (Path(__file__).parents[2] / "dashboards" / "speculation.json").read_text()
     asked = {f"vllm:{name}" for name in re.findall(r"\$\{prefix\}:(\w+)", dashboard)}
     assert json.loads(dashboard)["panels"]
-    # A counter is found only by its samples' name. A gauge may have no sample under this policy.
-    gauges = [family for family in families if family.type == "gauge"]
-    assert set() < asked <= {each.name for each in [*gauges, *samples]}
+    # With this policy and no peers, some have no sample.
+    declared = {each.name + "_total" * (each.type == "counter") for each in families}
+    assert set() < asked <= declared | {sample.name for sample in samples}
     labels = {sample.name: {"instance", *sample.labels} for sample in samples}
     for grouped, name in re.findall(r"by \((.*?)\) \((?:rate\()?\$\{prefix\}:(\w+)", dashboard):
         if known := labels.get(f"vllm:{name}"):

@@ -12,17 +12,25 @@ from spectre.cli.bench import BenchCommand, bench
 from spectre.cli.bridge import bridge
 from spectre.cli.demo import demo
 from spectre.cli.flags import SettingsCommand
+from spectre.cli.help import GroupedHelp
 from spectre.cli.keygen import keygen
 from spectre.cli.plan import plan
 from spectre.cli.serve import serve
+from spectre.cli.status import status
 from spectre.errors import CommandLineError, SetupError
 from spectre.logs import configure_logging
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # see help.py
+)
 app.command(cls=SettingsCommand)(serve)
 app.command()(demo)
 app.command(cls=BenchCommand)(bench)
-app.command()(plan)
+app.command(cls=GroupedHelp)(plan)
+app.command()(status)
 # The parser's own error for an extra word would print it, and it may be a key.
 app.command(context_settings={"allow_extra_args": True})(bridge)
 app.command()(keygen)

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from typer.core import TyperCommand
+from spectre.cli.help import GroupedHelp
 
 POSSIBLE_KEYS = "spectre.possible_keys"
 _KEY_FLAG = re.compile(r"--(?:[a-z_-]*api|operator)[_-]key(=.*)?")
 _HIDDEN = "[a word that follows the API key]"
 
 
-class KeyedCommand(TyperCommand):
+class KeyedCommand(GroupedHelp):
     """Notes the words after `--api-key KEY`, which the parser takes for positional arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
-from typer.core import TyperCommand
 
+from spectre.cli.help import GroupedHelp
 from spectre.cli.inputs import vllm_table
 from spectre.cli.inputs.meaning import Leftovers, interpret
 from spectre.cli.inputs.merge import gather
@@ -20,7 +20,7 @@ _CONFIG_HELP = "A YAML file of settings. SPECTRE_* variables override it, and fl
 _ARGUMENTS = "spectre.arguments"
 
 
-class SettingsCommand(TyperCommand):
+class SettingsCommand(GroupedHelp):
     """Keeps the command's words for `gather` to read. Typer only shows the help."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

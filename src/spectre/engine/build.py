@@ -179,7 +179,7 @@ def build_engine(
         links: list[Link] = []
         if lender and listener:
             links.append(DrafterLink(lender, listener))
-        if speculator and drafters:
+        if speculator:  # even with no drafters, since the operator may add some
             links.append(TargetLink(speculator.drafters, Resolver(drafters), key))
         return links
 

@@ -7,9 +7,11 @@ import msgspec
 from spectre.protocol.messages import Sampling
 from spectre.settings import PolicyName
 from spectre.speculation.arrays import Origin
-from spectre.speculation.drafter.lender import Terms
+from spectre.speculation.drafter.lender import Lender, Terms
 from spectre.speculation.journal import PolicyChoices, Round
+from spectre.speculation.peers import PeerStats
 from spectre.speculation.speculator import Speculator
+from spectre.speculation.speedup import Speedup
 
 Finish = Literal["stop", "length", "error"]
 MAX_LOGPROBS = 20
@@ -72,7 +74,12 @@ class SetPolicy(msgspec.Struct, tag=True):
     depth: int | None
 
 
-Command = Submit | Abort | SetTerms | SetPolicy
+class ChangeDrafters(msgspec.Struct, tag=True):
+    add: list[str]
+    remove: list[str]
+
+
+Command = Submit | Abort | SetTerms | SetPolicy | ChangeDrafters
 
 
 class Score(msgspec.Struct, array_like=True, gc=False):
@@ -124,9 +131,14 @@ class Stats(msgspec.Struct):
     rounds: dict[str, int] = {}
     borrowed_sessions: int = 0
     drafters: dict[str, bool] = {}
+    drafter_stats: dict[str, PeerStats] = {}
+    lending: bool | None = None  # on a server that lends, whether that is enabled
+    target_stats: dict[str, PeerStats] = {}
     lent_sessions: int = 0
     lent_seconds: float = 0.0
+    policy: str = ""
     choices: PolicyChoices = msgspec.field(default_factory=PolicyChoices)
+    speedup: Speedup = msgspec.field(default_factory=Speedup)
 
     def count_drafts(self, origin: int, drafted: int, accepted: int) -> None:
         """Those of one request in one round."""
@@ -140,8 +152,15 @@ class Stats(msgspec.Struct):
         """Takes over what the speculator counts."""
         self.rounds, self.rollbacks = dict(speculator.rounds), speculator.rollbacks
         self.borrowed_sessions = speculator.drafters.sessions.count
+        self.policy, self.speedup = speculator.planning.policy_name, speculator.speedup
         self.choices = speculator.planning.plan.choices
         self.drafters = speculator.drafters_up()
+        connections = speculator.drafters.connections
+        self.drafter_stats = {name: each.stats for name, each in connections.items()}
+
+    def follow_lender(self, lender: Lender) -> None:
+        self.lending, self.lent_sessions = lender.terms.enabled, lender.session_count
+        self.target_stats = lender.targets.stats
 
 
 class Report(msgspec.Struct, tag=True):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from spectre.engine.commands import Abort, Command, Report, SetPolicy, Stats, Submit
+from spectre.engine.commands import Abort, ChangeDrafters, Command, Report, SetPolicy, Stats, Submit
 from spectre.engine.device.interface import Device, Ticket
 from spectre.engine.device.states import RING_OVERHEAD
 from spectre.engine.lending.drafting import Drafting
@@ -19,7 +19,9 @@ from spectre.engine.schedule.pages import PagePool
 from spectre.engine.schedule.scheduler import Scheduler, Work
 from spectre.engine.step import Decodes, Step, describe_step
 from spectre.kernels.layout import TAIL
+from spectre.link.address import parse
 from spectre.link.sockets import Link
+from spectre.link.target import TargetLink
 from spectre.models.checkpoint import Checkpoint
 from spectre.settings import Settings
 from spectre.speculation import journal
@@ -102,6 +104,10 @@ class Engine:
         elif isinstance(command, SetPolicy):
             if self.speculator:
                 self.speculator.set_policy(command.policy, command.depth)
+        elif isinstance(command, ChangeDrafters):
+            for link in self.links:
+                if isinstance(link, TargetLink):
+                    link.resolver.change(map(parse, command.add), map(parse, command.remove))
         elif self.lender:
             self.lender.set_terms(command.terms)
 
@@ -263,7 +269,7 @@ class Engine:
         if self.speculator:
             stats.follow(self.speculator)
         if self.lender:
-            stats.lent_sessions = self.lender.session_count
+            stats.follow_lender(self.lender)
         outputs, scheduler.outputs = scheduler.outputs, []
         # A round's record is whole only once the chores after it have been done.
         rounds = [self.rounds.popleft() for _ in range(len(self.rounds) * (not self._has_chores))]

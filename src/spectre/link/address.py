@@ -3,12 +3,15 @@
 import ipaddress
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from spectre.errors import SetupError
 from spectre.settings import Settings
 
 MAX_IPC_BYTES = 107  # Linux's limit on the path of a socket
+FILE_SCHEME = "file://"
+MAX_LISTED = 64  # addresses in a file of drafters, or in PUT /drafters
 _TCP = re.compile(r"tcp://(?:\[([0-9a-fA-F:.]+)\]|(\*|[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)):(\d{1,5})")
 
 
@@ -43,10 +46,32 @@ class Tcp:
         return self.ip.is_loopback if self.ip else self.host == "localhost"
 
 
-Address = Ipc | Tcp
+@dataclass(frozen=True)
+class DrafterFile:
+    """Lists drafters, one on each line. It can change while the target runs."""
+
+    path: str
+    settings: Settings = field(compare=False, repr=False)
+    loopback = True  # each address in it is judged on its own
+
+    def __str__(self) -> str:
+        return FILE_SCHEME + self.path
+
+    def read(self) -> list["Address"]:
+        try:
+            lines = Path(self.path).read_text("utf-8-sig").splitlines()
+            texts = [text for line in lines if (text := line.partition("#")[0].strip())]
+            if len(texts) > MAX_LISTED:
+                raise SetupError(f"it lists over {MAX_LISTED} drafters")
+            return [checked_socket(text, self.settings) for text in texts]
+        except (OSError, UnicodeDecodeError, SetupError) as error:
+            raise SetupError(f"Cannot use the file of drafters {self.path}: {error}") from None
 
 
-def parse(text: str) -> Address:
+Address = Ipc | Tcp | DrafterFile
+
+
+def parse(text: str) -> Ipc | Tcp:
     if text.startswith("ipc://") and text != "ipc://" and text.isprintable():
         path = os.path.abspath(text.removeprefix("ipc://"))
         if (size := len(os.fsencode(path))) > MAX_IPC_BYTES:
@@ -62,6 +87,15 @@ def parse(text: str) -> Address:
 
 
 def checked(text: str, settings: Settings) -> Address:
+    """What a flag gives. A file is read now, so that a mistake in it stops the start."""
+    if not text.startswith(FILE_SCHEME):
+        return checked_socket(text, settings)
+    file = DrafterFile(os.path.abspath(text.removeprefix(FILE_SCHEME)), settings)
+    file.read()
+    return file
+
+
+def checked_socket(text: str, settings: Settings) -> Ipc | Tcp:
     """Parses an address, and refuses one that would carry prompts over a network in the clear."""
     address = parse(text)
     if not (address.loopback or settings.link_key or settings.link_insecure):

@@ -11,7 +11,7 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from spectre.errors import SetupError
-from spectre.link.address import Address, Ipc, Tcp
+from spectre.link.address import Address, DrafterFile, Ipc, Tcp
 from spectre.link.admission import Admission
 from spectre.link.resolver import lookup_host
 from spectre.link.sockets import Socket, drain, make_socket, offer
@@ -25,6 +25,8 @@ class Listener:
     """A bound address. It is taken before the model loads, so that a clash is reported at once."""
 
     def __init__(self, address: Address, key_path: str | None) -> None:
+        if isinstance(address, DrafterFile):
+            raise SetupError(f"Cannot lend on {address}: write tcp://HOST:PORT or ipc://PATH")
         self.local = address.loopback
         with contextlib.ExitStack() as stack:
             context: zmq.Context[Socket] = zmq.Context()
@@ -86,10 +88,11 @@ class DrafterLink:
             self._lender.drop_peers(admission.revoked.popleft())
         for address, body, *_ in drain(self._socket):
             trust = str(body.get("User-Id")) if admission else ""
-            if admission and trust not in admission.listed:
+            key_name = admission.listed.get(trust) if admission else ""
+            if key_name is None:
                 offer(self._socket, address.bytes, encode(_REVOKED))
             else:
-                self._lender.receive(address.bytes, trust, body.bytes, now)
+                self._lender.receive(address.bytes, trust, body.bytes, now, key_name)
 
     def send(self, now: float) -> None:
         for address, message in self._lender.take_messages(now):

@@ -33,7 +33,7 @@ class _Sockets(NamedTuple):
 class TargetLink:
     def __init__(self, drafters: Drafters, resolver: Resolver, key: Key | None) -> None:
         self._proposer = drafters
-        self._resolver = resolver
+        self.resolver = resolver
         self._key = key
         self._context: zmq.Context[Socket] = zmq.Context()
         self._connections: dict[str, _Sockets] = {}
@@ -59,12 +59,14 @@ class TargetLink:
                 offer(connection.socket, encode(message))
 
     def _follow_resolver(self) -> None:
-        endpoints = self._resolver.endpoints
-        for endpoint in sorted(endpoints - self._connections.keys()):
+        endpoints = {str(address): address for address in self.resolver.endpoints}
+        for endpoint in sorted(endpoints.keys() - self._connections.keys()):
+            log.info("Added drafter %s", endpoint)
+            local = endpoints[endpoint].loopback
             self._connections[endpoint] = self._connect(endpoint)
-            self._drafters[endpoint] = self._proposer.connect(endpoint)
-        for endpoint in self._connections.keys() - endpoints:
-            log.info("Drafter %s has left DNS", endpoint)
+            self._drafters[endpoint] = self._proposer.connect(endpoint, local=local)
+        for endpoint in self._connections.keys() - endpoints.keys():
+            log.info("Removed drafter %s", endpoint)
             self._proposer.disconnect(endpoint)
             for message in self._drafters.pop(endpoint).outgoing():  # the closes of its sessions
                 offer(self._connections[endpoint].socket, encode(message))
@@ -107,7 +109,7 @@ class TargetLink:
         _close(*self._connections.pop(endpoint))
 
     def close(self) -> None:
-        self._resolver.close()
+        self.resolver.close()
         for endpoint in list(self._connections):
             self._disconnect(endpoint)
         self._context.term()

@@ -1,1 +1,1 @@
-"""What a server shows at /metrics."""
+"""What a server shows at /metrics and on its status page."""

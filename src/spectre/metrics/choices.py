@@ -7,7 +7,11 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from spectre.speculation.journal import PolicyChoices
 
 
-def choice_metrics(choices: PolicyChoices, prefix: str) -> Iterator[Metric]:
+def choice_metrics(policy: str, choices: PolicyChoices, prefix: str) -> Iterator[Metric]:
+    named = GaugeMetricFamily(prefix + "policy_name", "1 for the policy.", labels=["policy"])
+    if policy:
+        named.add_metric([policy], 1)
+    yield named
     plan = GaugeMetricFamily(
         prefix + "policy_plan", "1 for the plan in force.", labels=["plan", "reason"]
     )

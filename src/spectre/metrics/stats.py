@@ -1,13 +1,16 @@
 """The engine's latest statistics, as Prometheus metrics."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from spectre.engine.commands import Stats
 from spectre.metrics.choices import choice_metrics
+from spectre.metrics.peers import peer_metrics
 from spectre.speculation.arrays import Origin
+from spectre.speculation.peers import PeerStats
+from spectre.speculation.speedup import Speedup
 
 PREFIX = "spectre:"
 MODES = ("plain", "ordinary", "parallel", "lookup")
@@ -62,7 +65,26 @@ class StatsCollector(Collector):
         for name, usable in stats.drafters.items():
             up.add_metric([name], usable)
         yield up
-        yield from choice_metrics(stats.choices, PREFIX)
+        yield from peer_metrics("drafter", stats.drafter_stats, PREFIX)
+        yield from lending_metrics(stats.lending, stats.target_stats)
+        yield from choice_metrics(stats.policy, stats.choices, PREFIX)
+        yield from _speedup_metrics(stats.speedup)
+
+
+def lending_metrics(enabled: bool | None, targets: Mapping[str, PeerStats]) -> Iterator[Metric]:
+    """`enabled` is None on a server that does not lend, and then its gauge has no sample."""
+    yield GaugeMetricFamily(PREFIX + "lending_enabled", "0 while it is stopped.", enabled)
+    yield from peer_metrics("target", targets, PREFIX)
+
+
+def _speedup_metrics(speedup: Speedup) -> Iterator[Metric]:
+    for name, meaning, seconds in (
+        ("busy_seconds", "Time in rounds, with their waits for drafts.", speedup.busy_seconds),
+        ("plain_seconds", "What plain decoding would have taken instead.", speedup.plain_seconds),
+    ):
+        yield CounterMetricFamily(PREFIX + name, meaning, seconds)
+    meaning = "Over plain decoding, in about the last minute of work."
+    yield GaugeMetricFamily(PREFIX + "realised_speedup", meaning, speedup.recent)
 
 
 class LabelledCollector(Collector):

@@ -44,6 +44,9 @@ class Hello(Wire, tag="hello"):
     model: Text = ""
     fingerprint: Text = ""
     base_fingerprint: Text = ""  # leaves out the added tokens
+    # For the drafter's metrics: its drafts that the target has judged so far, and accepted.
+    judged: Serial = 0
+    accepted: Serial = 0
 
 
 class Welcome(Wire, tag="welcome"):

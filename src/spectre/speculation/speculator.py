@@ -7,6 +7,7 @@ called as requests come and go, and `tick` whenever the device is busy or there 
 No call blocks: `propose` returns a time to wait until instead.
 """
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from spectre.speculation.proposers.lookups.proposer import Lookups
 from spectre.speculation.proposers.proposer import Proposer, Round
 from spectre.speculation.proposers.remote.proposer import Drafters
 from spectre.speculation.requests import Hints, Requests, Size
+from spectre.speculation.speedup import Speedup
 
 # With nothing new, `tick` does its chores this often, in seconds.
 CHORES_INTERVAL = 0.01
@@ -70,6 +72,8 @@ class Speculator:
         # For the metrics.
         self.rounds: Counter[str] = Counter()
         self.rollbacks = 0
+        self.speedup = Speedup()
+        self._last_verdict_at = -math.inf
 
     def drafters_up(self) -> dict[str, bool]:
         """For the metrics: whether each can be used."""
@@ -100,6 +104,8 @@ class Speculator:
         for proposer in self._proposers:
             proposer.remove(row, finished=answer_tokens is not None)
         self.requests.remove(row)
+        if not self.requests.hints:  # the idle time that follows is no round's
+            self._upcoming.proposed_at = math.inf
 
     @property
     def launch_by(self) -> float:
@@ -119,6 +125,7 @@ class Speculator:
             return Proposal.nothing(0)
         upcoming, under_way = self._upcoming, self._under_way
         upcoming.rows, upcoming.launch_by = rows, None
+        upcoming.proposed_at = min(upcoming.proposed_at, now)
         if under_way and self.requests.round[rows].max() >= under_way[0].number:
             upcoming.launch_by = self.launch_by
         plan, depth = self.planning.plan, self.estimates.stepping.tree_depth
@@ -128,6 +135,7 @@ class Speculator:
         covered = np.zeros(len(rows))
         for proposer in self._proposers:
             offer = proposer.propose(upcoming, covered, now)
+            upcoming.speculates |= offer is not None
             if isinstance(offer, float):
                 return offer
             if offer:
@@ -186,6 +194,7 @@ class Speculator:
         ended, self._ended = self._ended, []
         for current, rows, counts, timing in ended:
             self._learn(current, rows, counts, timing)
+            self._count_speedup(current, counts, timing)
             self.planning.round_passed(timing.verifying, sources)
         lengths = self.requests.length[self.requests.in_use()]
         for source in sources if len(lengths) else ():
@@ -196,6 +205,14 @@ class Speculator:
         for current, *_ in ended:
             self.rounds[current.record.mode] += 1
             self.rollbacks += current.record.rolled_back
+
+    def _count_speedup(self, ended: Round, counts: Ints, timing: Timing) -> None:
+        """A round's time begins when it is first proposed for, or else at the last verdict."""
+        began = min(ended.proposed_at, ended.ended - timing.verifying - timing.proposing)
+        busy = ended.ended - max(began, self._last_verdict_at)
+        accepted = int(counts.sum()) - int(np.count_nonzero(counts))
+        self.speedup.add(ended, accepted, busy, timing.verifying, self.estimates.cost)
+        self._last_verdict_at = ended.ended
 
     def _learn(self, current: Round, rows: Ints, counts: Ints, timing: Timing) -> None:
         estimates, record, (drafts, origins, _) = self.estimates, current.record, current.selection

@@ -168,7 +168,7 @@ class InRound(Proposer):
         lengths[ended.rows] = ended.lengths
         starts, calibration = lengths[rows], self.estimates.calibration
         firsts = tokens[..., 0], scores[..., 0]
-        right = self._calibrate(calibration, ended.record, rows, starts, *firsts)
+        _, right = self._calibrate(calibration, ended.record, rows, starts, *firsts)
         missed = np.flatnonzero((right < depth) & (starts + right < requests.length[rows]))
         if len(missed) and tokens.shape[2] > 1:
             others = missed, right[missed], slice(1, None)

@@ -22,6 +22,9 @@ from spectre.integrations.bridge.servers import Http, StockServer, UnavailableEr
 from spectre.integrations.bridge.vocabulary import Spellings
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.sockets import readable
+from spectre.metrics.overview import overview
+from spectre.metrics.page import PAGE, PAGE_HEADERS
+from spectre.metrics.stats import LabelledCollector, lending_metrics
 from spectre.protocol import messages as wire
 from spectre.speculation.drafter.lender import Lender, Terms
 from spectre.speculation.drafter.sessions import SESSION_MARGIN
@@ -158,6 +161,7 @@ class Bridge(Collector):
             ("lent_seconds", "Time that calls have taken.", totals["microseconds"] / 1e6),
         ):
             yield CounterMetricFamily(f"spectre:{name}", meaning, total)
+        yield from lending_metrics(self._lender.terms.enabled, self._lender.targets.stats)
 
     def stop(self) -> None:
         """Lets targets move their sessions at once."""
@@ -166,17 +170,26 @@ class Bridge(Collector):
         self._lend(None)
 
 
-def _make_app(bridge: Bridge) -> web.Application:
+def _make_app(bridge: Bridge, model: str) -> web.Application:
+    labelled = LabelledCollector([bridge], "spectre", {"model_name": model})
+
     async def health(_: web.Request) -> web.Response:
         return web.Response(status=503 if bridge.trouble else 200, text=bridge.trouble)
 
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(
-            body=generate_latest(bridge), headers={"Content-Type": CONTENT_TYPE_LATEST}
+            body=generate_latest(labelled), headers={"Content-Type": CONTENT_TYPE_LATEST}
         )
 
+    async def page(_: web.Request) -> web.Response:
+        return web.Response(body=PAGE.encode(), headers=PAGE_HEADERS)
+
+    async def status(_: web.Request) -> web.Response:
+        return web.json_response(msgspec.to_builtins(overview(labelled.collect())))
+
     app = web.Application()
-    app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
+    routes = {"/health": health, "/metrics": metrics, "/status": page, "/status.json": status}
+    app.add_routes([web.get(path, handler) for path, handler in routes.items()])
     return app
 
 
@@ -199,7 +212,7 @@ async def run(
         json_serialize=lambda body: msgspec.json.encode(body).decode(),
     ) as client:
         bridge = Bridge(Http(client, url), spellings, listener, limits)
-        runner = web.AppRunner(_make_app(bridge), access_log=None)
+        runner = web.AppRunner(_make_app(bridge, spellings.hello.model), access_log=None)
         await runner.setup()
         await web.SockSite(runner, http_socket).start()
         descriptor = listener.socket.fileno()

@@ -9,8 +9,10 @@ from starlette.requests import Request
 from spectre.serving.errors import ApiError
 from spectre.serving.http.keys import Account, Keyring
 
-OPEN_PATHS = ("/health", "/ping", "/metrics")
-_CONTROL_PATHS = ("/policy", "/lending")
+# The page at /status holds no data, and asks for the key that its data needs.
+OPEN_PATHS = ("/health", "/ping", "/metrics", "/status")
+STATUS_PATH = "/status.json"
+_CONTROL_PATHS = ("/policy", "/lending", "/drafters", STATUS_PATH)
 # Headers with which a proxy says whom it speaks for, such as X-Forwarded-For and X-Real-IP.
 _PROXY_HEADER = re.compile(r"forwarded|^via$|-ip$|^x-envoy-")
 
@@ -20,6 +22,10 @@ def admit(request: Request, keys: Keyring, allowed_origins: Collection[str]) -> 
     path, headers = request.scope["path"], request.headers
     if path in OPEN_PATHS or (path in _CONTROL_PATHS and keys.is_operator(headers)):
         return None
+    has_keys = keys.has_api_keys or keys.has_operator_keys
+    if path == STATUS_PATH and has_keys:
+        problem = "On a server with keys, the status page needs its --operator-key"
+        raise ApiError(problem, status=403 if keys.label_of(headers) else 401)
     if (account := keys.account_of(headers)) is None:
         problem = "Send this server's API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
         raise ApiError(problem, status=401, code="invalid_api_key")
@@ -28,7 +34,10 @@ def admit(request: Request, keys: Keyring, allowed_origins: Collection[str]) -> 
     if not keys.has_api_keys and _is_from_foreign_page(request, allowed_origins):
         raise ApiError("--allowed-origins does not name this request's Origin", status=403)
     if path in _CONTROL_PATHS and request.method == "PUT":
-        if keys.has_api_keys or keys.has_operator_keys:
+        # A drafter is sent the prompts, so being on this host is not enough to name one.
+        if path == "/drafters":
+            raise ApiError("Changing the drafters needs this server's --operator-key", status=403)
+        if has_keys:
             raise ApiError("On a server with keys, a change needs its --operator-key", status=403)
         if not _is_local(request):
             problem = "With no --operator-key, a change must come straight from the server's host"

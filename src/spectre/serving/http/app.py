@@ -10,12 +10,15 @@ from starlette.requests import ClientDisconnect
 
 from spectre import __version__
 from spectre.engine.process.client import EngineClient, EngineDiedError
+from spectre.metrics.overview import overview
+from spectre.metrics.page import PAGE, PAGE_HEADERS
 from spectre.metrics.requests import RequestMetrics
 from spectre.metrics.stats import LabelledCollector, StatsCollector
 from spectre.models.checkpoint import Checkpoint
 from spectre.serving.dialects.prompts import Prompter
 from spectre.serving.errors import ApiError
 from spectre.serving.http import controls, openapi
+from spectre.serving.http.access import STATUS_PATH
 from spectre.serving.http.bodies import json_response
 from spectre.serving.http.gate import CLIENT_LEFT, Gate
 from spectre.serving.http.keys import Keyring
@@ -59,6 +62,7 @@ def make_app(
         controls.add_lending(app, settings, engine)
     if settings.speculates or checkpoint.head:
         controls.add_policy(app, settings, engine)
+        controls.add_drafters(app, settings, engine)
     return app
 
 
@@ -84,6 +88,16 @@ def _add_status(
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(labelled), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/status", include_in_schema=False)
+    async def page() -> Response:
+        return Response(PAGE, headers=PAGE_HEADERS)
+
+    @app.get(STATUS_PATH, include_in_schema=False)
+    async def status() -> Response:
+        if engine.died.is_set():
+            raise EngineDiedError(engine.failure)
+        return json_response(overview(labelled.collect()))
 
     @app.get("/rounds")
     async def rounds() -> Response:

@@ -13,13 +13,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from spectre.serving.errors import ApiError, speaks_anthropic
-from spectre.serving.http.access import OPEN_PATHS, admit
+from spectre.serving.http.access import OPEN_PATHS, STATUS_PATH, admit
 from spectre.serving.http.keys import Keyring
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_POLLED_PATHS = (*OPEN_PATHS, "/rounds")
+_POLLED_PATHS = (*OPEN_PATHS, "/rounds", STATUS_PATH)
+_REFUSED = (401, 403)
 _ID = re.compile(rb"[\w.:-]{1,128}")
 CLIENT_LEFT = 499  # as nginx logs it
 
@@ -53,9 +54,11 @@ class Gate:
                 message["headers"] = [*message["headers"], *id_headers]
             await send(message)
 
-        app = self._app
+        app, request = self._app, Request(scope)
+        if label := self._keys.label_of(request.headers):
+            record.fields["key"] = label
         try:
-            scope["account"] = admit(Request(scope), self._keys, self._allowed_origins)
+            scope["account"] = admit(request, self._keys, self._allowed_origins)
         except ApiError as refusal:
             app = refusal.response(path)
         try:
@@ -65,7 +68,7 @@ class Gate:
             if status == CLIENT_LEFT:
                 failure = ApiError(f"The server failed; its log has request {name}", status=500)
                 await failure.response(path)(scope, receive, send_named)
-        if path not in _POLLED_PATHS:
+        if path not in _POLLED_PATHS or status in _REFUSED:
             # The path is the client's text and may be private, so the route's pattern is logged.
             route = getattr(scope.get("route"), "path", "-")
             seconds = round(time.monotonic() - record.arrived_at, 3)

@@ -1,6 +1,7 @@
 """The server's API keys and operator's keys, and what it holds for each API key."""
 
 import hmac
+import itertools
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ class Keyring:
 
     def __init__(self, settings: Settings) -> None:
         self._accounts = {_NO_KEY: Account(b"")}
+        self._labels: dict[str, str] = {}
+        self._numbers = {"key": itertools.count(1), "operator": itertools.count(1)}
         self.replace(settings)
 
     @property
@@ -39,8 +42,8 @@ class Keyring:
     def has_operator_keys(self) -> bool:
         return bool(self._operator_keys)
 
-    def replace(self, settings: Settings) -> dict[str, int]:
-        """A key that stays keeps its account. Returns how many API keys came and went."""
+    def replace(self, settings: Settings) -> dict[str, object]:
+        """A key that stays keeps its account and its label. Returns the changes, for the log."""
         if self.has_api_keys and not settings.api_key:
             raise SetupError("No API key is left, and only a restart may open the server to all")
         before = self._accounts
@@ -50,9 +53,23 @@ class Keyring:
         }
         for account in accounts.values():
             account.responses.resize(limits.STORE_BYTES // len(accounts))
+        operators = self._labelled("operator", settings.operator_key)
+        self._labels = self._labelled("key", settings.api_key) | operators
         self._accounts, self._operator_keys = accounts, settings.operator_key
         removed = before.keys() - accounts.keys() - {_NO_KEY}
-        return {"added": len(accounts.keys() - before.keys()), "removed": len(removed)}
+        added, labels = accounts.keys() - before.keys(), ",".join(self._labels.values())
+        return {"added": len(added), "removed": len(removed), "labels": labels}
+
+    def _labelled(self, kind: str, keys: Iterable[str]) -> dict[str, str]:
+        """Keys are numbered as they come. A digest would let a log's reader try guesses at one."""
+        kept = {key: label for key, label in self._labels.items() if label.startswith(kind)}
+        numbers = self._numbers[kind]
+        return {key: kept.get(key) or f"{kind}-{next(numbers)}" for key in dict.fromkeys(keys)}
+
+    def label_of(self, headers: Headers) -> str | None:
+        """What the log calls the key that a request shows. None if it shows no valid one."""
+        labels = self._labels
+        return labels.get(_key_shown(headers, labels))
 
     def account_of(self, headers: Headers) -> Account | None:
         """None if the request needs an API key, and shows none."""

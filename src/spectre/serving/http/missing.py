@@ -33,7 +33,7 @@ _ADVICE = {
     r"/(healthz|ready|readyz|livez|v1/health)$": "Use /health",
     r"/reset_prefix_cache": "A request with a new cache_salt finds nothing in the prefix cache",
     r"/lending$": "Only a server that was started with --lend has this route",
-    r"/policy$": "Only a server that speculates has this route",
+    r"/(policy|drafters)$": "Only a server that speculates has this route",
 }
 
 

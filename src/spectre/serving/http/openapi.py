@@ -11,7 +11,7 @@ from spectre import __version__
 from spectre.serving.dialects import schemas
 from spectre.serving.dialects.schemas.chat import DetokenizeRequest, TokenizeRequest
 from spectre.serving.errors import speaks_anthropic
-from spectre.serving.http.controls import LendingChange, PolicyChange
+from spectre.serving.http.controls import DraftersChange, LendingChange, PolicyChange
 
 _REFERENCE = "#/components/schemas/{model}"
 _BODIES: dict[tuple[str, str], type[BaseModel]] = {
@@ -23,6 +23,7 @@ _BODIES: dict[tuple[str, str], type[BaseModel]] = {
     ("/v1/messages/count_tokens", "post"): schemas.MessagesRequest,
     ("/tokenize", "post"): TokenizeRequest,
     ("/detokenize", "post"): DetokenizeRequest,
+    ("/drafters", "put"): DraftersChange,
     ("/lending", "put"): LendingChange,
     ("/policy", "put"): PolicyChange,
 }

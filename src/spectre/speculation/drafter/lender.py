@@ -16,6 +16,7 @@ from spectre.protocol.packing import Drafted, pack_reply
 from spectre.speculation.drafter.asks import Asks, checked_updates
 from spectre.speculation.drafter.pairing import LentTokenizer, find_tokenizer
 from spectre.speculation.drafter.sessions import EXPIRY, NO_JOB, Job, Peer, SessionTable
+from spectre.speculation.drafter.targets import Targets
 from spectre.speculation.drafter.translating import Translating
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Lender:
         self._other_tokenizers = other_tokenizers
         self.table = SessionTable(max_sessions, min(welcome.window, kv_tokens))
         self.peers: dict[bytes, Peer] = {}
+        self.targets = Targets()
         self._translating = Translating(self.table)
         self._asks = Asks(self.table, self._translating)
         self._jobs: list[Job] = []
@@ -78,18 +80,22 @@ class Lender:
             del self.peers[peer.address]
         self._answers = [each for each in self._answers if each[0].peer.trust != trust]
 
-    def receive(self, address: bytes, trust: str, frame: bytes, now: float) -> None:
+    def receive(
+        self, address: bytes, trust: str, frame: bytes, now: float, key_name: str = ""
+    ) -> None:
+        """`trust` is the sender's public link key, which has `key_name` in the key file."""
         peer = self.peers.get(address)
         if peer and peer.trust != trust:
             return  # another key has taken this routing id
         try:
             message = wire.decode_for_drafter(frame)
             if isinstance(message, wire.Hello):
-                self._greet(address, trust, message, now)
+                self._greet(address, trust, key_name, message, now)
                 return
             updates, ids = checked_updates(message)
         except wire.MalformedError as error:
-            self._warn_once(address, f"Ignoring a malformed message from a target: {error}")
+            who = _called(peer.name if peer else key_name)
+            self._warn_once(address, f"Ignoring a malformed message from {who}: {error}")
             return
         if peer is None:
             ids += [opening.session for opening in message.opens]
@@ -100,7 +106,9 @@ class Lender:
         peer.verdict_at = now + message.verdict_in if message.verdict_in else -math.inf
         self._offer(self._asks.take(peer, message, updates, ids))
 
-    def _greet(self, address: bytes, trust: str, hello: wire.Hello, now: float) -> None:
+    def _greet(
+        self, address: bytes, trust: str, key_name: str, hello: wire.Hello, now: float
+    ) -> None:
         offer, translator = self._welcome, None
         if not wire.same_ids(hello, offer) and (
             other := find_tokenizer(hello, self._other_tokenizers)
@@ -111,18 +119,21 @@ class Lender:
         if address not in self.peers and len(self.peers) >= MAX_PEERS:
             reason = reason or f"the drafter already has its limit of {MAX_PEERS} targets"
         if reason:
-            self._warn_once(address, f"Refused a target: {reason}")
+            self._warn_once(address, f"Refused {_called(key_name)}: {reason}")
             self._to_strangers.append((address, wire.Refuse(reason)))
             return
         if address not in self.peers:
+            name = self.targets.name_for(key_name, hello)
+            model = "" if name == hello.model else f" ({hello.model!a})"
             how = ", with translation" if translator else ""
-            log.info("Lending to target %a%s", hello.model, how)
-            self.peers[address] = Peer(address, trust, now, translator=translator)
+            log.info("Lending to target %a%s%s", name, model, how)
+            self.peers[address] = Peer(address, trust, name, now, translator=translator)
         peer = self.peers[address]
         while peer.translator is not translator and peer.sessions:
             # Its sessions hold tokens of the tokenizer that it named before.
             self.table.end(next(iter(peer.sessions.values())), wire.UNKNOWN)
         peer.heard_at, peer.welcome_due = now, True
+        self.targets.count_drafts(peer, hello)
         peer.fingerprint, peer.translator = hello.fingerprint, translator
 
     def _warn_once(self, address: bytes, text: str) -> None:
@@ -172,6 +183,10 @@ class Lender:
         for job, drafted in self._answers:
             seconds = min(max(now - job.arrived_at, 0.0), EXPIRY)
             messages.append((job.peer.address, pack_reply(job.ask_id, drafted, seconds)))
+            if job.length:
+                stats = self.targets.stats[job.peer.name]
+                stats.replies += 1
+                stats.reply_seconds += seconds
         self._answers.clear()
         for peer in self.peers.values():
             if peer.welcome_due:
@@ -213,6 +228,7 @@ class Lender:
             peer.served_at = now - rank * 1e-9
 
     def charge(self, peer: Peer, seconds: float) -> None:
+        self.targets.stats[peer.name].lent_seconds += seconds
         if self.terms.time_share < 1:
             peer.credit -= seconds
 
@@ -225,6 +241,7 @@ class Lender:
                 peer.credit = min(peer.credit + elapsed * rate, SAVED_UP_SECONDS * rate)
         if self._translating.unfinished:
             self._offer(self._translating.tick(elapsed))
+        self.targets.tick(self.peers.values(), now)
         if now - self._swept_at >= 1:
             self._swept_at = now
             self._expire(now - EXPIRY)
@@ -234,6 +251,10 @@ class Lender:
             self.table.end(row, wire.UNKNOWN)
         for peer in [peer for peer in self.peers.values() if peer.heard_at < cutoff]:
             del self.peers[peer.address]
+
+
+def _called(name: str) -> str:
+    return f"target {name!a}" if name else "a target"
 
 
 def _telling_of(ended: list[wire.Ended]) -> list[wire.Reply]:

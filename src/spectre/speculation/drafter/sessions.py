@@ -29,6 +29,7 @@ class Peer:
 
     address: bytes
     trust: str  # names its link key
+    name: str  # in the metrics and the log
     heard_at: float
     sessions: dict[int, int] = field(default_factory=dict)  # each id's row, the oldest first
     tokens: int = 0  # that its sessions count against the KV share
@@ -36,6 +37,7 @@ class Peer:
     served_at: float = -math.inf
     verdict_at: float = -math.inf
     fingerprint: str = ""
+    totals: tuple[int, int] | None = None  # of drafts judged and accepted, in its last ping
     translator: Translator | None = None
     narrowed_window: int = 0
     narrowed_until: float = -math.inf

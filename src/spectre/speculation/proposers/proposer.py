@@ -32,6 +32,8 @@ class Round:
     # None if these rows have had all their verdicts.
     launch_by: float | None = None
     trees: bool = False  # whether it may verify trees
+    proposed_at: float = math.inf  # for the first time
+    speculates: bool = False  # whether a proposer has made it an offer, or held it back
     host_proposing_seconds: float = 0.0  # of its launch, spent beside a proposer on the device
     # Once it has started:
     serials: Ints = field(default_factory=NO_ROWS.copy)
@@ -97,10 +99,10 @@ class Proposer(ABC):
         starts: Ints,
         tokens: NDArray[Any],
         scores: NDArray[Any],
-    ) -> Ints:
+    ) -> tuple[Ints, Ints]:
         """Judges drafts by the tokens that were committed in their places, verified or not.
 
-        Returns how many of each row's were right.
+        Returns how many of each row's were judged, and how many of those were right.
         """
         requests = self._requests
         committed = requests.read(rows, starts, tokens.shape[1])
@@ -108,4 +110,4 @@ class Proposer(ABC):
         if (met := judged > 0).any():
             calibration.count(starts[met], scores[met], judged[met], right[met])
             record.note_drafts(requests.serial[rows[met]], scores[met], judged[met], right[met])
-        return right
+        return judged, right

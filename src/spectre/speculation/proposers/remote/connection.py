@@ -3,8 +3,11 @@
 import logging
 import math
 
+import msgspec
+
 from spectre.protocol import messages as wire
 from spectre.protocol.packing import Drafted, unpack_reply
+from spectre.speculation.peers import PeerState, PeerStats, Summaries
 from spectre.speculation.policy.estimates import SourceEstimates
 from spectre.speculation.proposers.remote.breaker import Breaker, BreakerState
 
@@ -20,9 +23,11 @@ RELAPSE_BACK_OFF = 10.0
 
 
 class Connection:
-    def __init__(self, name: str, hello: wire.Hello, breaker: Breaker) -> None:
-        self.name, self.breaker, self._hello = name, breaker, hello
-        self.estimates = SourceEstimates()
+    def __init__(self, name: str, hello: wire.Hello, breaker: Breaker, *, local: bool) -> None:
+        """A `local` drafter is on the target's host."""
+        self.name, self.breaker, self._hello, self.local = name, breaker, hello, local
+        self.estimates, self.stats = SourceEstimates(), PeerStats()
+        self._summaries = Summaries("drafter", name, self.stats)
         self.welcome: wire.Welcome | None = None
         self.sessions = 0  # that it holds
         self._outbox: list[wire.ToDrafter] = []
@@ -39,6 +44,14 @@ class Connection:
     def usable(self) -> bool:
         lending = self.welcome is not None and self.welcome.lending
         return lending and self.breaker.state is not BreakerState.OPEN
+
+    def _state(self, now: float) -> PeerState:
+        if self.welcome is None:
+            return "dead" if self._refusal is None else "refused"
+        if not self.welcome.lending:
+            return "draining"
+        relapsed = self.breaker.state is BreakerState.PROBING and now < self._no_sessions_until
+        return "up" if self.usable and not relapsed else "late"
 
     def window(self, now: float) -> int:
         """The most tokens of one more session. 0 if it takes none."""
@@ -92,7 +105,10 @@ class Connection:
             self._next_ping = now + (HANDSHAKE_INTERVAL if greeting else PING_INTERVAL)
             if self._unanswered_since is None:
                 self._unanswered_since = now
-            self._outbox.append(self._hello)
+            totals = {"judged": self.stats.judged, "accepted": self.stats.accepted}
+            self._outbox.append(msgspec.structs.replace(self._hello, **totals))
+        self.stats.state, self.stats.sessions = self._state(now), self.sessions
+        self._summaries.tick(now)
 
     def _welcomed(self, welcome: wire.Welcome) -> None:
         if reason := wire.mismatch(self._hello, welcome):

@@ -13,7 +13,7 @@ from spectre.speculation.requests import Requests
 
 
 class Learning:
-    def __init__(self, requests: Requests, calibrate: Callable[..., Ints]) -> None:
+    def __init__(self, requests: Requests, calibrate: Callable[..., tuple[Ints, Ints]]) -> None:
         """`calibrate` is the proposer's."""
         self._requests, self._calibrate = requests, calibrate
         self._untimed: list[tuple[Received, float, float, bool]] = []
@@ -34,6 +34,10 @@ class Learning:
             if awaited or took - working < own.round_trip.mean:
                 own.round_trip.add_time(took - working)
             own.did_job(working, scores.shape[2] - 1, len(asked.rows), asked.outcomes)
+            stats = asked.connection.stats
+            stats.replies += 1
+            stats.reply_seconds += min(working + own.round_trip.mean, took)
+            stats.lent_seconds += working
         self._untimed.clear()
         while self.unended and self.unended[0].ended <= now:
             ended = self.unended.popleft()
@@ -56,4 +60,7 @@ class Learning:
             own.branch_hits.count(starts.shape[1], np.where(hit, branch, MAX_BRANCHES))
         at = np.flatnonzero(hit), branch[hit]
         drafts = starts[at] + known, tokens[at][:, known:], scores[at][:, known:]
-        self._calibrate(own.calibration, ended.record, rows[hit], *drafts)
+        judged, right = self._calibrate(own.calibration, ended.record, rows[hit], *drafts)
+        stats = received.asked.connection.stats
+        stats.judged += int(judged.sum())
+        stats.accepted += int(right.sum())

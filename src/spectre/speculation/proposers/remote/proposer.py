@@ -62,11 +62,11 @@ class Drafters(Proposer):
     def connections(self) -> dict[str, Connection]:
         return {name: self.sessions.connections[number] for name, number in self._numbers.items()}
 
-    def connect(self, name: str) -> Connection:
+    def connect(self, name: str, *, local: bool = True) -> Connection:
         connections = self.sessions.connections
         self._numbers[name] = number = next(n for n in itertools.count() if n not in connections)
         breaker = Breaker(self._settings.breaker_misses, self._settings.breaker_rounds)
-        connections[number] = Connection(name, self._hello, breaker)
+        connections[number] = Connection(name, self._hello, breaker, local=local)
         return connections[number]
 
     def disconnect(self, name: str) -> None:
@@ -220,7 +220,8 @@ class Drafters(Proposer):
 
     def _shares_device(self, connection: Connection) -> bool:
         stepping, welcome = self._planning.estimates.stepping, connection.welcome
-        return stepping.shares_cores or bool(welcome and welcome.device == stepping.uuid != "")
+        same_gpu = bool(welcome and welcome.device == stepping.uuid != "")
+        return same_gpu or (stepping.shares_cores and connection.local)
 
     def _repair(self, rows: Ints, upcoming: Round, now: float) -> bool:
         plan, record = self._planning.plan, upcoming.record
