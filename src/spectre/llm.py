@@ -3,31 +3,31 @@
 import asyncio
 import contextlib
 import json
-import math
 import os
+import queue
 import threading
 import weakref
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
+import msgspec
+
 from spectre.cli.inputs.keywords import settings_of
-from spectre.engine.process.client import EngineClient, start_engine
 from spectre.models.checkpoint import open_models
-from spectre.serving.dialects.prompts import Prompter
+from spectre.serving.batch.runner import progress_bar, start_runner
 from spectre.serving.dialects.schemas import ChatRequest, CompletionRequest
 from spectre.serving.dialects.shapes.choices import ChoiceShaper
 from spectre.serving.errors import ApiError
 from spectre.serving.generation.choices import Choices
 from spectre.serving.generation.events import Reasoning, Text
-from spectre.serving.generation.transcript import PreparedRequest, Transcript
+from spectre.serving.generation.transcript import PreparedRequest
 from spectre.serving.http.bodies import parse
 from spectre.settings import PolicyName
 
 T = TypeVar("T")
-# A batch may be short, so a drafter gets this long to answer before the first one starts.
-DRAFTER_SECONDS = 2.0
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Options(TypedDict, total=False):
@@ -48,6 +48,11 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
     ignore_eos: bool
+    bad_words: Sequence[str]
+    include_stop_str_in_output: bool
+    skip_special_tokens: bool
+    truncate_prompt_tokens: int
+    prompt_logprobs: int
     response_format: Mapping[str, Any]
     structured_outputs: Mapping[str, Any]
     prediction: Mapping[str, Any]
@@ -73,7 +78,7 @@ class ChatOptions(Options, total=False):
 
 @dataclass(frozen=True)
 class Completion:
-    """`tool_calls` and `logprobs` have the shapes that they have over HTTP."""
+    """`tool_calls` and both logprobs have their shapes over HTTP, but token ids are numbers."""
 
     text: str
     token_ids: list[int]
@@ -84,6 +89,12 @@ class Completion:
     prompt_tokens: int
     accepted_tokens: int
     rejected_tokens: int
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, dict[str, Any]] | None] | None
+
+
+# An input's index, and its `n` completions.
+Finished = tuple[int, list[Completion]]
 
 
 class LLM:
@@ -117,35 +128,66 @@ class LLM:
         thread.start()
         self._closer = weakref.finalize(self, _stop, self._loop, thread)
         try:
-            starting = stack.enter_async_context(start_engine(settings, checkpoint, draft))
-            self._engine = self._wait(starting)
-            self._prompter = Prompter(settings, checkpoint, self._engine.ready.result())
-            stack.callback(self._prompter.grammars.close)
-            if settings.borrows:
-                self._wait(self._engine.await_drafter(DRAFTER_SECONDS))
+            starting = stack.enter_async_context(start_runner(settings, checkpoint, draft))
+            self._runner = self._wait(starting)
         except BaseException:
             self.close()
             raise
-        self._names = settings.names
-        # Twice what can run, so that the engine always has a request ready to admit.
-        self._most_in_flight = 2 * settings.max_num_seqs
 
     def generate(
-        self, prompts: str | Sequence[str | Sequence[int]], **options: Unpack[GenerateOptions]
+        self,
+        prompts: str | Iterable[str | Sequence[int]],
+        each: Sequence[GenerateOptions] | None = None,
+        *,
+        progress: bool = True,
+        **options: Unpack[GenerateOptions],
     ) -> list[Completion]:
-        """Continues each text or list of token ids. Returns `n` completions for each, in order."""
+        """Continues each text or list of token ids. Returns `n` completions for each, in order.
+
+        `each` has fields for every prompt, which override the `options` that they all share.
+        """
+        return _in_order(self.generate_as_completed(prompts, each, progress=progress, **options))
+
+    def generate_as_completed(
+        self,
+        prompts: str | Iterable[str | Sequence[int]],
+        each: Sequence[GenerateOptions] | None = None,
+        *,
+        progress: bool = True,
+        **options: Unpack[GenerateOptions],
+    ) -> Generator[Finished, None, None]:
+        """As `generate`, but yields a prompt's index and its completions as soon as it has them.
+
+        The engine works on while the caller does. Closing the generator aborts what is left.
+        """
         listed = [prompts] if isinstance(prompts, str) else prompts
-        return self._run(CompletionRequest, [{**options, "prompt": [each]} for each in listed])
+        inputs = [{"prompt": [prompt]} for prompt in listed]
+        return self._run(self._prepare(CompletionRequest, inputs, each, options), progress)
 
     def chat(
         self,
-        conversations: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        conversations: Messages | Sequence[Messages],
+        each: Sequence[ChatOptions] | None = None,
+        *,
+        progress: bool = True,
         **options: Unpack[ChatOptions],
     ) -> list[Completion]:
         """Answers one list of messages, or each of several. Returns `n` answers for each."""
+        return _in_order(self.chat_as_completed(conversations, each, progress=progress, **options))
+
+    def chat_as_completed(
+        self,
+        conversations: Messages | Sequence[Messages],
+        each: Sequence[ChatOptions] | None = None,
+        *,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[Finished, None, None]:
+        """As `chat`, but it yields as `generate_as_completed` does."""
         single = conversations and isinstance(conversations[0], Mapping)
         listed = [conversations] if single else conversations
-        return self._run(ChatRequest, [{**options, "messages": each} for each in listed])
+        inputs = [{"messages": messages} for messages in listed]
+        return self._run(self._prepare(ChatRequest, inputs, each, options), progress)
 
     def close(self) -> None:
         self._closer()
@@ -156,28 +198,61 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _prepare(
+        self,
+        schema: type[ChatRequest | CompletionRequest],
+        inputs: Sequence[Mapping[str, Any]],
+        each: Sequence[Mapping[str, Any]] | None,
+        shared: Mapping[str, Any],
+    ) -> list[PreparedRequest]:
+        """All are checked before any runs, so that a bad one does not waste an hour's work."""
+        self._check_open()
+        each = [{}] * len(inputs) if each is None else each
+        if not (isinstance(each, Sequence) and all(isinstance(own, Mapping) for own in each)):
+            raise ValueError("each: give a list of dicts. Fields for all inputs are keywords")
+        if len(each) != len(inputs):
+            raise ValueError(f"each: it has {len(each)} entries for {len(inputs)} inputs")
+        requests = []
+        for index, (given, own) in enumerate(zip(inputs, each, strict=True)):
+            body = json.dumps({**shared, **own, **given, "stream": False}, default=_plain)
+            try:
+                requests.append(self._runner.prepare(parse(body.encode(), schema)))
+            except ApiError as error:
+                raise _failure(index, error) from None
+        return requests
+
     def _run(
-        self, schema: type[ChatRequest | CompletionRequest], bodies: list[dict[str, Any]]
-    ) -> list[Completion]:
+        self, requests: list[PreparedRequest], progress: bool
+    ) -> Generator[Finished, None, None]:
+        self._check_open()
+        finished: queue.SimpleQueue[Finished | None] = queue.SimpleQueue()
+
+        async def numbered() -> AsyncIterator[tuple[int, PreparedRequest]]:
+            for pair in enumerate(requests):
+                yield pair
+
+        def deliver(index: int, outcome: Choices | ApiError) -> None:
+            if isinstance(outcome, ApiError):
+                raise _failure(index, outcome)
+            finished.put((index, _completions(requests[index], outcome)))
+
+        work = asyncio.run_coroutine_threadsafe(self._runner.run(numbered(), deliver), self._loop)
+        work.add_done_callback(lambda _: finished.put(None))
+        try:
+            with progress_bar(len(requests), shown=progress) as bar:
+                for result in iter(finished.get, None):
+                    bar.update()
+                    yield result
+            if work.cancelled():
+                self._check_open()
+            work.result()
+        finally:
+            if self._closer.alive:
+                work.cancel()  # after Ctrl-C or a `break`, which reach only this thread
+
+    def _check_open(self) -> None:
         if not self._closer.alive:
             raise RuntimeError("This LLM is closed")
-        requests = []
-        # All are checked before any runs, so that a bad one does not waste an hour's work.
-        for index, body in enumerate(bodies):
-            try:
-                parsed = parse(
-                    json.dumps(body | {"stream": False}, default=_plain).encode(), schema
-                )
-                if parsed.model is not None and parsed.model not in self._names:
-                    raise ApiError.about("model", f"this LLM runs only {self._names[0]}")
-                requests.append(self._prompter.prepare(parsed, self._engine.new_id))
-            except ApiError as error:
-                raise ValueError(f"Input {index}: {error}") from None
-        try:
-            return self._wait(_complete_all(self._engine, requests, self._most_in_flight))
-        except ApiError as error:
-            kind = ValueError if error.status == HTTPStatus.BAD_REQUEST else RuntimeError
-            raise kind(str(error)) from None
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -206,44 +281,37 @@ def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
         thread.join()
 
 
-async def _complete_all(
-    engine: EngineClient, requests: list[PreparedRequest], width: int
-) -> list[Completion]:
-    """Keeps about `width` choices in the engine. The requests all have the same `n`."""
-    remaining, done = enumerate(requests), {}
-    n = requests[0].request.n if requests else 1
-
-    async def work() -> None:
-        for place, prepared in remaining:
-            done[place] = await _complete(engine, prepared)
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(min(math.ceil(width / n), len(requests))):
-                group.create_task(work())
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [completion for place in range(len(requests)) for completion in done[place]]
+def _failure(index: int, error: ApiError) -> Exception:
+    kind = ValueError if error.status < HTTPStatus.INTERNAL_SERVER_ERROR else RuntimeError
+    return kind(f"Input {index}: {error}")
 
 
-async def _complete(engine: EngineClient, prepared: PreparedRequest) -> list[Completion]:
-    with contextlib.closing(Choices(prepared, engine)) as choices:
-        while choices.unfinished:
-            await choices.next()
-    shaper = ChoiceShaper(prepared)
-    return [_completion_of(shaper, transcript) for transcript in choices.transcripts.values()]
+def _in_order(finished: Iterable[Finished]) -> list[Completion]:
+    by_index = dict(finished)
+    return [completion for index in range(len(by_index)) for completion in by_index[index]]
 
 
-def _completion_of(shaper: ChoiceShaper, transcript: Transcript) -> Completion:
-    choice = shaper.choice(transcript, delta := transcript.take())
-    return Completion(
-        delta.joined(Text),
-        transcript.tokens,
-        choice["finish_reason"],
-        delta.joined(Reasoning),
-        choice.get("message", {}).get("tool_calls", []),
-        choice["logprobs"],
-        len(transcript.submit.prompt),
-        transcript.accepted,
-        transcript.rejected,
-    )
+def _completions(prepared: PreparedRequest, choices: Choices) -> list[Completion]:
+    shaper, completions, prompt_logprobs = ChoiceShaper(prepared), [], None
+    for transcript in choices.transcripts.values():
+        choice = shaper.choice(transcript, delta := transcript.take())
+        # They can be large, so a prompt's completions share them.
+        if not completions and (
+            raw := shaper.prompt_fields(transcript, delta).get("prompt_logprobs")
+        ):
+            prompt_logprobs = msgspec.json.decode(raw, type=list[dict[int, Any] | None])
+        completion = Completion(
+            delta.joined(Text),
+            transcript.tokens,
+            choice["finish_reason"],
+            delta.joined(Reasoning),
+            choice.get("message", {}).get("tool_calls", []),
+            choice["logprobs"],
+            len(transcript.submit.prompt),
+            transcript.accepted,
+            transcript.rejected,
+            transcript.submit.prompt,
+            prompt_logprobs,
+        )
+        completions.append(completion)
+    return completions

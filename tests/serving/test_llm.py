@@ -4,8 +4,10 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 import spectre
+from benchmarks.rigs.servers import wait_until
 from spectre.cli.inputs.keywords import settings_of
 from spectre.llm import ChatOptions, GenerateOptions
 from spectre.serving.dialects.schemas import ChatRequest, CompletionRequest
@@ -50,6 +52,47 @@ def test_batches_come_back_in_order_and_a_bad_one_costs_nothing(folder):
     assert psutil.Process().children() == before
     with pytest.raises(RuntimeError, match="closed"):
         llm.generate("a")
+
+
+def test_each_prompt_has_its_own_settings_and_comes_as_soon_as_it_is_done(
+    folder, monkeypatch, capfd
+):
+    monkeypatch.setattr("spectre.serving.batch.runner.LINE_SECONDS", 0)
+    shared = {"temperature": 0, "ignore_eos": True, "max_tokens": 5}
+    with spectre.LLM(folder, max_num_seqs=3) as llm:
+        each = [{"max_tokens": 40}, {"n": 2, "prompt_logprobs": 0}, {}]
+        results = llm.generate([[1, 2], [3, 4], [5]], each, **shared)
+        wanted = [([1, 2], 40), ([3, 4], 5), ([3, 4], 5), ([5], 5)]
+        assert [(result.prompt_token_ids, result.token_ids) for result in results] == [
+            (prompt, greedy_answer(taught_model(), prompt, count)) for prompt, count in wanted
+        ]
+        own = taught_model()(torch.tensor([[3]])).logits[0, 0].log_softmax(0)[4].item()
+        assert results[0].prompt_logprobs is None
+        assert results[2].prompt_logprobs[1][4]["logprob"] == pytest.approx(own, abs=1e-3)
+        assert "Answered: 2 of 3" in capfd.readouterr().err
+
+        # The first would take thousands of steps, and closing the generator aborts it.
+        each, engine = [{"max_tokens": 4000}, {}], llm._runner._engine
+        finished = llm.generate_as_completed(["a", "b"], each, progress=False, **shared)
+        assert next(finished)[0] == 1
+        finished.close()
+        wait_until(lambda: not (engine.load or engine.stats.running), "it is aborted")
+        assert engine.stats.generated_tokens < 4000
+        assert "Answered" not in capfd.readouterr().err
+
+        asks = [[{"role": "user", "content": "why"}]] * 2
+        each = [{}, {"chat_template_kwargs": {"enable_thinking": False}}]
+        answers = dict(llm.chat_as_completed(asks, each, temperature=0))
+        assert [answers[index][0].text for index in (0, 1)] == ["Just so.", "No idea."]
+        with pytest.raises(ValueError, match="each: it has 1 entries for 2 inputs"):
+            llm.chat_as_completed(asks, [{}])
+        with pytest.raises(ValueError, match=r"Input 1: .*bad_words"):
+            llm.generate(["a", "b"], [{}, {"bad_words": ["x"]}], structured_outputs={"regex": "x"})
+
+        unfinished = llm.generate_as_completed(["a", "b"], [{"max_tokens": 4000}, {}], **shared)
+        next(unfinished)
+    with pytest.raises(RuntimeError, match=r"closed|stopped"):
+        next(unfinished)
 
 
 def test_a_script_needs_no_main_guard_and_no_close(folder, tmp_path):

@@ -15,6 +15,7 @@ from spectre.cli.flags import SettingsCommand
 from spectre.cli.help import GroupedHelp
 from spectre.cli.keygen import keygen
 from spectre.cli.plan import plan
+from spectre.cli.run_batch import RunBatchCommand, run_batch
 from spectre.cli.serve import serve
 from spectre.cli.status import status
 from spectre.errors import CommandLineError, SetupError
@@ -27,6 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # see help.py
 )
 app.command(cls=SettingsCommand)(serve)
+app.command(cls=RunBatchCommand)(run_batch)
 app.command()(demo)
 app.command(cls=BenchCommand)(bench)
 app.command(cls=GroupedHelp)(plan)

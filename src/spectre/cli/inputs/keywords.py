@@ -1,4 +1,4 @@
-"""Reads the keywords of `spectre.LLM` as the flags that they stand for."""
+"""Settings for an engine with no server. `spectre.LLM` takes the flags as keywords."""
 
 import json
 import logging
@@ -24,9 +24,17 @@ def settings_of(keywords: Mapping[str, Any]) -> Settings:
             raise SetupError(unknown("spectre.LLM", name, known))
         if value is not None and (written := _as_written(value)) != []:
             entries[spelling.name] = entry_of(spelling, written, name)
-    settings, leftovers = interpret(Given(entries, [], []), variables={})
+    return offline_settings(Given(entries, [], []), "spectre.LLM")
+
+
+def offline_settings(given: Given, caller: str) -> Settings:
+    if "model" not in given.entries:
+        raise SetupError(f"{caller} needs a model")
+    if given.engine_words:  # which are not shown, because one may be a key
+        raise SetupError("Unexpected word after the model")
+    settings, leftovers = interpret(given, variables={})
     if settings.engine != "spectre":
-        raise SetupError("spectre.LLM runs only Spectre's own engine")
+        raise SetupError(f"{caller} runs only Spectre's own engine")
     if leftovers.need_vllm:
         raise SetupError(f"Only vLLM can honour {', '.join(leftovers.need_vllm)}")
     for warning in leftovers.warnings:

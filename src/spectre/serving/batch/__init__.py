@@ -1,0 +1,1 @@
+"""Batches with no server, for `spectre.LLM` and `spectre run-batch`."""
