@@ -134,6 +134,23 @@ LIMITS = [
         lambda size: complete(prompt=[7] * size, n=limits.N, echo=True, logprobs=20),
         limits.TOKENS // limits.N // 21,
     ),
+    edge(
+        "prompt tokens, with `prompt_logprobs` 20",
+        lambda size: complete(prompt=[7] * size, prompt_logprobs=20),
+        limits.PROMPT_LOGPROBS // 21,
+    ),
+    edge(
+        "prompt tokens, with `n` 128 and `prompt_logprobs` 20",
+        lambda size: complete(prompt=[7] * size, n=limits.N, prompt_logprobs=20),
+        limits.PROMPT_LOGPROBS // limits.N // 21,
+    ),
+    Limit(
+        "bytes of prose, with `truncate_prompt_tokens` 100",
+        lambda size: complete(prompt=prose(size), truncate_prompt_tokens=100),
+        MOST_TEXT,
+        None,
+    ),
+    edge("`bad_words`", lambda n: complete(bad_words=list(map(str, range(n)))), limits.BAD_WORDS),
     # A digit is a token. Within a tenth of the limit, only counting them all can tell.
     Limit(
         "digits in 64 texts",
