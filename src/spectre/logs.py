@@ -5,6 +5,11 @@ import logging
 from datetime import UTC, datetime
 
 
+def printable(text: str) -> str:
+    """For text from another host, which must not forge a line or steer a terminal."""
+    return "".join(char if char.isprintable() else "?" for char in text)
+
+
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = "".join(f" {key}={value}" for key, value in getattr(record, "fields", {}).items())

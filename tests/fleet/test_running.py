@@ -101,3 +101,11 @@ def test_a_bad_change_of_drafters_changes_nothing(fleet, body, cause):
     refusal = fleet.change(fleet.target, "/drafters", **body)
     assert (refusal.status_code, cause in refusal.text) == (400, True)
     assert fleet.target.http.get("/drafters").json() == {"drafters": [fleet.address]}
+
+
+def test_a_server_that_started_with_no_drafter_takes_one(fleet):
+    server, address = fleet.drafter, f"tcp://127.0.0.1:{free_port()}"
+    assert fleet.change(server, "/drafters", add=[address]).is_success
+    wait_until(lambda: server.metric("drafter_state", drafter=address, state="dead"), "it tries")
+    assert fleet.change(server, "/drafters", remove=[address]).is_success
+    wait_until(lambda: not server.metric("drafter_state"), "it has stopped trying")

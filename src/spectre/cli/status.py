@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from spectre.errors import SetupError
+from spectre.logs import printable
 
 if TYPE_CHECKING:
     from spectre.metrics.overview import Overview
@@ -22,10 +23,10 @@ MAX_METRICS_BYTES = 16 << 20
 
 def status(
     urls: Annotated[
-        list[str], typer.Argument(metavar="URL...", help="Servers or bridges, as http://HOST:PORT.")
+        list[str], typer.Argument(metavar="URL", help="Servers or bridges, as http://HOST:PORT.")
     ],
 ) -> None:
-    """Show who borrows from whom in a running fleet, and what each target gains.
+    """Show who borrows from whom, and what each target gains.
 
     It reads each server's /metrics, so it needs no key. It exits with 1 if one cannot be read.
     """
@@ -104,5 +105,5 @@ def _show(console: Console, base: str, server: "Overview") -> None:
 
 
 def _text(text: str, style: str = "") -> Text:
-    """Names come from other hosts, so neither markup nor a terminal's escapes may act."""
-    return Text("".join(char if char.isprintable() else "?" for char in text), style)
+    """Rich would read a plain string as markup."""
+    return Text(printable(text), style)

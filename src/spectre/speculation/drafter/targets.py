@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
+from spectre.logs import printable
 from spectre.protocol import messages as wire
 from spectre.speculation.drafter.sessions import Peer
 from spectre.speculation.peers import PeerStats, Summaries
@@ -26,8 +27,7 @@ class Targets:
 
     def name_for(self, key_name: str, hello: wire.Hello) -> str:
         """The name of its link key, or else of its model. It has an account from now on."""
-        model = "".join(char if char.isprintable() else "?" for char in hello.model)
-        name = key_name or model[-MAX_NAME_LENGTH:] or OTHERS
+        name = key_name or printable(hello.model)[-MAX_NAME_LENGTH:] or OTHERS
         if not key_name and name not in self.stats and len(self.stats) >= MAX_NAMES:
             name = OTHERS
         if name not in self.stats:

@@ -5,6 +5,7 @@ import math
 
 import msgspec
 
+from spectre.logs import printable
 from spectre.protocol import messages as wire
 from spectre.protocol.packing import Drafted, unpack_reply
 from spectre.speculation.peers import PeerState, PeerStats, Summaries
@@ -124,8 +125,7 @@ class Connection:
     def refused(self, reason: str) -> None:
         self.welcome = None
         if reason != self._refusal:
-            printable = "".join(char if char.isprintable() else "?" for char in reason)
-            log.error("Cannot use drafter %s: %s", self.name, printable)
+            log.error("Cannot use drafter %s: %s", self.name, printable(reason))
         self._trouble = self._refusal = reason
 
     def stopped(self, reason: str) -> None:
