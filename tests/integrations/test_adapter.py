@@ -110,6 +110,14 @@ def test_drafts_arrive_fit_the_limit_and_are_counted(adapter, model):
     assert stats.request_rounds == rounds - 3 * len(totals)
 
 
+def test_a_request_with_an_image_gets_no_session(adapter, lender):
+    seeing, reading = Request([1] * PROMPT), Request([2] * PROMPT)
+    adapter.add(seeing, seeing.tokens, PROMPT, LIMIT, is_text=False)
+    adapter.add(reading, reading.tokens, PROMPT, LIMIT)
+    wait_until(lambda: lender.metric("draft_sessions"), "the other has a session")
+    assert adapter.speculator.drafters.sessions.rows().tolist() == [1]
+
+
 def test_a_request_that_ends_while_the_engine_idles_is_freed(adapter, lender):
     request = Request([1] * PROMPT)
     adapter.add(request, request.tokens, PROMPT, LIMIT)

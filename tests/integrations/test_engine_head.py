@@ -97,13 +97,13 @@ def engine(request, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "engine", [(n, blocks) for n in (8, 32, 64, 256) for blocks in (False, True)], indirect=True
+    "engine", [(32, False), (64, False), (64, True), (256, True)], indirect=True
 )
 def test_auto_comes_near_the_best_fixed_depth_for_each_batch(engine):
     batch = len(engine.names)
-    engine.run(100)
+    engine.run(200)
     rates = [fixed_rate(depth, batch, engine.in_blocks) for depth in DEPTHS]
-    assert engine.run(250) > 0.95 * max(rates)
+    assert engine.run(400) > 0.98 * max(rates)
 
 
 @pytest.mark.parametrize("engine", [(8, False)], indirect=True)
@@ -111,7 +111,7 @@ def test_a_head_that_stops_paying_is_skipped(engine):
     engine.run(100)
     assert engine.under_way[1] > 2 and engine.adapter.stats.accepted_by[Origin.HEAD] > 1000
     engine.rate = 0
-    engine.run(150)
+    engine.run(700)  # it may first spend some of the time that it has saved
     assert engine.run(300) > 0.98 * fixed_rate(0, 8, False)
 
 

@@ -188,7 +188,7 @@ def test_recurrent_state_is_kept_for_only_three_drafts_by_default(tmp_path):
 
 
 @needs_gpu  # vLLM's LLaVA needs torchvision, which the CPU's environment lacks
-def test_a_request_with_an_image_gets_no_drafts_and_the_same_answer(tmp_path):
+def test_a_request_with_an_image_is_kept_from_the_drafter_and_gets_the_same_answer(tmp_path):
     image = pytest.importorskip("PIL.Image").effect_noise((8, 8), 60).convert("RGB")
     image.save(saved := io.BytesIO(), "png")
     url = "data:image/png;base64," + base64.b64encode(saved.getvalue()).decode()

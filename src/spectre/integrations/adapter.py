@@ -153,13 +153,15 @@ class Adapter(Generic[R]):
         sampling: Sampling = GREEDY,
         extras: object = None,
         cache_salt: str | None = None,
+        *,
+        is_text: bool = True,
     ) -> None:
         """A request starts or resumes. It ends at `limit` tokens, its prompt included.
 
         `extras` are the parameters that the engine passes on unread, which may hold a prediction.
         """
         prediction = self._predictions.tokens_in(extras) if self._settings.lookup else ()
-        hints = Hints(sampling, prediction, _digest(cache_salt))
+        hints = Hints(sampling, prediction, _digest(cache_salt), is_text)
         with self.lock:
             if self._free_rows:  # or else the request has no drafts
                 self._rows[request] = row = self._free_rows.pop()

@@ -25,6 +25,7 @@ class Hints(NamedTuple):
     sampling: Sampling = Sampling()
     prediction: Sequence[int] = ()
     tenant: bytes = b""  # earlier answers and a drafter's prefixes are shared only within one
+    is_text: bool = True  # False if it has an image or the like, which no remote drafter can see
 
 
 class Requests:

@@ -18,24 +18,22 @@ def was_answered(request: Request) -> bool:
 
 def add(adapter: Adapter[str], request: Request, window: int) -> None:
     """Tells the adapter of a request that has been scheduled, if it can have drafts."""
-    if can_have_drafts(request):
-        prompt = request.num_prompt_tokens
-        adapter.add(
-            request.request_id,
-            request.all_token_ids[:],
-            prompt,
-            min(prompt + request.max_tokens, window),
-            sampling_of(request),
-            request.sampling_params.extra_args,
-            request.cache_salt,
-        )
-
-
-def can_have_drafts(request: Request) -> bool:
-    """A drafter sees only tokens, so it would be blind to an image, a sound or an embedding."""
-    only_tokens = not (request.mm_features or request.resumable) and request.prompt_embeds is None
     running = request.status == RequestStatus.RUNNING and not request.num_stale_output_tokens
-    return bool(only_tokens and running and request.sampling_params)
+    if request.resumable or not (running and request.sampling_params):  # its text may be rewritten
+        return
+    prompt, tokens = request.num_prompt_tokens, request.all_token_ids[:]
+    if not (is_text := not request.mm_features and request.prompt_embeds is None):
+        tokens[:prompt] = [0] * prompt  # or a lookup could draft an image's placeholders
+    adapter.add(
+        request.request_id,
+        tokens,
+        prompt,
+        min(prompt + request.max_tokens, window),
+        sampling_of(request),
+        request.sampling_params.extra_args,
+        request.cache_salt,
+        is_text=is_text,
+    )
 
 
 def give_seed(request: Request) -> None:

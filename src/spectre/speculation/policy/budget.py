@@ -31,7 +31,6 @@ def budget(
     else:
         gains = np.append(0, -np.sort(-expected[expected > 0])).cumsum()
         sizes = np.arange(len(gains))
-    gains *= min(offer.valid_share for offer in offers)
     seconds = np.maximum(estimates.cost.exact(batch + prefill + sizes), plan.shortest_step)
     rate = plan.rate
     if only_copies:
@@ -58,11 +57,12 @@ def budget(
 def _by_row(offers: Sequence[Offer], batch: int) -> tuple[Ints | int, Floats]:
     """The most drafts that any offer has for each row, and the best chances."""
     if len(offers) == 1 and len(offers[0].places) == batch:
-        return offers[0].deepest, offers[0].expected
+        return offers[0].deepest, offers[0].expected * offers[0].valid_share
     deepest = np.zeros(batch, np.int64)
     expected = np.zeros((batch, max(offer.expected.shape[1] for offer in offers)))
-    for offer in offers:
+    for offer in sorted(offers, key=lambda each: -each.valid_share):
         deepest[offer.places] = np.maximum(deepest[offer.places], offer.deepest)
         own = offer.places, slice(offer.expected.shape[1])
-        expected[own] = np.maximum(expected[own], offer.expected)
+        # A request with no valid branch still has the drafts of the surer offers.
+        expected[own] += offer.valid_share * np.maximum(offer.expected - expected[own], 0)
     return deepest, expected

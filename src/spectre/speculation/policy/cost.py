@@ -22,6 +22,9 @@ MOST_SLOWDOWN = 0.5
 # A size averages its own error over this many steps. One that no step has had for so long is then
 # forgotten over about as many again.
 FRESH_STEPS = 48
+# Where nothing was measured at start-up, a larger size that has been tried again is forgotten this
+# many times more slowly. Otherwise its tries would cost a large batch several percent.
+PATIENCE = 16
 
 
 def _rising(seconds: Floats) -> Floats:
@@ -100,7 +103,7 @@ class LearnedCost(CostCurve):
         self._shape = self._seconds.copy()
         discounted = self._shape * (1 - UNTRIED_DISCOUNT * (self._sizes <= self.padded_to))
         self._untried_shape = np.maximum(discounted, self._shape[0])
-        self._samples = np.zeros(len(self._sizes))
+        self._samples, self._patience = np.zeros(len(self._sizes)), np.ones(len(self._sizes))
         self._unused_steps, self._quickest = np.full((2, len(self._sizes)), np.inf)
 
     def _weights(self, tokens: int) -> Floats:
@@ -116,6 +119,9 @@ class LearnedCost(CostCurve):
         nearest = int(weights.argmax())
         if self.measured and np.isinf(self._unused_steps[nearest]):  # the discount has done its job
             self._seconds[nearest] += self._shape[nearest] - self._untried_shape[nearest]
+        if not self.measured and FRESH_STEPS < self._unused_steps[nearest] < np.inf:
+            # Its time had become a hope, so the error is its own and says nothing of the others.
+            self._samples[nearest], self._patience[nearest] = 0, PATIENCE
         expected = self(tokens)
         error = seconds - expected
         if self.measured or self._unused_steps[nearest] < FRESH_STEPS:
@@ -146,7 +152,8 @@ class LearnedCost(CostCurve):
         tried = np.flatnonzero(~untried)
         lower, upper = tried[:-1], tried[1:]
         over = stale[upper] & ~stale[lower]
-        seconds[upper[over]] += (seconds[lower] - seconds[upper])[over] / FRESH_STEPS
+        steps = FRESH_STEPS * self._patience[upper]
+        seconds[upper[over]] += ((seconds[lower] - seconds[upper]) / steps)[over]
         under = np.flatnonzero(stale[:in_use])
         in_proportion = seconds[under + 1] * self._sizes[under] / self._sizes[under + 1]
         hoped = np.where(untried[under], in_proportion, self._quickest[under])

@@ -340,6 +340,7 @@ class Drafters(Proposer):
             return
         rows, opens = requests.in_use(), []
         wanted = (sessions.id[rows] == 0) & self._worth_a_prefill(rows, requests.length[rows])
+        wanted[wanted] = [requests.hints[row].is_text for row in rows[wanted].tolist()]
         rows = rows[wanted][: most - sessions.count]
         for row in rows.tolist():
             if not (windows := sessions.windows(planning.depth, now)):
