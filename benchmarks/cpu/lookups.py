@@ -99,7 +99,7 @@ def start(way: str, target: str, folder: Path) -> Server | Transformers:
 def ask(
     server: Server | Transformers, prompt: Prompt, max_tokens: int, *, predicted: bool, thinks: bool
 ) -> Answer:
-    variables, max_tokens = {"enable_thinking": thinks}, prompt.max_tokens or max_tokens
+    variables, max_tokens = {"enable_thinking": thinks}, max_tokens or prompt.max_tokens or 128
     body = {"chat_template_kwargs": variables}
     if predicted:
         body["prediction"] = {"type": "content", "content": prompt.prediction}
@@ -160,7 +160,7 @@ def main() -> None:
     parser.add_argument("--think", action="store_true", help="if the target can")
     parser.add_argument("--requests", type=int, default=4, help="in a repeat; each has new ones")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--max-tokens", type=int, default=128, help="unless the workload says")
+    parser.add_argument("--max-tokens", type=int, help="else the workload's, or 128")
     parser.add_argument("--practice", action="store_true", help="the prompts to tune on")
     parser.add_argument("--prompts", type=Path, help="a file to use in place of the workload's")
     args = parser.parse_args()
@@ -172,9 +172,10 @@ def main() -> None:
         folder, servers = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
         for way in args.ways:
             shared = way == "prediction" and servers.get("lookup")
-            servers[way] = shared or stack.enter_context(start(way, args.target, folder)).ready()
-            first = prompts[-1]._replace(max_tokens=32)
-            ask(servers[way], first, 0, predicted=False, thinks=args.think)
+            servers[way] = shared or stack.enter_context(start(way, args.target, folder))
+        for server in servers.values():
+            first = workloads.built_in("chat")[-1]
+            ask(server.ready(), first, 16, predicted=False, thinks=args.think)
         order = deque(args.ways)
         for repeat in range(args.repeats):
             for way in args.ways:

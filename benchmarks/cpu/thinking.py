@@ -22,7 +22,8 @@ from benchmarks.rigs.servers import Server
 
 NAME, SYSTEM, MOST = "thinker", "Be brief.", 400
 SUM, WEATHER = "What is 17 + 25?", "What is the weather in Oslo?"
-PERSON, RESULT = "Ada is 36. Give her name and age as JSON.", "-7 degrees, snow"
+PERSON = "Ada is 4 years older than Bob, who is 32. Who is older, and what age?"
+RESULT = "-7 degrees, snow"
 TOOL = {"name": "weather", "description": "Says what the weather is in a city."}
 Json = dict[str, Any]
 
@@ -134,6 +135,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("checks", nargs="+", choices=["thought", "call", "schema", "agent"])
+    apis = {each.__name__: each for each in (chat, responses, messages)}
+    parser.add_argument("--apis", nargs="+", choices=apis, default=[*apis])
     parser.add_argument("--model", default=THINKER)
     parser.add_argument("--python", type=Path, default=Path(".clients/python/bin/python"))
     end = [*sys.argv, "--"].index("--")
@@ -148,7 +151,7 @@ def main() -> None:
             if check == "agent":
                 passed[check] = pool.submit(agent_passes, server, args.python)
                 continue
-            for api in (chat, responses, messages):
+            for api in map(apis.get, args.apis):
                 passed[f"{api.__name__}, {check}"] = pool.submit(passes, server, api, check)
         try:
             wait(passed.values())

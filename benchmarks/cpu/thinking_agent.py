@@ -1,4 +1,7 @@
-"""A task for the OpenAI Agents SDK, in which one tool's result is the next one's argument."""
+"""A task for the OpenAI Agents SDK, in which one tool's result is the next one's argument.
+
+Thinking is off, because on two cores a thought before each step takes minutes.
+"""
 
 import sys
 
@@ -27,9 +30,9 @@ agent = Agent(
     name="Clerk",
     instructions="Call one tool at a time. Be brief.",
     model=sys.argv[1],
-    model_settings=ModelSettings(temperature=0),
+    model_settings=ModelSettings(temperature=0, max_tokens=100, reasoning={"effort": "none"}),
     tools=[find_order, cancel_order],
 )
 answer = Runner.run_sync(agent, "Cancel Ada's open order, and tell me the refund.").final_output
-print(answer)
+print(answer, flush=True)
 sys.exit(not ("K-4821" in cancelled and "35" in answer))

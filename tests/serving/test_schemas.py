@@ -204,6 +204,21 @@ def test_a_required_call_may_end_a_thought_that_was_not_closed(allows):
     assert not allows("<think>\nHm.", **fields)
 
 
+@pytest.mark.parametrize(
+    "mention",
+    [
+        "I use the <tool_call> and </tool_call> tags.",  # as SmolLM3 thinks
+        "It is <tool_call></tool_call>, so:\n<tool_call>\n{...}\n</tool_call>\n",
+        "It ends with </tool_call>",
+    ],
+)
+def test_a_thought_that_speaks_of_the_tags_goes_on_and_must_be_closed(allows, mention):
+    fields = {"tools": TOOLS, "tool_choice": "required"}
+    assert allows(f"<think>\n{mention}</think>\n{call('add', x=3)}", **fields)
+    assert not allows(f"<think>\n{mention}</think>\n{call('add', x=1)}", **fields)
+    assert not allows(f"<think>\n{mention}\n{call('add', x=1)}", **fields)
+
+
 def test_a_known_grammar_does_not_wait_for_those_being_compiled(model):
     release = threading.Event()
 

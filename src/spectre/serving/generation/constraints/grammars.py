@@ -75,7 +75,7 @@ class Grammars:
         if forbids_thought and thinking is Thinking.POSSIBLE:
             thinking = Thinking.OVER
         if thinking is not Thinking.OVER:
-            rules.append(self._up_to("thought", tags.closer))
+            rules.append(self._thought_rule())
             start = "thought /\\n{1,2}/? answer"
             # A thought may run straight into calls. An opener that is plain text can be part of a
             # thought, so there the model must still close it.
@@ -98,6 +98,16 @@ class Grammars:
         if tag in self._added:
             return f"{rule}: {_ANY} {self._literal(tag)}"
         return f"{rule}[lazy]: {_ANY} {quoted(tag)}"
+
+    def _thought_rule(self) -> str:
+        """A thought may speak of a call's tags. A call has a line break after its opener."""
+        form, closer = self._calls, self._thought_tags.closer
+        if not form.gap or not self._added.keys() >= {form.opener, form.closer, closer}:
+            return self._up_to("thought", closer)
+        opens, closes = self._literal(form.opener), self._literal(form.closer)
+        first = f"{opens} /[^\\n](?s:.*)/? | {closes} {_ANY}"
+        mentions = f"({first}) (({opens} | {closes}) {_ANY})*"
+        return f"thought: {_ANY} ({mentions})? {self._literal(closer)}"
 
     def _call_rules(
         self, arguments: Mapping[str, str], grammars: Mapping[str, str], parallel: bool
