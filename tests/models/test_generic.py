@@ -130,8 +130,10 @@ def test_the_decoder_of_mistral3_is_served(text, tied, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("form", ["blocks", "compressed-tensors by tensor"])
-def test_fp8_weights_are_dequantised(form, tmp_path):
+def test_fp8_weights_are_dequantised(form, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("spectre.kernels.reference.ops.TorchOps.has_fp8", True)
     assert_has_the_logits_of(save_in_fp8(fp8_model("olmo2"), tmp_path, form), tmp_path)
+    assert "is held in torch.float32" in caplog.text
 
 
 def test_quantising_is_left_to_vllm(tmp_path, monkeypatch):

@@ -52,17 +52,17 @@ class Model:
         A model that only `drafts` gives no one an answer, so it may take short cuts.
         """
         self.config = config = checkpoint.config
-        self.size = dimensions_of(config)
+        family = _family_of(config)
+        self.size = family.dimensions(config)
         self.device, self.dtype, self._drafts = device, dtype, drafts
         self.ops: Ops = ops_for(self.size, device, dtype, drafts)
+        self.ops.has_fp8 &= family.takes_fp8
         if (fp8 or checkpoint.fp8) and not self.ops.has_fp8:
-            log.warning(
-                "FP8 needs a Hopper GPU and a 16-bit --dtype, so %s is held in %s",
-                checkpoint.name, dtype,
-            )  # fmt: skip
+            lacks = "a Hopper GPU and a 16-bit --dtype" if family.takes_fp8 else "a family's code"
+            log.warning("FP8 needs %s, so %s is held in %s", lacks, checkpoint.name, dtype)
         weights = Weights(checkpoint.tensors(), self.ops, device, dtype, narrows=fp8)
         self.needs = Needs(config)
-        self.network = _family_of(config)(config, weights, self.needs)
+        self.network = family(config, weights, self.needs)
         weights.check_none_is_left()
         self.head = self.network.head
         self.likely: LikelyHead | None = None

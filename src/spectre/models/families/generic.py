@@ -94,6 +94,8 @@ transformers.AttentionMaskInterface.register(_NAME, lambda mask_function, **_: _
 
 
 class Generic(Network):
+    takes_fp8 = False
+
     @staticmethod
     def dimensions(config: PreTrainedConfig) -> Dimensions:
         """Raises `Inexact`."""

@@ -69,6 +69,7 @@ class Network(ABC):
     norm: Tensor  # before the head
     head: Linear
     logit_cap: float | None = None  # logits are squashed to within this of zero
+    takes_fp8 = True  # whether its matrices can stay in FP8
     fits_graphs = True  # whether a CUDA graph can record its passes
 
     @staticmethod
