@@ -117,7 +117,7 @@ CHECKED = (
     Row("--load-format", WORD, _HUB_FORMAT, ("auto", "hf", "safetensors")),
     Row("--config-format", WORD, _HUB_FORMAT, ("auto", "hf")),
     Row("--tokenizer-mode", WORD, _HUB_FORMAT, ("auto", "hf")),
-    Row("--model-impl", WORD, "Spectre's engine has its own code for each model", ("auto",)),
+    Row("--model-impl", WORD, "Spectre's engine chooses the code for a model", ("auto",)),
     Row("--runner", WORD, "Spectre's engine only generates", ("auto", "generate")),
     Row("--convert", WORD, "Spectre's engine only generates", ("auto", "none")),
     Row("--language-model-only", SWITCH, _TEXT_ONLY, (True, False)),
