@@ -1,6 +1,7 @@
 """Profiles, and what the planner makes of them."""
 
 import json
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -9,11 +10,13 @@ from typer.testing import CliRunner
 from spectre.cli import app
 from spectre.errors import SetupError
 from spectre.planner import fleet
+from spectre.planner import plan as planning
 from spectre.planner.fit import fit_profile, fit_steps
 from spectre.planner.fleet import Load, simulate
-from spectre.planner.plan import advice, arrangements
+from spectre.planner.plan import Planner
 from spectre.planner.prices import Prices
 from spectre.planner.profile import bundled_names, load_profile
+from spectre.planner.results import Demand
 from spectre.speculation.journal import WARM_UP, Judged, Round
 from tests.support.profiles import profile
 
@@ -78,20 +81,77 @@ def test_a_term_that_the_rounds_leave_open_is_not_made_up():
     assert times.seconds(0.02, busy) == pytest.approx(0.021, rel=0.06)
 
 
-def test_sharing_costs_each_target_speed_and_spreads_the_drafters_gpu():
+def test_a_draft_model_on_the_targets_device_takes_its_time_from_each_round():
+    load = Load(4, 16, 4000, policy="ordinary", depth=3)
+    found = simulate(profile(agreement=1), load, 1, private=True)
+    assert found.target.length == pytest.approx(4, abs=0.03)
+    assert found.target.round_ms == pytest.approx(20 + 3 * 1.01, abs=0.15)
+    assert found.token_seconds == pytest.approx(0.023 / 4, rel=0.02)
+
+
+def test_every_row_has_the_same_gpus_and_the_best_earns_most_with_them():
     load, prices = Load(8, 64, 128, native_rate=4), Prices(2.0, 0.5, target_gpus=2)
-    found = list(arrangements(profile(step=0.002), load, [0.001], prices, 9))
-    none, dedicated, *shared = found
+    plan = Planner(profile(step=0.002), load, [0.001], prices, 9).plan()
+    none, private, dedicated, *shared = found = plan.arrangements
     assert [(each.targets, each.drafters, each.gpus) for each in found] == [
-        (4, 0, 8), (3, 3, 9), (3, 3, 9), (2, 1, 5), (3, 1, 7), (4, 1, 9),
+        (4, 0, 8), (4, 0, 8), (3, 3, 9), (3, 3, 9), (4, 1, 9), (4, 1, 9),
     ]  # fmt: skip
-    assert none.benefit == pytest.approx(none.target_throughput * 2.0 / 1000 / 8)
-    assert dedicated.benefit == pytest.approx(dedicated.target_throughput * 2.0 / 1000 / 9)
-    last = shared[-1]
-    assert last.benefit == pytest.approx((last.target_throughput * 2.0 + 4 * 128 * 0.5) / 1000 / 9)
-    assert dedicated.speedup > last.speedup > 1.5
-    assert last.native_token > none.native_token > 0
-    assert "one drafter carries" in next(advice(found))
+    for each in found:
+        native = 4 * 128 * 0.5 * each.drafters * (each.kind == "shared")
+        assert each.benefit == pytest.approx((each.target_throughput * 2.0 + native) / 1000 / 9)
+    assert dedicated.speedup > private.speedup > 1.5
+    assert shared[-1].native_token > none.native_token > 0
+    best, carried = plan.advice()
+    winner = max(found, key=lambda each: each.benefit)
+    assert f"highest with 4 targets and 1 remote drafter ({winner.targets_each} to a" in best
+    assert carried.startswith("One drafter carries")
+
+
+def test_a_drafter_that_only_costs_time_is_no_option_under_auto():
+    def speedups(policy):
+        load = Load(4, 16, 64, policy=policy)
+        plan = Planner(profile(agreement=0), load, [0.001], Prices(), 16).plan()
+        assert "highest with 16 targets with no drafter" in next(plan.advice())
+        return [each.speedup for each in plan.arrangements]
+
+    assert min(speedups("ordinary")) < 0.9
+    assert min(speedups("auto")) == 1
+
+
+@pytest.mark.long
+def test_a_demand_gets_the_fewest_gpus_that_meet_its_tpot():
+    """Plain decoding takes 20 ms a token up to 128 requests, so only drafts can reach 12."""
+    pair, load = profile(step=0.002), Load(24, 32, 128)
+    plan = Planner(pair, load, [0.001], Prices(), 0, Demand(50, 0.012)).plan()
+    assert "none" not in [each.kind for each in plan.arrangements]
+    for each in plan.arrangements:
+        rate = each.target_throughput / each.targets
+        assert (each.targets - 1) * rate < 50 * 128 <= each.targets * rate
+        assert each.token_seconds <= 0.012
+        # Little's law, less the round or two in which a request waits for its first token.
+        assert 0.95 < rate * each.token_seconds / each.concurrency < 1
+    [advice] = plan.advice()
+    assert f"take {min(each.gpus for each in plan.arrangements):g} GPUs" in advice
+    assert "Plain decoding cannot reach that TPOT" in advice
+
+
+@pytest.mark.parametrize(("limit", "largest"), [(0.019, 0), (0.02015, 1), (0.05, 300), (1, 512)])
+def test_the_search_ends_near_the_largest_batch_within_a_tpot(limit, largest):
+    def at(batch):
+        found = SimpleNamespace(token_seconds=0.02 + batch / 10_000, lent=0)
+        return SimpleNamespace(found=found, rate=batch)
+
+    best = planning.largest_within(limit, at, 32, 512)
+    assert (best.rate if best else 0) == pytest.approx(largest, rel=0.07)
+    assert not best or best.found.token_seconds <= limit
+
+
+def test_time_that_runs_out_leaves_a_plan_that_says_so():
+    planner = Planner(PAIR, Load(4, 16, 64), [0.001], Prices(), 64)
+    planner.say = lambda stage: "shared" in stage and setattr(planner, "deadline", 0)
+    plan = planner.plan()
+    assert [each.kind for each in plan.arrangements] == ["none", "private", "dedicated"]
+    assert "Time ran out" in list(plan.advice())[-1]
 
 
 def test_the_command_plans_a_thousand_gpus_from_a_stored_profile(tmp_path):
@@ -99,10 +159,38 @@ def test_the_command_plans_a_thousand_gpus_from_a_stored_profile(tmp_path):
     flags = "--gpus 1000 --concurrency 1 --native-rate 0 --round-trip-ms 500 --output-tokens 2000"
     out = tmp_path / "plan.json"
     result = CliRunner().invoke(app, ["plan", str(tmp_path), *flags.split(), "--out", str(out)])
-    assert "At 500 ms, drafts do not pay." in result.output
-    assert "highest with no drafter" in result.output
+    assert "A remote drafter does not pay" in result.output
+    assert "highest with 1,000 targets with no drafter" in result.output
     saved = json.loads(out.read_text())
-    assert (saved["version"], [each["gpus"] for each in saved["arrangements"]]) == (1, [1000] * 3)
+    assert (saved["version"], {each["gpus"] for each in saved["arrangements"]}) == (1, {1000})
+
+
+def test_the_command_sizes_a_fleet_and_shows_it_again(tmp_path):
+    msgspec.structs.replace(PAIR, largest_batch=4).save(tmp_path / "profile.json")
+    flags = "--demand 100 --tpot-ms 30 --round-trip-ms 500 --prompt-tokens 16 --output-tokens 500"
+    out = tmp_path / "plan.json"
+    result = CliRunner().invoke(app, ["plan", str(tmp_path), *flags.split(), "--out", str(out)])
+    saved = json.loads(out.read_text())
+    plain, private = (each["gpus"] for each in saved["arrangements"][:2])
+    # The profile saw 4 requests at a time, so a target gets 8, at 20 ms a step.
+    assert (saved["version"], plain) == (1, pytest.approx(100 * 500 * 0.020 / 8, rel=0.03))
+    assert f"take {private:g} GPUs: {private:g} targets with one-GPU speculation" in result.stdout
+    assert f"Plain decoding takes {plain:g}, so this saves {plain - private:g}." in result.stdout
+    assert "Simulating dedicated, 500 ms away" in result.stderr
+    assert CliRunner().invoke(app, ["plan", "--show", str(out)]).stdout == result.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--demand 5", "give both"),
+        ("--demand 5 --tpot-ms 20 --gpus 8", "Give either"),
+        ("--gpus 1 --target-gpus 2", "too few"),
+        ("--show plan.json --gpus 8", "takes no other flag"),
+    ],
+)
+def test_a_mistake_is_named(flags, cause):
+    assert cause in str(CliRunner().invoke(app, ["plan", *flags.split()]).exception)
 
 
 @pytest.mark.parametrize("name", bundled_names())

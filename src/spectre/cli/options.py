@@ -40,9 +40,10 @@ def printable(text: str) -> str:
 def show_table(title: str, rows: Sequence[Sequence[str]]) -> None:
     """The first row is the header. No cell is read as markup, and none is cut short."""
     print(f"\n{printable(title)}")
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for at, name in enumerate(rows[0]):
-        table.add_column(Text(printable(name)), justify="right" if at else "left", overflow="fold")
+        header = Text("\n".join(map(printable, name.split("\n"))))
+        table.add_column(header, justify="right" if at else "left", overflow="fold")
     for row in rows[1:]:
         table.add_row(*map(Text, map(printable, row)))
     console = Console()

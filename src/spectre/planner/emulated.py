@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -23,6 +24,9 @@ from spectre.protocol.messages import MAX_BRANCHES
 from spectre.settings import Settings
 from spectre.speculation.arrays import Branches, Ints, Proposal, Selection, TokenRows
 from spectre.speculation.drafter.outcomes import CANDIDATES, likeliest_outcomes
+from spectre.speculation.policy.planning import Planning
+from spectre.speculation.proposers.proposer import Proposer
+from spectre.speculation.requests import Requests
 from spectre.speculation.selection import select
 
 KV_TOKENS = 1 << 22  # so many that memory never limits a run
@@ -70,6 +74,8 @@ class EmulatedDevice:
         self._times, self._cost = times, times.cost_curve()
         self._clock, self._wait_until = clock, wait_until
         ids, shares = trace.candidates()
+        self._guesses, self._following = (ids[:, 0].copy(), shares[:, 0]), trace.following
+        self._proposing = 0.0  # the seconds that a draft model has taken of the next step
         if not settings.lend:
             ids[:, 0] = np.arange(len(trace))
         bits = shares.astype(np.float32).view(np.int32)
@@ -84,6 +90,19 @@ class EmulatedDevice:
 
     def add_pages(self, sequences: list[Sequence]) -> None:
         """It holds no KV."""
+
+    def drafts_after(self, lanes: Ints, depth: int) -> tuple[Ints, Ints, NDArray[np.float32]]:
+        """These requests' lengths, and a draft model's next tokens and confidences for each."""
+        lengths, (ids, shares) = self._lengths[lanes], self._guesses
+        places = [self._following(self._tokens[lanes, lengths - 1].astype(np.int64))]
+        for _ in range(depth - 1):
+            places.append(self._following(ids[places[-1]]))
+        chains = np.column_stack(places)
+        return lengths, ids[chains], shares[chains].astype(np.float32)
+
+    def spend(self, seconds: float) -> None:
+        """A proposer takes so long on this device, before the step that is being launched."""
+        self._proposing += seconds
 
     def launch(self, step: Step) -> _Ticket:
         times, ending = self._times, [row.sequence for row in step.rows if row.sampled]
@@ -105,14 +124,19 @@ class EmulatedDevice:
 
     def _run(self, ticket: _Ticket, proposal: Proposal, ready: float) -> None:
         step, decodes = ticket.step, ticket.step.decodes
+        if proposal.offers:
+            proposal = proposal.drafted(decodes.lengths)
+        proposing, self._proposing = self._proposing, 0.0
         ticket.selected, committed = self._verify(decodes.lanes, proposal, ticket.ending)
         unpadded = len(decodes.lanes) + int(ticket.selected.drafts.counts.sum())
         ticket.decode_tokens = decodes.size if self.overlaps else unpadded
         record = describe_step(step, None, ticket.decode_tokens)
         sampled = [self._draft(spans, step.repeats) for spans in step.spans]
         seconds = step.repeats * self._times.seconds(self._cost(record.tokens), record)
-        ticket.end = max([ready, *self.ends]) + seconds
-        ticket.result = Result(committed, np.ones(len(committed.counts), bool), sampled, seconds)
+        ticket.end = max([ready, *self.ends]) + proposing + seconds
+        ticket.result = Result(
+            committed, np.ones(len(committed.counts), bool), sampled, seconds, proposing
+        )
         self.ends.append(ticket.end)
 
     def _verify(
@@ -174,7 +198,13 @@ class _NumberedTokens(NamedTuple):
 
 
 def emulated_checkpoint(name: str, trace: Trace) -> Checkpoint:
-    return Checkpoint(name, cast(Any, None), _NumberedTokens(len(trace)), frozenset(), list)
+    return _checkpoint(name, len(trace))
+
+
+@cache
+def _checkpoint(name: str, tokens: int) -> Checkpoint:
+    """It keeps its fingerprint, which takes as long to compute as hundreds of rounds."""
+    return Checkpoint(name, cast(Any, None), _NumberedTokens(tokens), frozenset(), list)
 
 
 def emulated_engine(
@@ -184,10 +214,13 @@ def emulated_engine(
     clock: Callable[[], float],
     wait_until: Callable[[float], None],
     make_device: Callable[..., EmulatedDevice] = EmulatedDevice,
+    draft_model: Callable[[EmulatedDevice, Requests, Planning], Proposer] | None = None,
     **options: Any,
 ) -> tuple[Engine, EmulatedDevice]:
     """`options` go to `assemble`."""
     checkpoint = emulated_checkpoint(settings.model, trace)
     device = make_device(settings, times, trace, clock, wait_until)
     options |= {"clock": clock, "make_pool": HeadStartPool}
+    if draft_model:
+        options["on_device"] = partial(draft_model, device)
     return assemble(settings, checkpoint, device, times.cost_curve(), **options), device

@@ -5,18 +5,22 @@ import itertools
 import math
 import random
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from spectre.engine.commands import Report, Submit
 from spectre.link.sockets import Socket
+from spectre.planner.draft_model import EmulatedDraftModel
 from spectre.planner.emulated import emulated_engine
+from spectre.planner.load import Load
 from spectre.planner.profile import Profile, StepTimes
 from spectre.planner.steady import Figures, SteadyLoad, figures
 from spectre.planner.trace import Trace
 from spectre.protocol.messages import encode
-from spectre.settings import PolicyName, Settings
+from spectre.settings import Settings
 from spectre.speculation.journal import PolicyChoices, Round
 
 DRAFTER = "drafter"
@@ -29,15 +33,14 @@ DEADLINE_CHECK_SECONDS = 0.002  # while its device waits for a drafter, a real e
 MAX_NATIVE_BACKLOG = 2048
 
 
-@dataclass(frozen=True)
-class Load:
-    concurrency: int = 32  # of each target
-    prompt: int = 384
-    answer: int = 256
-    native_rate: float = 0.0  # requests a second to the drafter, with the same lengths
-    round_trip: float = 0.0002
-    policy: PolicyName = "auto"
-    depth: int | None = None
+class Effort(NamedTuple):
+    """Bounds the work of a simulation."""
+
+    events: float = math.inf  # after so many, its least number of rounds is enough
+    deadline: float = math.inf  # on time.monotonic. Past it, TimeoutError is raised
+
+
+UNBOUNDED = Effort()
 
 
 class Prediction(NamedTuple):
@@ -48,6 +51,7 @@ class Prediction(NamedTuple):
     lent: float  # the share of the drafter's time
     rounds: list[Round]  # of the first target
     choices: PolicyChoices  # of its policy, at the end
+    token_seconds: float  # the mean TPOT of the targets' requests
 
 
 class Node:
@@ -74,7 +78,7 @@ class Node:
         self._inbox: list[tuple[float, int, str, bytes]] = []
         self._order = itertools.count()
         fleet[self.name] = self
-        if self.engine.speculator:
+        if self.engine.speculator and "draft_model" not in options:
             self.engine.speculator.drafters.connect(DRAFTER)
 
     def _pass(self, until: float) -> None:
@@ -97,8 +101,9 @@ class Node:
 
     def send(self, now: float) -> None:
         if speculator := self.engine.speculator:
-            for message in speculator.drafters.connections[DRAFTER].outgoing():
-                self._fleet[DRAFTER].deliver(now + self._delay, self.name, encode(message))
+            for connection in speculator.drafters.connections.values():
+                for message in connection.outgoing():
+                    self._fleet[DRAFTER].deliver(now + self._delay, self.name, encode(message))
         elif lender := self.engine.lender:
             for address, reply in lender.take_messages(now):
                 self._fleet[address.decode()].deliver(now + self._delay, DRAFTER, encode(reply))
@@ -170,8 +175,24 @@ def _events(nodes: dict[Node, Callable[[Report], None]], native: NativeLoad) -> 
             node.act(nodes[node])
 
 
-def simulate(profile: Profile, load: Load, targets: int, **options: Any) -> Prediction:
-    """With the policy `off`, the drafter serves only its own users.
+def _token_seconds(loads: Sequence[SteadyLoad]) -> float:
+    """Each request of a round has waited since the round before, whatever filled that time."""
+    pairs = [pair for each in loads for pair in itertools.pairwise(each.rounds)]
+    waited = sum((later.ended - earlier.ended) * later.batch for earlier, later in pairs)
+    return waited / sum(later.committed for _, later in pairs)
+
+
+def simulate(
+    profile: Profile,
+    load: Load,
+    targets: int,
+    effort: Effort = UNBOUNDED,
+    *,
+    private: bool = False,
+    **options: Any,
+) -> Prediction:
+    """With the policy `off`, the drafter serves only its own users. If it is `private`, each target
+    runs the draft model on its own device instead.
 
     `options` go to each target's `emulated_engine`.
     """
@@ -186,6 +207,8 @@ def simulate(profile: Profile, load: Load, targets: int, **options: Any) -> Pred
     native, loads = NativeLoad(drafter, trace, load), []
     nodes: dict[Node, Callable[[Report], None]] = {drafter: native.take}
     base = replace(base, drafter=(DRAFTER,), policy=load.policy, num_speculative_tokens=load.depth)
+    if private:
+        options["draft_model"] = partial(EmulatedDraftModel, profile.drafter)
     for index in range(targets):
         own = replace(base, model=f"target {index}", max_num_seqs=load.concurrency)
         # Each starts a little later than the last, or they would march in step.
@@ -198,8 +221,15 @@ def simulate(profile: Profile, load: Load, targets: int, **options: Any) -> Pred
 
     events = _events(nodes, native)
 
-    def run(enough: Callable[[SteadyLoad], bool], until: float = 0.0) -> float:
-        return next(now for now in events if now >= until and all(map(enough, loads)))
+    def run(
+        enough: Callable[[SteadyLoad], bool], until: float = 0, most: float = math.inf
+    ) -> float:
+        for count, now in enumerate(events):
+            if time.monotonic() > effort.deadline:
+                raise TimeoutError
+            if count >= most or (now >= until and all(map(enough, loads))):
+                break
+        return now
 
     run(lambda each: each.started)
     warm = len(loads[0].rounds) + WARM_ROUNDS
@@ -209,7 +239,8 @@ def simulate(profile: Profile, load: Load, targets: int, **options: Any) -> Pred
     for each in loads:
         each.restart_count()
     until = began + min(NATIVE_REQUESTS / load.native_rate, 30) if load.native_rate else 0
-    ended = run(lambda each: len(each.rounds) > MIN_ROUNDS and each.committed >= least, until)
+    run(lambda each: each.committed >= least, until, effort.events)
+    ended = run(lambda each: len(each.rounds) > MIN_ROUNDS)
     mean = Figures(
         *map(statistics.fmean, zip(*(figures(each.rounds) for each in loads), strict=True))
     )
@@ -219,4 +250,5 @@ def simulate(profile: Profile, load: Load, targets: int, **options: Any) -> Pred
     rate = served if native.first_token > (ended - began) / 10 else offered
     token = native.gaps / max(native.tokens, 1)
     rounds, choices = loads[0].rounds, fleet["target 0"].engine.stats.choices
-    return Prediction(mean, min(rate, offered), token, native.first_token, lent, rounds, choices)
+    natives = min(rate, offered), token, native.first_token
+    return Prediction(mean, *natives, lent, rounds, choices, _token_seconds(loads))

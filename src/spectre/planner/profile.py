@@ -1,6 +1,5 @@
 """What the planner knows about a pair of models on their hardware. docs/bench.md has the format."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,7 +7,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from spectre.errors import SetupError
+from spectre.planner.stored import read_stored
 from spectre.planner.trace import Trace
 from spectre.speculation.journal import Round
 from spectre.speculation.policy.cost import CostCurve
@@ -34,6 +33,15 @@ class StepTimes(msgspec.Struct, forbid_unknown_fields=True):
 
     def cost_curve(self) -> CostCurve:
         return CostCurve(self.curve, max(self.curve) if self.queued else 0)
+
+    def stretched(self, seconds: float) -> "StepTimes":
+        """The same shape, for a device on which one request's step takes so long."""
+        one = Round(rows=1, tokens=1)
+        ratio = seconds / self.seconds(self.cost_curve()(1), one)
+        terms = "fixed", "per_row", "per_context", "per_prefill", "per_attended"
+        changed = {name: ratio * getattr(self, name) for name in terms}
+        curve = {tokens: ratio * each for tokens, each in self.curve.items()}
+        return msgspec.structs.replace(self, curve=curve, **changed)
 
     def seconds(self, base: float, step: Round) -> float:
         """`base` is the curve's own time for the step."""
@@ -71,14 +79,8 @@ def load_profile(name: str) -> Profile:
     """`name` is a file, a folder that `spectre bench` wrote, or a bundled profile."""
     path = BUNDLED / f"{name}.json" if name in bundled_names() else Path(name)
     path = path / "profile.json" if path.is_dir() else path
-    try:
-        return msgspec.convert(json.loads(path.read_bytes()), Profile, str_keys=True)
-    except OSError as error:
-        raise SetupError(
-            f"Cannot read the profile {path}: {error.strerror}. Make one with `spectre bench "
-            f"--model M --draft-model D`, or name a bundled one: {', '.join(bundled_names())}"
-        ) from None
-    except json.JSONDecodeError as error:
-        raise SetupError(f"{path} is truncated, or is not JSON: {error}") from None
-    except (UnicodeDecodeError, msgspec.ValidationError, RecursionError) as error:
-        raise SetupError(f"{path} is not a profile of version 1: {error}") from None
+    advice = (
+        ". Make a profile with `spectre bench --model M --draft-model D`, "
+        f"or name a bundled one: {', '.join(bundled_names())}"
+    )
+    return read_stored(path, Profile, "a profile", advice)
