@@ -1,6 +1,7 @@
 """`spectre bench`, as a process, against real servers with small random models."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
@@ -9,12 +10,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
 from typer.testing import CliRunner
 
 from benchmarks.rigs.servers import Server, free_port
+from spectre.bench.candidates import pairs_to_compare
 from spectre.bench.load import Arrivals, Sender
 from spectre.bench.pair import without_secrets
 from spectre.bench.prompts import OWN, read_prompts
@@ -22,9 +25,12 @@ from spectre.bench.server import ServerUnderTest, open_client
 from spectre.cli import app
 from spectre.errors import SetupError
 from spectre.planner.profile import load_profile
-from tests.support.models import blurred, random_model, save
+from spectre.settings import Settings
+from tests.support.heads import saved_pair
+from tests.support.models import blurred, byte_tokenizer, random_model, save
 
 HOSTILE = "<img src=x onerror=alert(1)>[bold]$x$"
+ONE_TOKEN = b'data: {"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}\n\n'
 
 
 @pytest.fixture(scope="module")
@@ -55,11 +61,10 @@ def test_a_pair_is_started_compared_in_turns_and_stopped(folders, tmp_path):
         if folders[1] in (each.info["cmdline"] or ())
     ]
     runs = results["runs"]
-    assert (results["version"], [run["name"] for run in runs]) == (
-        1,
-        ["off", "hybrid:2", "auto"] * 2,
-    )
-    for run in runs:
+    names = ["off", "hybrid:2", "auto"] * 2 + ["off beside lookups", "lookups"] * 2
+    assert (results["version"], [run["name"] for run in runs]) == (1, names)
+    assert set(runs[-1]["sources"]) <= {"lookup"}
+    for run in runs[:6]:
         assert (run["target"]["output_tokens"], run["target"]["failed"]) == (240, 0)
         revenue = 3 * run["target"]["throughput"] + 0.5 * run["native"]["throughput"]
         assert run["benefit"] == pytest.approx(revenue / 1000 / 2)
@@ -67,10 +72,44 @@ def test_a_pair_is_started_compared_in_turns_and_stopped(folders, tmp_path):
     assert (runs[3]["accepted_length"], runs[3]["modes"]["plain"]) == (1, 1)
     assert 1 < runs[4]["accepted_length"] <= 3
     assert "over off" in done.stdout
+    opening = [results["verdict"], *results["commands"], results["hardware"], results["date"]]
+    assert re.match(
+        r"(\n(    |\w+: ))".join(map(re.escape, opening)), done.stdout.replace("?", "×")
+    )
+    assert results["commands"][-1].startswith(f"spectre serve {folders[0]}")
+    assert "repeat 2 of 2" in done.stderr
     page = (tmp_path / "report.html").read_text()
+    assert all(each in page.partition("<table")[0] for each in opening)
     assert page.count("<svg") == 2
     assert not re.search(r'(src|href)="(?!#)', page)
     assert load_profile(str(tmp_path)).rank.count(0) / len(load_profile(str(tmp_path)).rank) > 0.5
+
+
+@pytest.mark.long
+def test_heads_and_drafters_are_compared_in_one_run_beside_lookups(tmp_path):
+    sizes = {"few_tokens": True, "max_position_embeddings": 2048}
+    pair = saved_pair("eagle3-specforge", tmp_path, **sizes)
+    twin = save(pair.model, tmp_path / "twin")
+    flags = (
+        f"--model {pair.target} --draft-model {pair.head} --draft-model {twin} --policy ordinary"
+    )
+    flags += " --requests 2 --repeats 1 --max-tokens 41 --ignore-eos"
+    done, results = bench(tmp_path, *flags.split())
+    assert done.returncode == 0, done.stderr
+    runs = {run["name"]: run for run in results["runs"] if run["drafter"]}
+    assert list(runs) == ["head ordinary", "twin ordinary", "lookups"]
+    assert [list(run["sources"]) for run in runs.values()][:2] == [["head"], ["drafter"]]
+    assert runs["twin ordinary"]["accepted_length"] > 3.5 > runs["head ordinary"]["accepted_length"]
+    assert runs["twin ordinary"]["baseline"] == "off beside twin"
+
+
+def test_a_checkpoints_own_head_is_compared_and_is_no_part_of_lookups_alone(tmp_path):
+    target = saved_pair("mtp", tmp_path).target
+    other = save(random_model(), tmp_path / "other", byte_tokenizer(swap=(97, 98)))
+    remote, own, lookups = pairs_to_compare(Settings(target), [other], [], [], private=False)
+    assert (own.name, own.target_flags) == ("own head", [])
+    assert lookups.target_flags == remote.target_flags == ["--no-checkpoint-head"]
+    assert remote.drafter_flags == ["--lend-tokenizer", target]
 
 
 def test_a_model_alone_is_compared_with_its_lookups(folders, tmp_path):
@@ -122,7 +161,10 @@ def test_another_users_drafts_are_not_counted_as_ours(folders, tmp_path):
     flags = ["--draft-model", folders[1], "--policy", "ordinary", "--num-speculative-tokens", 4]
     # With this bias the target never writes what the drafter guessed.
     other = {"prompt": "a", "max_tokens": 50, "n": 8, "logit_bias": {7: 100}}
+    prompts = tmp_path / "prompts.csv"
+    prompts.write_text(f"category,prompt\n{HOSTILE},Why?\n{HOSTILE},How?\nlast,When?\n")
     load = ["--requests", 2, "--repeats", 1, "--max-tokens", 200, "--ignore-eos"]
+    load += ["--prompts", prompts]
     with Server(folders[0], *flags) as server, ThreadPoolExecutor(1) as pool:
         [alone] = bench(tmp_path, server.connected().url, *load)[1]["runs"]
         measuring = pool.submit(bench, tmp_path, server.url, *load)
@@ -131,7 +173,13 @@ def test_another_users_drafts_are_not_counted_as_ours(folders, tmp_path):
     done, results = measuring.result()
     [shared] = results["runs"]
     assert alone["accepted_length"] > 2
-    assert shared["accepted_length"] == pytest.approx(alone["accepted_length"], rel=0.15)
+    assert shared["accepted_length"] == pytest.approx(alone["accepted_length"], rel=0.02)
+    for name in HOSTILE, "last":
+        own, other = (run["categories"][name] for run in (alone, shared))
+        assert (other["requests"], other["output_tokens"]) == (1, 200)
+        assert other["accepted_length"] == pytest.approx(own["accepted_length"], rel=0.02)
+    assert HOSTILE in done.stdout
+    assert "<img" not in (tmp_path / "report.html").read_text()
     assert (shared["modes"], shared["rollback_ratio"], shared["timeline"]) == ({}, None, [])
     assert "served other requests too" in done.stderr
 
@@ -149,7 +197,13 @@ def test_another_users_drafts_are_not_counted_as_ours(folders, tmp_path):
         (f"127.0.0.1:{free_port()}", "Cannot reach"),
         (f"--api-key a name=localhost:{free_port()}", "Cannot reach"),
         ("--api-key a localhost --policy auto", "need --model"),
-        ("--model a --draft-model b --draft-model c", "--draft-model can be given only once"),
+        ("--model a --model b", "--model can be given only once"),
+        ("--log a.jsonl", "--log needs --model"),
+        ("--model a --log a.jsonl --concurrency 2", "--concurrency has no effect with --log"),
+        ("localhost:1 --model a --log a.jsonl", "A URL has no effect with --log"),
+        ("--model a --drafts 3", "--drafts has no effect without --log"),
+        ("--model a --target-flags=--drafter=tcp://localhost:1", "--target-flags names a drafter"),
+        ("--show a", "--out has no effect with --show"),
         ("localhost:1 --workload chat --workload=agent", "--workload can be given only once"),
         ("--model a --draft-model b --drafter-flags=--port=9", "cannot have --port"),
         ("--model a --target-flags=--num_speculative_tokens=9", "cannot have --num-speculative"),
@@ -195,11 +249,77 @@ def test_a_second_key_is_not_taken_for_a_url_or_printed(line, key, tmp_path, mon
     assert "hunter2" not in f"{result.exception} {result.output}".lower()
 
 
+@contextlib.contextmanager
+def recording_server(stream=ONE_TOKEN):
+    """Answers with one token, and keeps the key and the body of each request."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(None, b'{"data": [{"id": "model"}]}')
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            self.reply(body, stream)
+
+        def reply(self, body, content):
+            seen.append((self.headers["Authorization"], body))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(content)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, ThreadPoolExecutor(1) as pool:
+        pool.submit(server.serve_forever, 0.01)
+        try:
+            yield f"127.0.0.1:{server.server_port}", seen
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize(("flags", "temperatures"), [("", [0.7, 0]), ("--temperature 1", [1, 1])])
+def test_each_server_gets_its_own_key_and_each_record_its_own_fields(tmp_path, flags, temperatures):
+    own = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"}
+    records = [{"prompt": "a", "temperature": 0.7, **own}]
+    records += [{"prompt": "b", "response_format": {"type": "json_object"}}]
+    (prompts := tmp_path / "prompts.json").write_text(json.dumps(records))
+    with recording_server() as (first, first_saw), recording_server() as (second, second_saw):
+        line = f"bench a={first} b={second} --api-key hunter1 --server-api-key b=hunter2== {flags}"
+        line += f" --prompts {prompts} --requests 2 --repeats 1 --out {tmp_path}"
+        done = CliRunner().invoke(app, line.split())
+    assert done.exit_code == 0
+    assert {key for key, _ in first_saw} == {"Bearer hunter1"}
+    assert {key for key, _ in second_saw} == {"Bearer hunter2=="}
+    _, with_tools, with_format = (body for _, body in second_saw if body)
+    assert [with_tools["temperature"], with_format["temperature"]] == temperatures
+    assert own.items() <= with_tools.items()
+    assert with_format["response_format"] == {"type": "json_object"}
+    assert "tools" not in with_format
+    saved = [(tmp_path / name).read_text() for name in ("results.json", "report.html")]
+    assert "hunter" not in "".join([done.output, *saved])
+
+
+def test_vllms_figures_for_each_request_need_no_metrics(tmp_path):
+    drafts = {"num_spec_steps": 4, "num_accepted_draft_tokens": 6}
+    last = {"usage": {"completion_tokens": 11}, "metrics": {"speculative_decoding": drafts}}
+    with recording_server(ONE_TOKEN + f"data: {json.dumps(last)}\n\n".encode()) as (url, _):
+        CliRunner().invoke(app, f"bench {url} --requests 2 --repeats 1 --out {tmp_path}".split())
+    [run] = json.loads((tmp_path / "results.json").read_text())["runs"]
+    assert run["accepted_length"] == 2.5
+
+
+@pytest.mark.parametrize("key", ["hunter2", "hunter2==", "b=hunter2", "a=hunter2\n"])
+def test_a_key_for_no_known_server_is_refused_and_not_printed(key, tmp_path):
+    line = ["bench", "a=localhost:1", "--out", str(tmp_path), "--server-api-key", key]
+    error = str(CliRunner().invoke(app, line).exception)
+    assert "takes NAME=KEY" in error
+    assert "hunter2" not in error
+
+
 def test_a_server_that_hangs_up_after_each_stream_fails_no_request():
     async def answer(reader, writer):
         head = await reader.readuntil(b"\r\n\r\n")
         await reader.readexactly(int(re.search(rb"Content-Length: (\d+)", head)[1]))
-        body = b'data: {"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}\n\n'
+        body = ONE_TOKEN
         writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
         await reader.read(1)  # the client's hang-up, or the start of its next request
         writer.close()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from spectre.bench.prompts import OWN, Prompt, read_prompts
+from spectre.bench.prompts import OWN, Prompt, by_turns, read_prompts
 from spectre.errors import SetupError
 
 TEXTS = ["Why, and how?", 'Žluťoučký 🌍 said "no"; twice\u2028over']
@@ -48,7 +48,7 @@ FORMATS = {
     "a.jsonl": lines({"id": 1, "prompt": text} for text in TEXTS),
     "case.JSONL": lines({"Prompt": text, "messages": None} for text in TEXTS),
     "chat.jsonl": lines({"messages": [{"role": "user", "content": text}]} for text in TEXTS),
-    "question.jsonl": lines({"category": "qa", "turns": [text, "And then?"]} for text in TEXTS),
+    "question.jsonl": lines({"question_id": 1, "turns": [text, "And then?"]} for text in TEXTS),
     "sharegpt.json": json.dumps([{"conversations": each} for each in [[], *HUMAN]], indent=2),
     "list.json": json.dumps(TEXTS),
     "misnamed.txt": lines({"text": text} for text in TEXTS),
@@ -130,10 +130,42 @@ RESULT = {"role": "tool", "content": "7", "tool_call_id": "1"}
             {"messages": [user("a"), CALL | {"content": None}, RESULT, user("c"), ANSWER]},
             Prompt([user("a"), CALL | {"content": ""}, RESULT, user("c")]),
         ),
+        (
+            {"messages": [user("a"), CALL, RESULT, ANSWER]},
+            Prompt([user("a"), CALL | {"content": ""}, RESULT]),
+        ),
     ],
 )
 def test_no_part_of_a_request_is_dropped(tmp_path, record, expected):
     assert read(tmp_path, "a.jsonl", lines([record])) == [expected]
+
+
+FUNCTION, SCHEMA = {"name": "f", "parameters": {}}, {"name": "s", "schema": {"type": "object"}}
+OPTIONS = {
+    "temperature": 0.7,
+    "tools": [{"type": "function", "function": FUNCTION}],
+    "response_format": {"type": "json_schema", "json_schema": SCHEMA},
+}
+RESPONSES = {"input": "a", "temperature": 0.7, "tools": [{"type": "function", **FUNCTION}]}
+RESPONSES["text"] = {"format": {"type": "json_schema", **SCHEMA}}
+CELLS = ";".join(json.dumps(OPTIONS[name]) for name in ("tools", "response_format"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", lines([{"prompt": "a", "category": "code", **OPTIONS}])),
+        ("a.jsonl", lines([batch(RESPONSES, "/v1/responses") | {"category": "code"}])),
+        ("a.csv", f"Prompt;Category;Temperature;Stop;Tools;Response format\na;code;0,7;;{CELLS}\n"),
+    ],
+)
+def test_a_record_keeps_its_temperature_tools_format_and_category(tmp_path, name, content):
+    assert read(tmp_path, name, content) == [Prompt([user("a")], options=OPTIONS, category="code")]
+
+
+def test_a_short_run_of_a_sorted_file_meets_every_category_and_then_each_by_its_size():
+    order = [each.category for each in by_turns([Prompt([], category=c) for c in "aaaaaaaabbbbc"])]
+    assert (order[:3], sorted(order[:7])) == (list("abc"), list("aaaabbc"))
 
 
 def test_fields_that_are_not_sent_are_named(tmp_path, caplog):
@@ -201,6 +233,11 @@ def test_a_prompt_is_made_to_a_traces_length():
         ("a.jsonl", '{"prompt": null}', "line 1: it has no prompt.*only null"),
         ("a.jsonl", '{"text": "a", "question": "b"}', "both 'text' and 'question'"),
         ("a.jsonl", '{"prompt": 7}', "not text"),
+        ("a.jsonl", '{"messages": [{"role": "usr", "content": "a"}]}', "the role 'usr'"),
+        ("a.jsonl", '{"prompt": "a", "temperature": NaN}', "not a number from 0 to 100"),
+        ("a.csv", "prompt,temperature\na,warm\n", "line 2: its temperature is 'warm'"),
+        ("a.csv", "prompt,tools\na,search\n", "line 2: its tools is not JSON"),
+        ("a.jsonl", '{"prompt": "a", "response_format": {"schema": {}}}', "has no `type`"),
         ("a.jsonl", '{"prompt": "a", "max_tokens": -1}', "runs from 0"),
         ("a.jsonl", '{"prompt": "a", "max_tokens": NaN}', "not a count"),
         ("a.json", '[{"conversations": [{"from": "human"}]}]', "entry 1: each turn needs"),

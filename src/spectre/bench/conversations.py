@@ -4,10 +4,12 @@ from typing import Any
 
 Message = dict[str, Any]
 
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant"}
+_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
+_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # A server needs these to make sense of a turn that calls a tool, or answers such a call.
 _TOOL_FIELDS = ("tool_calls", "tool_call_id")
+_ANSWER_NAMES = ("answer", "response", "output", "completion")
 
 
 def user_message(text: str) -> Message:
@@ -21,6 +23,51 @@ def messages_of(fields: dict[str, Any]) -> list[Message] | None:
         return messages
     system = _text(fields.get("system", ""), "its system prompt")
     return [{"role": "system", "content": system}, *messages] if system.strip() else messages
+
+
+def answer_of(record: dict[str, Any], fields: dict[str, Any]) -> Message | None:
+    """What the assistant said to the messages of `messages_of`, if the record has that."""
+    given = {name: record[name] for name in record if is_answer(name) and record[name] != ""}
+    if len(given) > 1:
+        first, second, *_ = given
+        raise ValueError(f"both {first!a} and {second!a} could be its answer. Keep one")
+    if given:
+        return _recorded_answer(*given.values())
+    if not (turns := fields.get("messages") or fields.get("conversations")):
+        return None
+    roles = [message["role"] for message in _messages(turns)]
+    if "messages" in fields:
+        after = len(_up_to_last_question(turns))
+    else:
+        after = roles.index("user") + 1 if "user" in roles else len(roles)
+    return _recorded_answer(turns[after]) if roles[after:][:1] == ["assistant"] else None
+
+
+def is_answer(name: str) -> bool:
+    return name.strip().lower() in _ANSWER_NAMES
+
+
+def _recorded_answer(given: Any) -> Message | None:
+    """It is text, a message, or a whole response, which a batch's output has under `body`."""
+    if not isinstance(given, dict):
+        return {"role": "assistant", "content": _text(given, "its answer")}
+    if isinstance(given.get("body"), dict):
+        given = given["body"]
+    if given.get("error"):
+        return None
+    if choices := given.get("choices"):
+        if not (isinstance(choices, list) and isinstance(choices[0], dict)):
+            raise ValueError("the choices of its answer are not a list of objects")
+        given = choices[0].get("message") or {"content": choices[0].get("text")}
+    if not isinstance(given, dict):
+        raise ValueError("the message of its answer is not an object")
+    turn = {key.lower(): value for key, value in given.items()} | {"role": "assistant"}
+    if thought := turn.get("reasoning") or turn.get("reasoning_content"):
+        turn["content"] = turn.get("content") or ""
+        return _message(turn) | {"reasoning": _text(thought, "its reasoning")}
+    if not any(turn.get(name) is not None for name in ("content", "value", "tool_calls")):
+        raise ValueError("its answer has no content, tool_calls or choices")
+    return _message(turn)
 
 
 def _dialogue(fields: dict[str, Any]) -> list[Message] | None:
@@ -64,18 +111,27 @@ def _is_conversation(value: Any) -> bool:
 def _up_to_last_question(turns: Any) -> list[Message]:
     """Later turns are the recorded answer, which the server is to write itself."""
     messages = _messages(turns)
-    questions = [at for at, message in enumerate(messages) if message["role"] == "user"]
+    for message in messages:
+        _check_role(message)
+    questions = [at for at, message in enumerate(messages) if message["role"] in ("user", "tool")]
     return messages[: questions[-1] + 1] if questions else []
 
 
 def _first_question(turns: Any) -> list[Message]:
     systems: list[Message] = []
     for message in _messages(turns):
+        _check_role(message)
         if message["role"] == "user":
             return [*systems, message]
         if message["role"] == "system":
             systems.append(message)
     return []
+
+
+def _check_role(message: Message) -> None:
+    """A misspelt `user` would otherwise drop that question without a word."""
+    if message["role"] not in _KNOWN_ROLES:
+        raise ValueError(f"a turn has the role {message['role'][:40]!a}, not user or assistant")
 
 
 def _messages(turns: Any) -> list[Message]:
@@ -90,7 +146,8 @@ def _message(turn: dict[str, Any]) -> Message:
     if not isinstance(role, str) or (content is None and not tools):
         raise ValueError("each turn needs a role (or `from`), and text as content (or `value`)")
     text = "" if content is None else _text(content, "a turn's content")
-    return {"role": _ROLES.get(role.lower(), role.lower()), "content": text, **tools}
+    role = role.strip().lower()
+    return {"role": _ROLES.get(role, role), "content": text, **tools}
 
 
 def _text(content: Any, what: str) -> str:

@@ -36,34 +36,43 @@ class Timing:
     first: float | None = None
     last: float = 0.0
     tokens: int = 0
-    accepted: int | None = None  # how many of those were drafts, if the server says
     error: str = ""
+    category: str = ""
+    # How many of its tokens were drafts, and the rounds that followed its first token, if the
+    # server tells these for each request.
+    accepted: int = 0
+    rounds: int | None = None
 
 
 class Sender:
     def __init__(
         self, server: ServerUnderTest, options: dict[str, Any], done: Callable[[], None]
     ) -> None:
+        """`options` are fields of every request, and outrank a prompt's own."""
         self._server, self._options, self._done = server, options, done
         self.timings: list[Timing] = []
 
     async def send(self, index: int, prompt: Prompt) -> None:
-        body = {"model": self._server.model, "messages": prompt.chat(index), **self._options}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body: dict[str, Any] = {"model": self._server.model, "messages": prompt.chat(index)}
+        body |= {"temperature": 0} | prompt.options | self._options
+        stream_options = {"include_usage": True}
+        # With a prediction, the usage counts only the prediction's drafts.
+        counts_rounds = self._server.is_spectre and not prompt.prediction
+        if counts_rounds:
+            stream_options["continuous_usage_stats"] = True
+        body |= {"stream": True, "stream_options": stream_options}
         if prompt.max_tokens:
             body["max_tokens"] = prompt.max_tokens
         if prompt.prediction:
             body["prediction"] = {"type": "content", "content": prompt.prediction}
-        self.timings.append(timing := Timing())
+        self.timings.append(timing := Timing(category=prompt.category))
         try:
             async with self._server.request("POST", "/v1/chat/completions", body) as response:
                 if response.status != 200:
                     text = await response.text(errors="replace")
                     timing.error = f"HTTP {response.status}: {text[:ERROR_CHARACTERS]}"
                 else:
-                    await _read(response, timing)
-                    if prompt.prediction:  # the server then counts only the prediction's drafts
-                        timing.accepted = None
+                    await _read(response, timing, counts_rounds)
         except TimeoutError:
             timing.error = "The server went silent"
         except (aiohttp.ClientError, ValueError, TypeError, AttributeError) as error:
@@ -104,8 +113,8 @@ class Sender:
             await asyncio.wait([sending])
 
 
-async def _read(response: aiohttp.ClientResponse, timing: Timing) -> None:
-    finished = False
+async def _read(response: aiohttp.ClientResponse, timing: Timing, counts_rounds: bool) -> None:
+    finished, counted = False, 1  # the first token comes from the prefill, and not from a round
     async for line in response.content:
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
@@ -122,6 +131,16 @@ async def _read(response: aiohttp.ClientResponse, timing: Timing) -> None:
         if usage := event.get("usage"):
             timing.tokens = int(usage.get("completion_tokens"))
             details = usage.get("completion_tokens_details") or {}
-            timing.accepted = details.get("accepted_prediction_tokens")
+            accepted = details.get("accepted_prediction_tokens")
+            if counts_rounds and accepted is not None:
+                timing.rounds = timing.rounds or 0
+                if (new_tokens := timing.tokens - counted) > 0:
+                    # Each round adds one bonus token, except a last one that ends on a draft.
+                    timing.rounds += max(new_tokens - (accepted - timing.accepted), 1)
+                    counted, timing.accepted = timing.tokens, accepted
+        # vLLM sends this with --per-request-spec-decode-metrics.
+        if drafts := (event.get("metrics") or {}).get("speculative_decoding"):
+            timing.accepted = int(drafts.get("num_accepted_draft_tokens", 0))
+            timing.rounds = int(drafts.get("num_spec_steps", 0))
     if not finished:
         timing.error = "The stream ended before the answer did"

@@ -3,24 +3,27 @@
 import asyncio
 import contextlib
 import os
+import platform
+import re
 import secrets
 import shlex
 import socket
 import sys
 import tempfile
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import NamedTuple, get_args
 
 import aiohttp
 
+from spectre.bench.results import LOOKUPS
 from spectre.bench.server import ServerUnderTest
 from spectre.errors import SetupError
 from spectre.protocol.messages import MAX_DEPTH
 from spectre.settings import PolicyName
 
 PAIRING_SECONDS = 30  # once both are up, a target that can use its drafter does so far sooner
-# Shares of one GPU, which leave a little for each process's own overhead.
-TARGET_MEMORY, DRAFTER_MEMORY = "0.8", "0.15"
+EXAMPLE_LINK = "tcp://127.0.0.1:7100"
 LOG_CHARACTERS = 1500  # shown from the end of the log of a server that did not start
 _SECRET_FLAGS = ("--api-key", "--hf-token")
 # With it, the policy can be switched even on a target that has been given API keys.
@@ -28,11 +31,30 @@ _OPERATOR_KEY = secrets.token_hex(16)
 
 
 class Pair(NamedTuple):
+    """A target, and what drafts for it."""
+
+    name: str  # of what drafts
     model: str
-    draft_model: str | None  # without one, the target has only lookups
-    private: bool = False
-    target_flags: str = ""
-    drafter_flags: str = ""
+    target_flags: list[str]
+    remote_model: str | None = None  # a drafter that has a server of its own
+    drafter_flags: list[str] = []
+
+    def commands(self, policy: str) -> list[str]:
+        """How to serve it by hand."""
+        name, depth = parse_policy(policy)
+        target = [self.model, *self.target_flags]
+        target += ["--policy", name] if name != "auto" else []
+        target += ["--num-speculative-tokens", str(depth)] if depth else []
+        servers = [target]
+        if self.remote_model:
+            drafter = [self.remote_model, "--port", "8001", "--lend", EXAMPLE_LINK]
+            servers = [drafter + self.drafter_flags, [*target, "--drafter", EXAMPLE_LINK]]
+        return [f"spectre serve {without_secrets(shlex.join(words))}" for words in servers]
+
+
+def this_cpu() -> str:
+    named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return f"{named[1] if named else platform.machine()}, cores: {len(os.sched_getaffinity(0))}"
 
 
 def parse_policy(text: str) -> tuple[str, int | None]:
@@ -59,7 +81,8 @@ def without_secrets(flags: str) -> str:
     shown, secret = [], False
     for word in split_flags(flags):
         name, equals, _ = word.partition("=")
-        if name.replace("_", "-") in _SECRET_FLAGS:
+        # A flag may be shortened.
+        if len(name) > 2 and any(full.startswith(name.replace("_", "-")) for full in _SECRET_FLAGS):
             shown.append(f"{name}=***" if equals else name)
             secret = True
             continue
@@ -118,26 +141,17 @@ async def started(
 ) -> AsyncIterator[tuple[ServerUnderTest, ServerUnderTest | None]]:
     """The target, and the drafter if it has a server of its own."""
     async with contextlib.AsyncExitStack() as stack:
-        given = split_flags(pair.target_flags)
-        if pair.draft_model is None:
-            yield await stack.enter_async_context(_serving(client, pair.model, given)), None
-            return
-        drafter, flags = None, ["--draft-model", pair.draft_model]
-        if not pair.private:
+        drafter, flags = None, pair.target_flags
+        if pair.remote_model:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="spectre-", dir="/tmp"))
             link = f"ipc://{folder}/link"
-            lend = ["--lend", link, "--gpu-memory-utilization", DRAFTER_MEMORY]
-            serving = _serving(client, pair.draft_model, lend + split_flags(pair.drafter_flags))
-            drafter, flags = await stack.enter_async_context(serving), ["--drafter", link]
-            flags += ["--gpu-memory-utilization", TARGET_MEMORY]
-        target = await stack.enter_async_context(_serving(client, pair.model, flags + given))
+            serving = _serving(client, pair.remote_model, ["--lend", link, *pair.drafter_flags])
+            drafter, flags = await stack.enter_async_context(serving), ["--drafter", link, *flags]
+        target = await stack.enter_async_context(_serving(client, pair.model, flags))
         try:
             async with asyncio.timeout(PAIRING_SECONDS):
-                while not (await target.metrics())["drafter_up"]:
+                while pair.name != LOOKUPS and not (await target.metrics())["drafter_up"]:
                     await asyncio.sleep(0.1)
         except TimeoutError:
-            raise SetupError(
-                f"{pair.model} cannot use {pair.draft_model}. For another tokenizer, give "
-                "--drafter-flags '--lend-tokenizer TARGET'"
-            ) from None
+            raise SetupError(f"{pair.model} started, but cannot use {pair.name}") from None
         yield target, drafter

@@ -4,13 +4,15 @@ import io
 import json
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from spectre.bench import tables
-from spectre.bench.conversations import Message, messages_of, user_message
+from spectre.bench.conversations import Message, answer_of, is_answer, messages_of, user_message
+from spectre.bench.request_fields import options_of
 from spectre.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,9 @@ class Prompt(NamedTuple):
     at: float | None = None  # seconds into a trace
     length: int | None = None  # in tokens, where a trace gives that and no text
     prediction: str | None = None
+    options: dict[str, Any] = {}  # its own fields of the request, such as `temperature`
+    category: str = ""
+    answer: Message | None = None  # as a log has it
 
     def chat(self, index: int) -> list[Message]:
         """A prompt of a given length is made of our own: some as notes, then one to answer."""
@@ -52,13 +57,18 @@ def _own() -> list[Prompt]:
     return read_prompts(OWN)
 
 
-def read_prompts(path: Path, time_unit: str | None = None) -> list[Prompt]:
-    """`time_unit` is that of the timestamps, where they are numbers. By default the file tells."""
+def read_prompts(
+    path: Path, time_unit: str | None = None, *, answers: bool = False
+) -> list[Prompt]:
+    """`time_unit` is that of the timestamps, where they are numbers. By default the file tells.
+
+    With `answers`, the file is a log, and each record's answer is read too.
+    """
     prompts, ignored = [], dict[str, None]()
     try:
         for place, record in _records(_read_text(path), path.suffix.lower()):
             try:
-                prompt, unused = _prompt(record, time_unit)
+                prompt, unused = _prompt(record, time_unit, answers)
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None
             prompts += [prompt] if prompt else []
@@ -72,6 +82,18 @@ def read_prompts(path: Path, time_unit: str | None = None) -> list[Prompt]:
     if ignored:
         log.info("These fields of %s are not sent: %s", path.name, _listed(list(ignored)))
     return prompts
+
+
+def by_turns(prompts: list[Prompt]) -> list[Prompt]:
+    """An order whose first few have every category, and then each in proportion to its size.
+
+    A run takes only the first so many, and a file is often sorted by category.
+    """
+    sizes, seen, places = Counter(prompt.category for prompt in prompts), Counter[str](), []
+    for prompt in prompts:
+        places.append(seen[prompt.category] / sizes[prompt.category])
+        seen[prompt.category] += 1
+    return [prompts[at] for at in sorted(range(len(prompts)), key=places.__getitem__)]
 
 
 def _listed(names: list[str]) -> str:
@@ -126,7 +148,7 @@ def _json_records(text: str) -> Iterator[tuple[str, Any]]:
             yield f"line {line}", value
 
 
-def _prompt(record: Any, time_unit: str | None) -> tuple[Prompt | None, list[str]]:
+def _prompt(record: Any, time_unit: str | None, answers: bool) -> tuple[Prompt | None, list[str]]:
     """The prompt, and the names of the record's fields that have no part in it.
 
     There is no prompt for a blank record, or for a trace's failed request.
@@ -147,16 +169,29 @@ def _prompt(record: Any, time_unit: str | None) -> tuple[Prompt | None, list[str
     at = _arrival(fields, time_unit)
     if most == 0 or not (messages or length):
         return None, unused
-    return Prompt(messages or [], most, at, None if messages else length), unused
+    if isinstance(category := fields.get("category", ""), dict | list):
+        raise ValueError("its category is not a name")
+    prompt = Prompt(
+        messages or [], most, at, None if messages else length,
+        options=options_of(fields), category=str(category).strip(),
+    )  # fmt: skip
+    if answers and messages:
+        prompt = prompt._replace(answer=answer_of(record, fields))
+        unused = [name for name in unused if not is_answer(name)]
+    return prompt, unused
 
 
 def _out_of_batch(record: dict[str, Any]) -> dict[str, Any]:
-    """A line of an OpenAI batch file has its request under `body`."""
-    if not isinstance(body := record.get("body"), dict):
-        return record
-    if "url" in record and not str(record["url"]).endswith(_BATCH_ROUTES):
-        raise ValueError(f"it is a request to {ascii(record['url'])[:60]}, which writes no text")
-    return {key: value for key, value in record.items() if key not in ("body", "url")} | body
+    """A line of an OpenAI batch file has its request under `body`, and a log's under `request`."""
+    for wrapper in ("request", "body"):
+        if isinstance(body := record.get(wrapper), dict):
+            if "url" in record and not str(record["url"]).endswith(_BATCH_ROUTES):
+                route = ascii(record["url"])[:60]
+                raise ValueError(f"it is a request to {route}, which writes no text")
+            record = {key: record[key] for key in record if key not in (wrapper, "url")} | body
+    if "input" in record and isinstance(text := record.get("text"), dict):  # the Responses API's
+        record = record | {"text": None, "response_format": text.get("format")}
+    return record
 
 
 def _count(fields: dict[str, Any], name: str) -> int | None:

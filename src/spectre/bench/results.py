@@ -3,15 +3,18 @@
 import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from spectre.bench.load import Timing
 from spectre.planner.prices import Prices
+from spectre.planner.stored import read_stored
 from spectre.speculation.journal import Round
 
+LOOKUPS = "lookups"
 MODES = ("plain", "ordinary", "parallel", "lookup")
 TIMELINE_ROUNDS = 24  # as many as can be told apart across the page
 TIMELINE_CANDIDATES = 500  # stretches that are compared to find one with little prefill
@@ -38,6 +41,15 @@ class Served(msgspec.Struct):
     token_seconds: Percentiles | None
 
 
+class Category(msgspec.Struct):
+    """The answered requests of one category."""
+
+    requests: int
+    output_tokens: int
+    seconds: float  # the sum of their latencies
+    accepted_length: float | None
+
+
 class Measurement(msgspec.Struct):
     """One server or policy under one load, once."""
 
@@ -53,14 +65,38 @@ class Measurement(msgspec.Struct):
     benefit: float
     timeline: list[Round]
     sources: dict[str, float] = {}
+    categories: dict[str, Category] = {}
+    drafter: str = ""  # or LOOKUPS. Empty for plain decoding, and for a server given by its URL
+    baseline: str = ""  # the name of the runs that it took turns with. Empty for the first name
+    other_traffic: bool = False
+
+
+class Score(msgspec.Struct):
+    """How well one drafter, or lookups, would have drafted the answers of a log."""
+
+    drafter: str
+    drafts: int | None  # in each round. For lookups, `auto` chooses
+    accepted_length: float
+    acceptance_rate: float | None
+    categories: dict[str, float]  # the acceptance length of each
 
 
 class Results(msgspec.Struct):
-    version: int
+    version: Literal[1]
     spectre: str
     setup: dict[str, str]
     prices: Prices
     runs: list[Measurement]
+    scores: list[Score] = []
+    verdict: str = ""
+    commands: list[str] = []
+    hardware: str = ""
+    date: str = ""
+
+
+def load_results(path: Path) -> Results:
+    """`path` is a results.json, or the folder that has it."""
+    return read_stored(path / "results.json" if path.is_dir() else path, Results, "a results file")
 
 
 def _percentiles(values: Sequence[float]) -> Percentiles | None:
@@ -96,19 +132,37 @@ def speculation(counted: Counter[str]) -> tuple[float | None, float | None, dict
     return length, rollback_ratio, shares
 
 
-def served_others(counted: Counter[str], timings: Sequence[Timing]) -> bool:
+def counted_only_ours(counted: Counter[str], timings: Sequence[Timing]) -> bool:
+    """Behind a load balancer, the counters are one replica's, and may lack some of our tokens."""
     ours = sum(timing.tokens for timing in timings)
-    return ours < (1 - OTHERS_SHARE) * counted["generation_tokens_total"]
+    return abs(counted["generation_tokens_total"] - ours) <= OTHERS_SHARE * ours
 
 
 def own_accepted_length(timings: Sequence[Timing]) -> float | None:
-    """From the requests' usage. After a request's first token, each round adds one bonus token."""
-    answered = [each for each in timings if each.tokens and not each.error]
-    if any(each.accepted is None for each in answered):
+    """From the requests' own responses, which no other traffic can change."""
+    answered = [each for each in timings if not each.error]
+    if any(each.rounds is None for each in answered):
         return None
-    later_tokens = sum(each.tokens - 1 for each in answered)
-    rounds = later_tokens - sum(each.accepted or 0 for each in answered)
-    return later_tokens / rounds if rounds > 0 else None
+    rounds = sum(each.rounds or 0 for each in answered)
+    return 1 + sum(each.accepted for each in answered) / rounds if rounds else None
+
+
+def by_category(timings: Sequence[Timing]) -> dict[str, Category]:
+    """Empty unless some prompt has a category."""
+    groups: dict[str, list[Timing]] = {}
+    for timing in timings:
+        if timing.first and not timing.error:
+            groups.setdefault(timing.category, []).append(timing)
+    return {
+        name: Category(
+            len(own),
+            sum(each.tokens for each in own),
+            sum(each.last - each.sent for each in own),
+            own_accepted_length(own),
+        )
+        for name, own in groups.items()
+        if any(groups)
+    }
 
 
 def source_shares(counted: Counter[str]) -> dict[str, float]:
@@ -145,9 +199,13 @@ class Repeats(NamedTuple):
 
 
 def by_load_and_name(runs: Sequence[Measurement]) -> list[Repeats]:
+    """Each target that `bench` starts has a baseline. Only the first of those is in the list."""
     groups: dict[str, dict[str, list[Measurement]]] = {}
     for run in runs:
         groups.setdefault(run.load, {}).setdefault(run.name, []).append(run)
     return [
-        Repeats(own, next(iter(load.values()))) for load in groups.values() for own in load.values()
+        Repeats(own, load.get(own[0].baseline) or next(iter(load.values())))
+        for load in groups.values()
+        for at, (name, own) in enumerate(load.items())
+        if not at or name != own[0].baseline
     ]

@@ -38,7 +38,14 @@ def open_client(api_key: str | None, silence: float) -> aiohttp.ClientSession:
 
 
 class ServerUnderTest:
-    def __init__(self, client: aiohttp.ClientSession, url: str, model: str | None = None) -> None:
+    def __init__(
+        self,
+        client: aiohttp.ClientSession,
+        url: str,
+        model: str | None = None,
+        api_key: str | None = None,
+    ) -> None:
+        """Its own `api_key` takes the place of the client's."""
         url = url if "://" in url else f"http://{url}"
         try:
             parts = urlsplit(url)
@@ -50,11 +57,14 @@ class ServerUnderTest:
             raise SetupError("A URL goes into the report, so give its secret as --api-key")
         self.url = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
         self._client, self.model = client, model
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._last_ended = -1.0
+        self.is_spectre = False  # known once its metrics have been read
 
     def request(
         self, method: str, route: str, body: object = None, headers: dict[str, str] | None = None
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        headers = self._headers | (headers or {})
         return self._client.request(
             method, self.url + route, json=body, headers=headers, allow_redirects=False
         )
@@ -72,7 +82,8 @@ class ServerUnderTest:
         try:
             async with self.request("GET", "/v1/models") as response:
                 if response.status != 200:
-                    hint = "--api-key" if response.status in (401, 403) else "--served-model-name"
+                    refused = response.status in (401, 403)
+                    hint = "--api-key or --server-api-key" if refused else "--served-model-name"
                     raise SetupError(f"{self.url}/v1/models answers {response.status}. Give {hint}")
                 listed: Any = await response.json(content_type=None)
             self.model = str(listed["data"][0]["id"])
@@ -100,6 +111,7 @@ class ServerUnderTest:
                 totals[prefix] = totals.get(prefix, 0) + sample.value
         # vLLM with our plugin counts some things under both prefixes.
         ours: Any = {name: each.get("spectre", max(each.values())) for name, each in named.items()}
+        self.is_spectre |= "request_rounds_total" in ours
         return Counter(ours)
 
     async def new_rounds(self) -> list[Round]:

@@ -29,10 +29,16 @@ _NAMES = {
     "numdecodetokens numoutputtokens",
     "hash_ids": "hashids",
     "chat_id": "chatid",
+    "category": "category",
 }
+_REQUEST_FIELDS = (
+    *("temperature", "top_p", "stop", "tools", "tool_choice", "parallel_tool_calls"),
+    *("response_format", "structured_outputs", "chat_template_kwargs", "reasoning_effort"),
+)
+_NAMES |= {name: name.replace("_", "") for name in _REQUEST_FIELDS}
 _FIELD = {alias: field for field, aliases in _NAMES.items() for alias in aliases.split()}
 _NOT_SENT = ("hash_ids", "chat_id")  # they only tell whose trace it is
-_OPTIONAL = ("time", "time_ms", "output_tokens")  # an empty cell of these is no value
+_OPTIONAL = ("time", "time_ms", "output_tokens", *_REQUEST_FIELDS)  # an empty cell is no value
 _SEPARATORS = ",;\t|"
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,. '’\u00a0\u202f])\d{3}(\1\d{3})*")  # as in 12,345
 _FENCE = re.compile(r"(`{3,}|~{3,})\w*")
@@ -154,13 +160,14 @@ def whole(value: Any) -> int:
                     f"{text!a} could be {text[:-4]} or {text[:-4]}000. Write one of those"
                 )
             return int(re.sub(r"\D", "", text))
-        value = _number(text)
+        value = decimal(text)
     if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 != 0:
         raise ValueError(f"{ascii(value)[:60]} is not a count of tokens")
     return int(value)
 
 
-def _number(text: str) -> float | str:
+def decimal(text: str) -> float | str:
+    """A number with a point or a comma, or else the text as it is."""
     try:
         return float(text.replace(",", "."))
     except ValueError:
@@ -173,7 +180,7 @@ def seconds(value: Any, unit: float) -> float:
         text = value.strip()
         if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
             raise ValueError(f"the time {text!a} could have a decimal comma or a thousands one")
-        if isinstance(value := _number(text), str):
+        if isinstance(value := decimal(text), str):
             try:
                 moment = datetime.fromisoformat(text)
             except ValueError:

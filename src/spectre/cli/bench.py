@@ -1,46 +1,51 @@
 """`spectre bench`."""
 
-import asyncio
 import re
-import signal
+import shlex
 import socket
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from spectre import __version__
 from spectre.cli.api_keys import POSSIBLE_KEYS, KeyedCommand
 from spectre.cli.inputs.command_line import read_command_line
-from spectre.cli.options import DrafterPrice, TargetGpus, TargetPrice, number, show_table
+from spectre.cli.inputs.entries import Entry, Takes
+from spectre.cli.inputs.meaning import interpret
+from spectre.cli.inputs.merge import Given
+from spectre.cli.inputs.stored import read_file
+from spectre.cli.options import DrafterPrice, TargetGpus, TargetPrice, number
 from spectre.errors import CommandLineError, SetupError
-from spectre.settings import flag
+from spectre.settings import Settings, flag
 
-if TYPE_CHECKING:
-    from spectre.bench.benchmark import Benchmark
-
-PAIR, LOAD = "Or start a pair", "Load"
-POLICIES, LOOKUP_POLICIES = ["off", "hybrid", "auto"], ["off", "auto"]
+PAIR, LOG, LOAD = "Or start the servers", "Or score a log", "Load"
+POLICIES = ["hybrid", "auto"]
+LOG_DRAFTS, LOG_RECORDS = [3, 8], 100
 # Settings that a pair's servers get from `bench`, so one among their flags would be lost.
 _SET_FOR_BOTH = ("model", "host", "port", "operator_key")
 _SET_FOR_TARGET = (*_SET_FOR_BOTH, "draft_model", "policy", "num_speculative_tokens")
 _SET_FOR_DRAFTER = (*_SET_FOR_BOTH, "lend")
-INTERRUPTED = 128 + signal.SIGINT  # the exit status that a shell gives for Ctrl-C
+_ONLY_FOR_A_LOG = ("log", "drafts", "step_times", "target_step_ms")
+_ALSO_FOR_A_LOG = ("model", "draft_model", "target_flags", "drafter_flags", "requests", "out")
+_GIVEN = "spectre.given"
 
 
 class BenchCommand(KeyedCommand):
     """Refuses a repeated flag that takes one value. The parser would keep only the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        values, _, given = self.make_parser(ctx).parse_args(list(args))
         for option in given:
             if given.count(option) > 1 and not option.multiple:
                 raise CommandLineError(f"{option.opts[0]} can be given only once")
+        named = {option.name: values[option.name] for option in given}
+        ctx.meta[_GIVEN] = {name: value for name, value in named.items() if _has_value(value)}
         return super().parse_args(ctx, args)
+
+
+def _has_value(value: object) -> bool:
+    return isinstance(value, str | list | tuple | bool) and value != ()
 
 
 def _text(text: str, panel: str | None = None, **more: Any) -> object:
@@ -57,20 +62,42 @@ def bench(
     ] = None,
     served_model_name: Annotated[str | None, _text("Default: the first that each lists.")] = None,
     api_key: Annotated[str | None, _text("Sent to each server.", envvar="SPECTRE_API_KEY")] = None,
+    server_api_key: Annotated[
+        list[str] | None,
+        _text(
+            "NAME=KEY, for one server in place of --api-key. Repeat.",
+            envvar="SPECTRE_SERVER_API_KEYS",
+        ),
+    ] = None,
+    show: Annotated[Path | None, _text("Show saved results, and measure nothing.")] = None,
     out: Annotated[Path, _text("A folder for the page, the JSON and the profile.")] = Path(
         "spectre-bench"
     ),
     model: Annotated[str | None, _text("The target.", PAIR)] = None,
-    draft_model: Annotated[str | None, _text("The drafter, if there is one.", PAIR)] = None,
+    draft_model: Annotated[
+        list[str] | None, _text("A drafter or a draft head. Repeat to compare.", PAIR)
+    ] = None,
     policy: Annotated[
-        list[str] | None, _text("NAME or NAME:DRAFTS. Repeat. Default: off, hybrid, auto.", PAIR)
+        list[str] | None, _text("NAME or NAME:DRAFTS. Repeat. Default: hybrid and auto.", PAIR)
     ] = None,
     private: Annotated[
         bool,
-        typer.Option("--private", help="Run the drafter inside the target.", rich_help_panel=PAIR),
+        typer.Option("--private", help="Run each drafter inside the target.", rich_help_panel=PAIR),
     ] = False,
     target_flags: Annotated[str, _text("More flags of `spectre serve`, quoted.", PAIR)] = "",
-    drafter_flags: Annotated[str, _text("The same for the drafter.", PAIR)] = "",
+    drafter_flags: Annotated[str, _text("The same for each drafter.", PAIR)] = "",
+    log: Annotated[
+        Path | None, _text("Prompts with their answers. The target is not run.", LOG)
+    ] = None,
+    drafts: Annotated[
+        list[int] | None, number("In a round. Repeat. Default: 3 and 8.", 1, 16, LOG)
+    ] = None,
+    step_times: Annotated[
+        str, _text("A profile, whose step times the new one takes.", LOG)
+    ] = "qwen3-32b-h200",
+    target_step_ms: Annotated[
+        float | None, number("Scale those to your target's TPOT for one request.", 0.1, 10_000, LOG)
+    ] = None,
     prompts: Annotated[
         Path | None, _text("JSON, JSONL, CSV, a trace, an OpenAI batch, or a prompt a line.", LOAD)
     ] = None,
@@ -93,7 +120,8 @@ def bench(
         _text("Of the file's timestamps. Default: s; ms in Mooncake's traces.", LOAD),
     ] = None,
     requests: Annotated[
-        int | None, number("In a run. Default: 16 or more, by the load.", 1, 1_000_000, LOAD)
+        int | None,
+        number("In a run. Default: 16 or more, by the load; 100 of a log.", 1, 1_000_000, LOAD),
     ] = None,
     max_tokens: Annotated[
         int, number("In an answer, unless the file says.", 1, 1 << 20, LOAD)
@@ -101,7 +129,9 @@ def bench(
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Answer at full length.", rich_help_panel=LOAD)
     ] = False,
-    temperature: Annotated[float, number("Of every request.", 0, 100, LOAD)] = 0.0,
+    temperature: Annotated[
+        float | None, number("Of every request. Default: each record's own, or 0.", 0, 100, LOAD)
+    ] = None,
     repeats: Annotated[int, number("Of each run, interleaved.", 1, 100, LOAD)] = 3,
     native_rate: Annotated[
         float, number("Requests a second to the drafter meanwhile.", 0, 1e4, LOAD)
@@ -114,19 +144,32 @@ def bench(
         int, number("The drafter's; 0 if it shares the target's.", 0, 1024, "Benefit")
     ] = 1,
 ) -> None:
-    """Measure whether speculation pays for your models and your traffic."""
-    from spectre.bench.benchmark import Benchmark
+    """Measure whether speculation pays for your traffic, and with which drafter."""
+    from spectre.bench.benchmark import NATIVE, Benchmark, variants_of
     from spectre.bench.load import Arrivals
-    from spectre.bench.pair import Pair, parse_policy, split_flags, without_secrets
+    from spectre.bench.pair import parse_policy, split_flags, this_cpu, without_secrets
     from spectre.bench.prompts import read_prompts
+    from spectre.bench.results import load_results
     from spectre.bench.workloads import built_in
+    from spectre.cli import bench_runs
     from spectre.planner.prices import Prices
+    from spectre.planner.profile import load_profile
 
+    given, draft_models = context.meta[_GIVEN], list(dict.fromkeys(draft_model or ()))
     if not all(map(_names_a_server, context.meta[POSSIBLE_KEYS])):
         raise SetupError(
             "--api-key takes one key, and a word after it names no known host. "
             "If it is a server, write it as http://HOST:PORT"
         )
+    if show:
+        _refuse_unused(given.keys() - {"show"}, "with --show")
+        return bench_runs.show(load_results(show))
+    if log:
+        _refuse_unused(given.keys() - {*_ONLY_FOR_A_LOG, *_ALSO_FOR_A_LOG}, "with --log")
+        if not model:
+            raise SetupError("--log needs --model, for the target's tokenizer and chat template")
+    else:
+        _refuse_unused(given.keys() & _ONLY_FOR_A_LOG, "without --log")
     if bool(urls) == bool(model or draft_model) or (draft_model and not model):
         raise SetupError("Give either the URLs of servers, or --model and perhaps --draft-model")
     if prompts and workload:
@@ -146,44 +189,118 @@ def bench(
             "--native-rate needs a drafter's server: --native-url beside URLs, "
             "or a pair that is not --private"
         )
-    policies = list(dict.fromkeys(policy or (POLICIES if draft_model else LOOKUP_POLICIES)))
-    for each in policies:
+    for each in policy or ():
         parse_policy(each)
+    target_words, drafter_words = split_flags(target_flags), split_flags(drafter_flags)
+    _refuse_own_settings("--target-flags", target_words, _SET_FOR_TARGET)
+    _refuse_own_settings("--drafter-flags", drafter_words, _SET_FOR_DRAFTER)
+    servers = _named(urls or [])
+    keys = _server_keys(server_api_key or [], [*servers, *[NATIVE] * bool(native_url)], given)
+    setup = {"command": _command(given), "target": model or "", "drafter": ", ".join(draft_models)}
+    setup |= servers | {"target's flags": without_secrets(target_flags)}
+    setup |= {"drafter's flags": without_secrets(drafter_flags)}
+    setup = {name: value for name, value in setup.items() if value}
+
+    if log and model:
+        times = load_profile(step_times)
+        if target_step_ms:
+            times.target = times.target.stretched(target_step_ms / 1000)
+            times.description += f"; the target's scaled to {target_step_ms:g} ms"
+        drafters = [_settings(each, drafter_words) for each in draft_models]
+        return bench_runs.score_log(
+            read_prompts(log, answers=True), requests or LOG_RECORDS,
+            _settings(model, target_words), drafters, sorted(set(drafts or LOG_DRAFTS)),
+            times, setup, out,
+        )  # fmt: skip
+
     loads = [Arrivals("concurrency", each) for each in concurrency or ()]
     loads += [Arrivals("rate", each) for each in rate or ()]
     loads += [Arrivals("replay", replay)] if replay else []
-    options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
-    if ignore_eos:
-        options["ignore_eos"] = True
-    pair = None
-    if model:
-        _refuse_own_settings("--target-flags", split_flags(target_flags), _SET_FOR_TARGET)
-        _refuse_own_settings("--drafter-flags", split_flags(drafter_flags), _SET_FOR_DRAFTER)
-        pair = Pair(model, draft_model, private, target_flags, drafter_flags)
+    options: dict[str, Any] = {"max_tokens": max_tokens}
+    options |= {"temperature": temperature} if temperature is not None else {}
+    options |= {"ignore_eos": True} if ignore_eos else {}
+    # With a seed, every drafter meets the same answers at any temperature.
+    options |= {"seed": 0} if model else {}
     benchmark = Benchmark(
         read_prompts(prompts, time_unit) if prompts else built_in(workload or "chat"),
         list(dict.fromkeys(loads)) or [Arrivals("concurrency", 1)],
         requests, options, repeats,
         Prices(target_price, drafter_price, target_gpus, 0 if private else drafter_gpus),
-        _named(urls or []), pair, policies, native_rate, native_url, served_model_name, api_key,
+        servers, [], native_rate, native_url, served_model_name, api_key, keys,
     )  # fmt: skip
-    setup = {"target": model, "drafter": draft_model, **benchmark.urls}
-    setup |= {
-        "target's flags": without_secrets(target_flags),
-        "drafter's flags": without_secrets(drafter_flags),
-    }
-    setup["prompts"] = f"{len(benchmark.prompts)} from {prompts.name if prompts else 'Spectre'}"
-    setup["workload"] = workload
+    hardware = f"the servers' is not known. The requests came from {this_cpu()}"
+    if model:
+        from spectre.bench import candidates
+
+        target = _settings(model, target_words)
+        pairs = candidates.pairs_to_compare(
+            target, draft_models, target_words, drafter_words, private=private
+        )
+        if (native_rate or drafter_flags) and not any(pair.remote_model for pair in pairs):
+            raise SetupError("A draft head has no server to take --native-rate or --drafter-flags")
+        # With no drafter, the policies are the lookups' own, and lookups need `auto`.
+        policies = (policy or POLICIES) if len(pairs) > 1 else [*(policy or ()), "auto"]
+        benchmark.variants = variants_of(pairs, list(dict.fromkeys(policies)))
+        hardware = candidates.hardware(target.device)
+    source = prompts.name if prompts else f"Spectre's {workload or 'chat'} workload"
+    setup["prompts"] = f"{len(benchmark.prompts)} from {source}"
     setup["requests"] = ", ".join(f"{name} {value}" for name, value in options.items())
-    setup["native requests a second"] = f"{native_rate:g}" if native_rate else None
     setup["repeats"] = str(repeats)
-    _run(benchmark, {name: value for name, value in setup.items() if value}, out)
+    return bench_runs.measure(benchmark, setup, hardware, out)
+
+
+def _refuse_unused(names: set[str], where: str) -> None:
+    if names:
+        what = "A URL" if (name := min(names)) == "urls" else flag(name)
+        raise SetupError(f"{what} has no effect {where}")
 
 
 def _refuse_own_settings(option: str, words: list[str], own: tuple[str, ...]) -> None:
     for entry in read_command_line(words).entries:
         if entry.name in own:
             raise SetupError(f"{option} cannot have {flag(entry.name)}, which `spectre bench` sets")
+
+
+def _settings(model: str, words: list[str]) -> Settings:
+    """As the server will read them, which gets none of this shell's SPECTRE_* variables."""
+    line = read_command_line(words)
+    entries = [*(read_file(Path(line.config)) if line.config else []), *line.entries]
+    entries.append(Entry("model", Takes.WORD, model, "--model"))
+    whole = {entry.name: entry for entry in entries if not entry.inside}
+    return interpret(Given(whole, [], []), variables={})[0]
+
+
+def _server_keys(pairs: list[str], names: list[str], given: dict[str, Any]) -> dict[str, str]:
+    """No error here quotes its input, any part of which may be a key."""
+    keys = {}
+    for name, _, key in (pair.partition("=") for pair in pairs):
+        # The variable may hold the keys of servers that this run leaves out.
+        is_known = name in names or "server_api_key" not in given
+        if not is_known or name in keys or not re.fullmatch(r"[ -~]+", key):
+            raise SetupError(
+                "--server-api-key takes NAME=KEY, once for a server, with a key in printable "
+                f"ASCII. The servers' names are: {', '.join(map(ascii, names)) or 'none'}"
+            )
+        keys[name] = key
+    return keys
+
+
+def _command(given: dict[str, Any]) -> str:
+    """The command line, with no key in it."""
+    from spectre.bench.pair import without_secrets
+
+    words = ["spectre", "bench", *given.get("urls", ())]
+    for name, value in given.items():
+        if name == "urls":
+            continue
+        for each in value if isinstance(value, list) else [value]:
+            if name.endswith("api_key"):
+                words += [flag(name), "***"]
+            elif name.endswith("_flags"):
+                words.append(f"{flag(name)}={without_secrets(each)}")
+            else:
+                words += [flag(name)] if each is True else [flag(name), each]
+    return shlex.join(words)
 
 
 def _names_a_server(word: str) -> bool:
@@ -206,71 +323,3 @@ def _named(urls: list[str]) -> dict[str, str]:
             raise SetupError(f"Two servers are called {name!a}. Write each as NAME=URL")
         named[name] = url
     return named
-
-
-def _run(benchmark: "Benchmark", setup: dict[str, str], out: Path) -> None:
-    total, stopped = benchmark.total_requests, False
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        (out / "results.json").open("a").close()
-    except OSError as error:
-        raise SetupError(f"Cannot write to {out}: {error.strerror}") from None
-    if seconds := benchmark.replay_seconds:
-        # Said at once, because a trace that was read in the wrong unit shows in nothing else.
-        print(f"Each replay of the trace takes {seconds:,.1f} s", file=sys.stderr)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
-    # SIGTERM is treated as Ctrl-C, so that the servers are stopped on the way out.
-    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, refresh_per_second=2
-    ) as bar:
-        task = bar.add_task("", total=total)
-        try:
-            asyncio.run(
-                benchmark.run(
-                    lambda text: bar.update(task, description=text), lambda: bar.advance(task)
-                )
-            )
-        except KeyboardInterrupt:
-            stopped = True
-        finally:
-            signal.signal(signal.SIGTERM, before)
-            bar.stop()
-            if benchmark.runs:
-                _report(benchmark, setup, out)
-            elif not (out / "results.json").stat().st_size:
-                (out / "results.json").unlink()
-    if stopped or any(run.target.failed for run in benchmark.runs):
-        raise typer.Exit(INTERRUPTED if stopped else 1)
-
-
-def _report(benchmark: "Benchmark", setup: dict[str, str], out: Path) -> None:
-    import msgspec
-
-    from spectre.bench.report import page, summary
-    from spectre.bench.results import Results
-    from spectre.planner.fit import fit_profile
-
-    results = Results(1, __version__, setup, benchmark.prices, benchmark.runs)
-    (out / "results.json").write_bytes(msgspec.json.format(msgspec.json.encode(results), indent=1))
-    for load, rows in summary.tables(results.runs).items():
-        show_table(f"\nRequests: {load}", rows)
-    for error in summary.errors(results.runs):
-        print(error, file=sys.stderr)
-    (out / "report.html").write_text(page.render(results), "utf-8")
-    print(f"Wrote {out / 'report.html'} and {out / 'results.json'}")
-    if (pair := benchmark.pair) and pair.draft_model and not pair.private:
-        try:
-            profile = fit_profile(
-                f"{pair.model} with {pair.draft_model}", benchmark.rounds, benchmark.lent
-            )
-        except SetupError as error:
-            print(error, file=sys.stderr)
-            return
-        profile.save(out / "profile.json")
-        print(f"To plan a fleet from it: spectre plan {out / 'profile.json'}")

@@ -5,15 +5,26 @@ from pathlib import Path
 import jinja2
 
 from spectre.bench.report import plots, summary
-from spectre.bench.results import Results, by_load_and_name
+from spectre.bench.results import Results
 
 
 def render(results: Results) -> str:
-    sections = []
-    for load, table in summary.tables(results.runs).items():
-        compared = [each for each in by_load_and_name(results.runs) if each.runs[0].load == load]
-        drawn = {"overview": plots.overview(compared), "timelines": plots.timelines(compared)}
-        sections.append({"load": load, "table": table, **drawn})
+    sections = [
+        {
+            "load": load,
+            "figures": summary.figures(compared),
+            "categories": summary.categories(compared),
+            "overview": plots.overview(compared),
+            "timelines": plots.timelines(compared),
+        }
+        for load, compared in summary.by_load(results.runs).items()
+    ]
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
-    return template.render(results=results, sections=sections, errors=summary.errors(results.runs))
+    return template.render(
+        results=results,
+        setup=summary.heading(results) | results.setup,
+        sections=sections,
+        scores=results.scores and summary.scores(results.scores),
+        errors=summary.errors(results.runs) + summary.notes(results.runs),
+    )
