@@ -292,7 +292,8 @@ def _in_order(finished: Iterable[Finished]) -> list[Completion]:
 
 
 def _completions(prepared: PreparedRequest, choices: Choices) -> list[Completion]:
-    shaper, completions, prompt_logprobs = ChoiceShaper(prepared), [], None
+    shaper, prompt_logprobs = ChoiceShaper(prepared), None
+    completions: list[Completion] = []
     for transcript in choices.transcripts.values():
         choice = shaper.choice(transcript, delta := transcript.take())
         # They can be large, so a prompt's completions share them.
