@@ -25,10 +25,11 @@ def visit(browser):
         page.on(event, lambda surprise: surprises.append(surprise))
     page.on("request", lambda request: fetched.add(request.url))
 
-    def visit(server, key):
+    def visit(server, key=None):
         allowed.update({f"{server.url}/status", f"{server.url}/status.json"})
         page.goto(f"{server.url}/status")
-        enter(page, key)
+        if key:
+            enter(page, key)
         return page
 
     yield visit
@@ -42,7 +43,9 @@ def enter(page, key):
 
 
 def test_it_shows_nothing_until_it_has_the_operators_key(fleet, visit):
-    page = visit(fleet.target, "alices-secret")
+    page = visit(fleet.target)
+    with page.expect_response(lambda response: response.status == 403):
+        enter(page, "alices-secret")
     expect(page.get_by_role("status")).to_contain_text("needs its --operator-key")
     expect(page.locator("main")).to_be_empty()
     enter(page, " boss-secret ")

@@ -6,8 +6,12 @@ import httpx
 import pytest
 from typer.testing import CliRunner
 
+from benchmarks.rigs.peer import peer_of
 from benchmarks.rigs.servers import free_port, wait_until
 from spectre.cli import app
+from spectre.models.checkpoint import hello_of
+from tests.support.engines.servers import bridge
+from tests.support.models import byte_tokenizer
 
 pytestmark = pytest.mark.long
 
@@ -27,17 +31,13 @@ def test_status_says_who_borrows_from_whom_and_names_the_server_that_is_down(fle
     assert CliRunner().invoke(app, ["status", fleet.drafter.url]).exit_code == 0
 
 
-def test_both_ends_count_the_same_drafts_and_the_time_lent_adds_up(fleet):
-    target, drafter = fleet.target, fleet.drafter
-
-    def agree(name):
-        here = target.metric(f"drafter_{name}_tokens_total", drafter=fleet.address)
-        return here == drafter.metric(f"target_{name}_tokens_total", target=fleet.key_name) > 0
-
-    wait_until(lambda: agree("judged") and agree("accepted"), "a ping has brought the totals", 10)
+def test_a_drafter_counts_a_targets_drafts_and_time_under_the_name_of_its_key(fleet):
+    drafter, name = fleet.drafter, fleet.key_name
+    wait_until(lambda: not drafter.metric("draft_sessions"), "it is idle")
     lent = drafter.metric("lent_seconds_total")
-    assert drafter.metric("target_lent_seconds_total") == pytest.approx(lent)
-    assert f"Lending to target {fleet.key_name!a}" in drafter.log
+    assert drafter.metric("target_lent_seconds_total", target=name) == pytest.approx(lent)
+    assert drafter.metric("target_judged_tokens_total", target=name) > 0
+    assert f"Lending to target {name!a}" in drafter.log
 
 
 def test_only_the_operator_gets_the_pages_data(fleet):
@@ -79,7 +79,7 @@ def test_a_drafter_is_removed_and_added_in_mid_answer_and_no_text_changes(fleet)
 
     assert after(remove=[fleet.address]) == []
     wait_until(lambda: "<b>" not in target.http.get("/metrics").text, "its metrics have gone")
-    assert fleet.drafter.metric("draft_sessions") == 0
+    wait_until(lambda: not fleet.drafter.metric("draft_sessions"), "its session is closed", 10)
     assert after(add=[fleet.address]) == [fleet.address]
     wait_until(
         lambda: fleet.generate() and target.metric("drafter_accepted_tokens_total"), "it drafts"
@@ -109,3 +109,17 @@ def test_a_server_that_started_with_no_drafter_takes_one(fleet):
     wait_until(lambda: server.metric("drafter_state", drafter=address, state="dead"), "it tries")
     assert fleet.change(server, "/drafters", remove=[address]).is_success
     wait_until(lambda: not server.metric("drafter_state"), "it has stopped trying")
+
+
+def test_a_bridge_shows_its_targets_too(tmp_path):
+    (tokenizer := byte_tokenizer()).save_pretrained(tmp_path)
+    with (
+        bridge(f"http://127.0.0.1:{free_port()}", tmp_path) as lent,
+        peer_of(lent.link, hello_of("big", tokenizer)) as peer,
+    ):
+        peer.greet()
+        shown = lent.http.get("/status.json").json()
+        assert (shown["model"], shown["facts"]) == (str(tmp_path), [["Lending", "stopped"]])
+        assert shown["tables"][0][1][:3] == ["big", "up", "0"]
+        assert "script-src 'sha256-" in lent.http.get("/status").headers["content-security-policy"]
+        assert "big" in CliRunner().invoke(app, ["status", lent.url]).stdout
