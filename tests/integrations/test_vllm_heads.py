@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from benchmarks.rigs.servers import free_port, wait_until
+from spectre.speculation.policy.auto import PROBE_DEPTH
 from tests.support.engines.scripted import ScriptedDrafter
 from tests.support.engines.tiny_vllm import (
     GPU,
@@ -56,19 +57,19 @@ def saved(kind, folder):
 
 @contextmanager
 def pair(target, config, *flags, engine_flags=(), dtype="float32", stock_has_head=True):
-    """Stock vLLM with the head, the same with the plugin, and the plugin's drafter."""
+    """Stock vLLM with the head, the same with the plugin, and a drafter that is not up yet."""
     with_head = "--speculative-config", json.dumps(config), *SPY, *engine_flags
     env = {} if config["model"] else {"NEEDS_QWEN3_5": "1"}
     start = partial(serve, target, "--dtype", dtype, env=env)
+    drafter = ScriptedDrafter(byte_tokenizer())
     with (
-        ScriptedDrafter(byte_tokenizer()) as drafter,
         start(engine_flags=with_head if stock_has_head else engine_flags) as stock,
         start(
             *("--drafter", drafter.link, "--breaker-misses", 1000, *flags), engine_flags=with_head
         ) as plugin,
     ):
         stock.tolerance = TOLERANCES[dtype]
-        yield stock.ready(), plugin.connected(), drafter
+        yield stock.ready(), plugin.ready(), drafter
 
 
 def accepted(server, source):
@@ -112,24 +113,31 @@ def test_a_drafter_adds_to_a_head_and_changes_neither_its_drafts_nor_an_answer(
     options = {"engine_flags": ("--tensor-parallel-size", ranks, "--gdn-prefill-backend", "triton")}
     options["dtype"] = "bfloat16" if GPU and kind == "mtp" else "float32"
     with pair(*saved(kind, tmp_path), *flags, **options) as servers:
-        stock, plugin, _ = servers
+        stock, plugin, drafter = servers
         answers = compare(*servers)
-        # The next turn reads pages that were written beside other proposers' drafts.
-        compare(*servers, [PROMPTS[0] + answers[0].tokens + [7]])
-        assert accepted(plugin, "drafter") > 0 and accepted(plugin, "head") > 0
+        stocks = stock.metric("spec_decode_num_accepted_tokens_total", "vllm")
+        # Stock vLLM also counts what was accepted past an answer's end.
+        least = max(stocks - len(PROMPTS) * DEPTH, 1) * (0.9 if GPU else 1)
+        wait_until(lambda: accepted(plugin, "head") >= least, "as many drafts are accepted", 10)
+        with drafter:
+            plugin.connected()
+            # The next turn reads pages that were written beside other proposers' drafts.
+            for prompts in PROMPTS[:1], [PROMPTS[0] + answers[0].tokens + [7]]:
+                compare(*servers, prompts)
+            grammar = {"structured_outputs": {"regex": "([a-c]{4}-){2}"}, "ignore_eos": False}
+            compare(*servers, PROMPTS[1:], presence_penalty=0.5, **grammar)
+            assert accepted(plugin, "drafter") > 0
         assert_the_head_drafts_as_in_stock(stock, plugin)
-        grammar = {"structured_outputs": {"regex": "([a-c]{4}-){2}"}, "ignore_eos": False}
-        compare(*servers, PROMPTS[1:], presence_penalty=0.5, **grammar)
 
 
-def test_with_no_depth_given_auto_uses_every_source_and_a_seed_gives_the_plain_text(tmp_path):
+def test_with_no_depth_given_auto_drafts_and_a_seed_gives_the_plain_text(
+    tmp_path,
+):
     target, config = saved("dflash", tmp_path)
     del config["num_speculative_tokens"]
     with pair(target, config, stock_has_head=False) as servers:
-        stock, plugin, drafter = servers
+        stock, plugin, _ = servers
         [answer] = compare(*servers, PROMPTS[:1])
-        compare(*servers)
-        drafter.delay = 3600
         options = {"temperature": 0.8, "seed": 5}
         ours, theirs = (ask_all(each, PROMPTS, COUNT, **options) for each in (plugin, stock))
         same = sum(a.tokens == b.tokens for a, b in zip(ours, theirs, strict=True))
@@ -141,8 +149,8 @@ def test_with_no_depth_given_auto_uses_every_source_and_a_seed_gives_the_plain_t
             return accepted(plugin, "prediction") + accepted(plugin, "lookup")
 
         wait_until(copies, "a copy is accepted", 120)
-        assert accepted(plugin, "head") > 0
-        assert len(set(map(len, head_drafts(plugin).values()))) > 1
+        assert plugin.metric("source_draft_tokens_total", source="head") > 0
+        assert PROBE_DEPTH in map(len, head_drafts(plugin).values())
 
 
 def test_a_head_that_samples_its_drafts_shares_the_targets_noise(tmp_path):
@@ -162,5 +170,9 @@ def test_a_pipelines_stages_agree_on_the_heads_drafts(tmp_path):
         pytest.skip("needs two GPUs")
     stages = "--pipeline-parallel-size", 2
     with pair(*saved("eagle3-speculators", tmp_path), engine_flags=stages) as servers:
+        _, plugin, drafter = servers
         compare(*servers)
-        assert accepted(servers[1], "head") > 0
+        assert plugin.metric("source_draft_tokens_total", source="head") > 0
+        with drafter:
+            plugin.connected()
+            compare(*servers)

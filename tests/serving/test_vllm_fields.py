@@ -184,7 +184,7 @@ def test_a_bad_word_counts_with_a_space_before_it_and_without(prepare):
     [
         ({"prompt_logprobs": 1, "stream": True}, "prompt_logprobs: they cannot be streamed"),
         ({"prompt_logprobs": -1}, "prompt_logprobs: .* greater than or equal to 0"),
-        ({"prompt_logprobs": 15, "n": 128, "prompt": "a" * 513}, "prompt_logprobs: .* 1050624"),
+        ({"prompt_logprobs": 15, "n": 128, "prompt": "a" * 513}, "prompt_logprobs: .* 1048576"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens: 0 would leave no prompt"),
         ({"bad_words": [" "]}, "bad_words: a word cannot be only white space"),
         ({"bad_words": ["a"] * (limits.BAD_WORDS + 1)}, "bad_words: .* at most 128"),

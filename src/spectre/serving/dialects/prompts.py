@@ -41,16 +41,6 @@ def _prompt_top(request: neutral.Request) -> int | None:
     return max((count for count in wanted if count is not None), default=None)
 
 
-def _check_prompt_logprobs(request: neutral.Request, prompts: list[list[int]]) -> None:
-    """Each entry is held by both processes, and takes about 80 bytes of the response."""
-    if request.prompt_logprobs is None:
-        return
-    entries = sum(map(len, prompts)) * request.n * (1 + request.prompt_logprobs)
-    if entries > limits.PROMPT_LOGPROBS:
-        problem = f"prompt tokens times n times (1 + prompt_logprobs) is {entries}"
-        raise ApiError.about("prompt_logprobs", f"{problem}, over {limits.PROMPT_LOGPROBS}")
-
-
 def _probed_template(checkpoint: Checkpoint) -> ChatTemplate:
     """Probing runs the template, so it has the bounds of a request's rendering."""
     try:
@@ -115,7 +105,6 @@ class Prompter:
             texts = truncated(texts, self._window - 1 if most < 0 else most, self.vocabulary)
             request = replace(request, prompt=texts) if request.echoes else request
         prompts = self.encoder.prompts(texts, request)
-        _check_prompt_logprobs(request, prompts)
         grammar = self.grammars.write(request, thinking if self._splits else Thinking.OVER)
         budget = self._budget(request, thinking)
         may_hide_a_stop = request.stop and request.skips_special_tokens

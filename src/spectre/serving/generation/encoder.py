@@ -1,6 +1,6 @@
 """Tokenises a request's texts, and refuses those past a limit before they have cost much."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from spectre.engine.commands import Ready
@@ -14,6 +14,19 @@ from spectre.serving.generation.vocabulary import SLICE, Vocabulary
 USUAL_TOKEN_BYTES = 4
 # Texts of more bytes than this in all take too long to tokenise just to be refused.
 ESTIMATED_BYTES = 512 << 10
+
+
+def _token_limits(request: neutral.Request, param: str) -> Iterator[tuple[int, str, str]]:
+    """Each limit on the tokens of all prompts, with the field to blame and the words for it."""
+    entries = 1 + (request.logprobs or 0) if request.scores_prompts else 1
+    factor = " times (1 + logprobs)" if entries > 1 else ""
+    problem = f"prompt tokens times n{factor} is over {limits.TOKENS}"
+    yield limits.TOKENS // (request.n * entries), "n" if request.n > 1 else param, problem
+    if request.prompt_logprobs is not None:
+        # Each entry is held by both processes, and takes about 80 bytes of the response.
+        most = limits.PROMPT_LOGPROBS // (request.n * (1 + request.prompt_logprobs))
+        problem = "prompt tokens times n times (1 + prompt_logprobs)"
+        yield most, "prompt_logprobs", f"{problem} is over {limits.PROMPT_LOGPROBS}"
 
 
 class Encoder:
@@ -31,11 +44,8 @@ class Encoder:
         """Refuses a batch as soon as it passes a limit, without tokenising the rest."""
         if len(texts.prompts) * request.n > limits.CHOICES:
             raise ApiError.about("n", f"prompts times n is over {limits.CHOICES}")
-        entries = 1 + (request.logprobs or 0) if request.scores_prompts else 1
-        most = limits.TOKENS // (request.n * entries)
-        factor = " times (1 + logprobs)" if entries > 1 else ""
-        problem = f"prompt tokens times n{factor} is over {limits.TOKENS}"
-        too_many = partial(ApiError.about, "n" if request.n > 1 else texts.param, problem)
+        most, param, problem = min(_token_limits(request, texts.param))
+        too_many = partial(ApiError.about, param, problem)
         if len(texts.prompts) > 1 and self._clearly_over(texts.prompts, most):
             raise too_many()
         encoded, size = [], 0

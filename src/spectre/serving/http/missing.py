@@ -19,7 +19,7 @@ _ADVICE = {
         "This server reads and writes only text. Serve such a model with `vllm serve`"
     ),
     r"/v1/(batches|files|uploads|messages/batches|chat/completions/batch)": (
-        "Send the requests at once and they are batched, or run them offline with spectre.LLM"
+        "Send the requests at once and they are batched, or use `spectre run-batch` with no server"
     ),
     r"/v1/(conversations|threads|assistants)": "Use /v1/responses, with previous_response_id",
     r"/v1/responses/[^/]+/cancel": "Close a request's connection to cancel it",
