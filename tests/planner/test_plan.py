@@ -131,7 +131,7 @@ def test_a_demand_gets_the_fewest_gpus_that_meet_its_tpot():
         # Little's law, less the round or two in which a request waits for its first token.
         assert 0.95 < rate * each.token_seconds / each.concurrency < 1
     [advice] = plan.advice()
-    assert f"take {min(each.gpus for each in plan.arrangements):g} GPUs" in advice
+    assert f"takes {min(each.gpus for each in plan.arrangements):g} GPUs" in advice
     assert "Plain decoding cannot reach that TPOT" in advice
 
 
@@ -174,7 +174,7 @@ def test_the_command_sizes_a_fleet_and_shows_it_again(tmp_path):
     plain, private = (each["gpus"] for each in saved["arrangements"][:2])
     # The profile saw 4 requests at a time, so a target gets 8, at 20 ms a step.
     assert (saved["version"], plain) == (1, pytest.approx(100 * 500 * 0.020 / 8, rel=0.03))
-    assert f"take {private:g} GPUs: {private:g} targets with one-GPU speculation" in result.stdout
+    assert f"takes {private:g} GPUs: {private:g} targets with one-GPU speculation" in result.stdout
     assert f"Plain decoding takes {plain:g}, so this saves {plain - private:g}." in result.stdout
     assert "Simulating dedicated, 500 ms away" in result.stderr
     assert CliRunner().invoke(app, ["plan", "--show", str(out)]).stdout == result.stdout

@@ -24,6 +24,7 @@ from spectre.protocol.messages import Hello
 from spectre.settings import Settings
 from spectre.speculation.arrays import Proposal, TokenRows
 from spectre.speculation.drafter.outcomes import CANDIDATES
+from spectre.speculation.journal import Round
 from spectre.speculation.policy.estimates import Stepping
 from spectre.speculation.requests import Hints, Size
 from spectre.speculation.selection import select
@@ -114,7 +115,9 @@ def score_lookups(
             committed = text[length : length + next(wrong, len(drafts)) + 1]
             speculator.launched(row, 1 + len(drafts), 0)
             speculator.started(selection, now)
-            now, rounds = now + (seconds := cost(1 + len(drafts))), rounds + 1
+            step = Round(rows=1, context=length, attended=length * (1 + len(drafts)))
+            seconds = times.seconds(cost(1 + len(drafts)), step)
+            now, rounds = now + seconds, rounds + 1
             speculator.commit(row, TokenRows.of([committed]), Timing(seconds), now)
         speculator.remove(0, len(exchange.answer))
         tallies.append(Tally(len(exchange.answer) - 1 - rounds, rounds, exchange.category))

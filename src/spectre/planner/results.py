@@ -94,8 +94,8 @@ def _smallest_fleet(found: list[Arrangement], demand: Demand) -> str:
         return f"no arrangement reaches {limit}, even with one request on each target."
     best = min(found, key=lambda each: (each.gpus, -each.target_throughput))
     sentences = [
-        f"{demand.rate:g} requests a second at {limit} take {_count(best.gpus, 'GPU')}: "
-        f"{_fleet(best)}."
+        f"a demand of {_count(demand.rate, 'request')} a second at {limit} takes "
+        f"{_count(best.gpus, 'GPU')}: {_fleet(best)}."
     ]
     for kind, name in (("none", "Plain decoding"), ("private", "One-GPU speculation")):
         other = next((each for each in found if each.kind == kind), None)
