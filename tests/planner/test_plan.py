@@ -89,6 +89,10 @@ def test_a_draft_model_on_the_targets_device_takes_its_time_from_each_round():
     assert found.token_seconds == pytest.approx(0.023 / 4, rel=0.02)
 
 
+def test_the_short_answers_that_start_a_simulation_do_not_pause_a_draft_model():
+    assert simulate(load_profile("qwen3-32b-h200"), Load(64), 1, private=True).target.length > 2.2
+
+
 def test_every_row_has_the_same_gpus_and_the_best_earns_most_with_them():
     load, prices = Load(8, 64, 128, native_rate=4), Prices(2.0, 0.5, target_gpus=2)
     plan = Planner(profile(step=0.002), load, [0.001], prices, 9).plan()

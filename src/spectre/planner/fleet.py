@@ -22,6 +22,7 @@ from spectre.planner.trace import Trace
 from spectre.protocol.messages import encode
 from spectre.settings import Settings
 from spectre.speculation.journal import PolicyChoices, Round
+from spectre.speculation.policy.estimates import LENGTH_MEMORY
 
 DRAFTER = "drafter"
 WARM_ROUNDS, MIN_ROUNDS = 40, 80
@@ -213,6 +214,10 @@ def simulate(
         own = replace(base, model=f"target {index}", max_num_seqs=load.concurrency)
         # Each starts a little later than the last, or they would march in step.
         node = Node(own, profile.target, trace, fleet, delay, STAGGER_SECONDS * index, **options)
+        if speculator := node.engine.speculator:
+            # The first answers are cut short, and a server that had been running would know better.
+            for _ in range(LENGTH_MEMORY):
+                speculator.estimates.answer_tokens.add(load.answer)
         steady = SteadyLoad(
             node.engine, trace, load.concurrency, load.prompt, load.answer, index << 16
         )

@@ -189,7 +189,9 @@ def largest_within(limit: float, at: Callable[[int], Group], start: int, most: i
             break
         if within and beyond:
             least = within[low].found.token_seconds
-            guess = low + (high - low) * (aim - least) / (beyond[high] - least)
+            share = (aim - least) / (beyond[high] - least)
+            # A TPOT is a little noisy, and guesses close to one end would only creep along.
+            guess = low + (high - low) * min(max(share, 0.15), 0.85)
         else:
             # TPOT grows more slowly than the batch, and hardly at all while it is memory-bound.
             factor = (aim / seconds) ** 2
