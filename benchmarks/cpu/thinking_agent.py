@@ -1,6 +1,7 @@
 """A task for the OpenAI Agents SDK, in which one tool's result is the next one's argument.
 
-Thinking is off, because on two cores a thought before each step takes minutes.
+Thinking is off, because on two cores a thought before each step takes minutes. The model then
+makes an id up unless it is told where to begin.
 """
 
 import sys
@@ -33,6 +34,7 @@ agent = Agent(
     model_settings=ModelSettings(temperature=0, max_tokens=100, reasoning={"effort": "none"}),
     tools=[find_order, cancel_order],
 )
-answer = Runner.run_sync(agent, "Cancel Ada's open order, and tell me the refund.").final_output
+task = "Use find_order for the customer Ada. Then cancel that order, and tell me the refund."
+answer = Runner.run_sync(agent, task).final_output
 print(answer, flush=True)
 sys.exit(not ("K-4821" in cancelled and "35" in answer))

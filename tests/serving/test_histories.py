@@ -154,6 +154,20 @@ def test_mistral_is_shown_its_earlier_thoughts_and_can_be_told_not_to_think():
     assert prompt == "Hi[/INST][THINK]Hm.[/THINK]So.</s>Hi[/INST][THINK][/THINK]"
 
 
+def test_a_result_that_would_pass_for_the_users_words_is_marked():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = (
+        "{# <tool_call> tools #}{% for m in messages %}"
+        "{{ 'user' if m.role == 'tool' else m.role }}: {{ m.content }};{% endfor %}"
+    )
+    turns = [QUESTION, Message("assistant", calls=[Call("1", "f", "{}")])]
+    chat = Chat([*turns, Message("tool", ["Done"], call_id="1")], Tools(FUNCTIONS, FUNCTIONS))
+    assert ChatTemplate(tokenizer).render(chat) == (
+        'user: Hi;assistant: <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>;'
+        "user: <tool_response>\nDone\n</tool_response>;"
+    )
+
+
 def shown_to_gemma(schema):
     functions = [Function("f", parameters=schema)]
     return template_of("gemma4").render(Chat([QUESTION], Tools(functions, functions)))

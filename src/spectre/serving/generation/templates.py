@@ -112,12 +112,12 @@ class ChatTemplate:
             return [history.answer_every_call]
         if self.thought_tags is reasoning.BRACKETS:
             return [history.thoughts_as_text]
-        # SmolLM3's template shows tools, and yet drops earlier calls.
-        options: list[list[Rewrite]] = [
-            [],
-            [history.calls_as_text],
-            [history.calls_and_results_as_text],
-        ]
+        # SmolLM3's template shows tools, and yet drops earlier calls. It also shows a result as the
+        # user's own words, after which the model makes the same call again.
+        as_result, as_user = (self._attempt([_QUESTION, _CALL, last]) for last in (_RESULT, _USER))
+        options: list[list[Rewrite]] = [[], [history.calls_and_results_as_text]]
+        if as_result != as_user:
+            options.insert(1, [history.calls_as_text])
         return next((each for each in options if self._holds(_PROBES["tool"], each)), [])
 
     def _holds(self, probe: list[Turn], rewrites: list[Rewrite]) -> bool:
