@@ -72,6 +72,13 @@ def test_it_puts_the_figures_into_words_under_any_prefix_and_passes_on_no_escape
     )
 
 
+def test_an_idle_targets_old_plan_does_not_deny_that_its_drafter_is_up():
+    stats = Stats(policy="auto", choices=PolicyChoices("lookup", "no_drafter"))
+    for up, words in (False, "no drafter that is up"), (True, "at the next request"):
+        stats.drafters = {"small": up}
+        assert status_of(generate_latest(StatsCollector(lambda: stats)))[1].endswith(words)
+
+
 def test_a_plugins_page_shows_its_drafters_and_names_a_bounded_number(tmp_path):
     environment = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", PLUGIN], env=environment, check=True)

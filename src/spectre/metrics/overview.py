@@ -118,6 +118,8 @@ def _policy(samples: _Samples) -> str:
     if not (plans := samples.in_force("policy_plan")):
         return name
     plan, reason = plans[0]["plan"], plans[0]["reason"]
+    if reason == "no_drafter" and samples.total("drafter_up"):  # an idle server makes no new plan
+        return f"{name} will plan for its drafter at the next request"
     return f"{name} {_PLANS.get(plan, plan)}, because {_REASONS.get(reason, reason)}"
 
 
