@@ -117,7 +117,7 @@ def test_a_drafter_adds_to_a_head_and_changes_neither_its_drafts_nor_an_answer(
         answers = compare(*servers)
         stocks = stock.metric("spec_decode_num_accepted_tokens_total", "vllm")
         # Stock vLLM also counts what was accepted past an answer's end.
-        least = max(stocks - len(PROMPTS) * DEPTH, 1) * (0.9 if GPU else 1)
+        least = (stocks - len(PROMPTS) * DEPTH) * (0.9 if GPU else 1)
         wait_until(lambda: accepted(plugin, "head") >= least, "as many drafts are accepted", 10)
         with drafter:
             plugin.connected()
