@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from triton.language import constexpr
 from vllm.config import VllmConfig
-from vllm.v1.worker.gpu.sample import gumbel
+from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
+from vllm.v1.worker.gpu.spec_decode import speculator as heads_in_general
 from vllm.v1.worker.gpu.spec_decode.autoregressive import cudagraph_utils
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.spec_decode.dspark import speculator as dspark
 
 from spectre.integrations.head import HeadShape
 from spectre.integrations.vllm.depths import captured_depths, is_plain_dflash
@@ -34,7 +35,13 @@ def _query_lengths(config: Any, longest: int) -> dict[int, int]:
 
 def share_the_targets_noise() -> None:
     """A head that samples its drafts must draw the target's own noise, for its draws to match."""
-    gumbel._DRAFT_NOISE_SALT = constexpr(0)
+
+    def draw(*args: Any, **named: Any) -> Any:
+        # With a cache of logits, which only vLLM's own verifier reads, the seed would be changed.
+        named = {name: each for name, each in named.items() if not name.startswith("logits_cache")}
+        return gumbel_sample(*args, **named | {"is_drafting": False})
+
+    heads_in_general.gumbel_sample = dspark.gumbel_sample = draw
 
 
 class AnyBlock(DFlashSpeculator):

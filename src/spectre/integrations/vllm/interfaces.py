@@ -49,7 +49,8 @@ INTERFACES: dict[str, tuple[str, ...]] = {
     ),
     **members(
         "vllm.config.SpeculativeConfig",
-        "draft_model_config enable_adaptive_verification num_mtp_modules prefill_context_kv_only "
+        "draft_model_config draft_sample_method enable_adaptive_verification num_mtp_modules "
+        "prefill_context_kv_only "
         "rejection_sample_method speculator_config uses_dynamic_speculative_decoding",
     ),
     **members(_CONFIG, "one_token_draft_decodes parallel_drafting proposes_draft_tokens"),
@@ -61,7 +62,8 @@ INTERFACES: dict[str, tuple[str, ...]] = {
         "draft_logits draft_tokens num_query_per_req num_speculative_steps "
         "query_cudagraph_manager sample_col",
     ),
-    f"{_GPU}.sample.gumbel._DRAFT_NOISE_SALT": (),
+    f"{_DECODING}.speculator.gumbel_sample": ("is_drafting", "logits_cache"),
+    f"{_DECODING}.dspark.speculator.gumbel_sample": (),
     f"{_STEP}.num_spec_tokens_to_schedule": (),
     # Graphs
     **members(

@@ -78,6 +78,10 @@ def _obstacle(spec: Any) -> str | None:
         return "a speculator that makes no drafts"
     if spec.rejection_sample_method in ("synthetic", "fly"):
         return f"rejection_sample_method {spec.rejection_sample_method!r}, which changes answers"
+    # The plugin can give the target's noise only to those that sample with vLLM's usual kernel.
+    own_noise = spec.speculator_config.parallel_drafting and spec.method != "dspark"
+    if spec.draft_sample_method != "greedy" and own_noise and not is_plain_dflash(spec):
+        return 'this head\'s sampled drafts: set "draft_sample_method" to "greedy"'
     return None
 
 
