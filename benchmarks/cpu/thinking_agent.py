@@ -31,7 +31,9 @@ agent = Agent(
     name="Clerk",
     instructions="Call one tool at a time. Be brief.",
     model=sys.argv[1],
-    model_settings=ModelSettings(temperature=0, max_tokens=100, reasoning={"effort": "none"}),
+    model_settings=ModelSettings(
+        temperature=0, max_tokens=100, reasoning={"effort": "none"}, parallel_tool_calls=False
+    ),
     tools=[find_order, cancel_order],
 )
 task = "Use find_order for the customer Ada. Then cancel that order, and tell me the refund."
