@@ -123,6 +123,13 @@ def test_a_drafter_that_only_costs_time_is_no_option_under_auto():
 
 
 @pytest.mark.long
+def test_targets_that_wait_for_an_overloaded_drafter_still_launch_in_time():
+    bundled = load_profile("qwen3-32b-h200")
+    plain = simulate(bundled, Load(32, policy="off"), 1).target.overall
+    assert simulate(bundled, Load(32, native_rate=8), 12).target.overall > 0.98 * plain
+
+
+@pytest.mark.long
 def test_a_demand_gets_the_fewest_gpus_that_meet_its_tpot():
     """Plain decoding takes 20 ms a token up to 128 requests, so only drafts can reach 12."""
     pair, load = profile(step=0.002), Load(24, 32, 128)

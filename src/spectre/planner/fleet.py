@@ -120,6 +120,9 @@ class Node:
         least = DEADLINE_CHECK_SECONDS if self._device.awaits_branches else 1e-6
         wakes = [self.now + max(sleep, least) if sleep or not self._device.ends else math.inf]
         wakes += self._device.ends[:1] + [entry[0] for entry in self._inbox[:1]]
+        # A real engine spins while its device works, so it stops waiting for a reply in good time.
+        if (speculator := self.engine.speculator) and speculator.launch_by > self.now:
+            wakes.append(speculator.launch_by)
         self.due = self.now if self._device.events != events else max(min(wakes), self.now)
 
 
