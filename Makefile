@@ -26,10 +26,10 @@ engines: .venv/installed-dev
 test-engines: engines
 	$(BIN)/pytest tests/integrations tests/cli tests/models -m engines -k '$(ONLY)'
 
-clients: .clients/python/installed .clients/node/installed
+clients: .clients/python/installed .clients/node/installed .clients/prometheus/installed
 
 test-clients: .venv/installed-dev clients
-	$(BIN)/pytest tests/clients -m clients
+	$(BIN)/pytest tests/clients tests/fleet -m clients
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -49,6 +49,11 @@ docs: .venv/installed
 	mkdir -p $(@D)
 	cp $< $(@D)
 	npm install --prefix $(@D) --no-audit --no-fund --no-update-notifier
+	touch $@
+
+.clients/prometheus/installed:
+	mkdir -p $(@D)
+	cd $(@D) && apt-get download prometheus && dpkg -x prometheus_*.deb .
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt

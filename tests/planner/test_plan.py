@@ -15,7 +15,7 @@ from spectre.planner.fit import fit_profile, fit_steps
 from spectre.planner.fleet import Load, simulate
 from spectre.planner.plan import Planner
 from spectre.planner.prices import Prices
-from spectre.planner.profile import bundled_names, load_profile
+from spectre.planner.profile import StepTimes, bundled_names, load_profile
 from spectre.planner.results import Demand
 from spectre.speculation.journal import WARM_UP, Judged, Round
 from tests.support.profiles import profile
@@ -120,6 +120,16 @@ def test_a_drafter_that_only_costs_time_is_no_option_under_auto():
 
     assert min(speedups("ordinary")) < 0.9
     assert min(speedups("auto")) == 1
+
+
+def test_auto_asks_a_drafter_on_another_cpu_only_for_what_it_has_time_for():
+    target, drafter = (
+        StepTimes({size: step * max(1, size / 5) for size in (1, 4, 8, 64)}, queued=False)
+        for step in (0.14, 0.018)
+    )
+    cpus = msgspec.structs.replace(PAIR, target=target, drafter=drafter)
+    ordinary, auto = (simulate(cpus, Load(1, 64, 128, policy=p), 1) for p in ("ordinary", "auto"))
+    assert auto.target.overall > ordinary.target.overall
 
 
 @pytest.mark.long

@@ -80,7 +80,8 @@ def make_lender(
     terms = Terms(time_share=settings.lend_time_share, kv_share=settings.lend_kv_share)
     welcome = wire.Welcome(
         hello.version, hello.model, hello.fingerprint, capacity.window,
-        base_fingerprint=hello.base_fingerprint, idle=True, device=runner.uuid,
+        base_fingerprint=hello.base_fingerprint, idle=True,
+        device=runner.uuid if runner.overlaps else wire.CPU,
     )  # fmt: skip
     sessions = min(settings.lend_max_sessions, capacity.lanes)
     return Lender(welcome, terms, sessions, (capacity.pages - 1) * PAGE, others)

@@ -9,6 +9,7 @@ PROTOCOL_VERSION = 2
 MAX_MESSAGE_BYTES = 8 << 20
 MAX_MESSAGE_TOKENS = 1 << 20
 MAX_SESSIONS = 4096
+CPU = "cpu"  # as a drafter's device
 MAX_DEPTH = 16
 MAX_BRANCHES = 16
 MAX_ASK_TOKENS = 256  # for each session of an ask
@@ -58,7 +59,7 @@ class Welcome(Wire, tag="welcome"):
     load: Share = 0.0
     base_fingerprint: Text = ""
     idle: bool = False  # whether it knows that it has had no users of its own lately
-    device: Text = ""  # its GPU's UUID, by which a target finds that the two share it
+    device: Text = ""  # CPU, or its GPU's UUID, by which a target finds that the two share it
 
 
 class Refuse(Wire, tag="refuse"):

@@ -35,8 +35,10 @@ class SourceEstimates:
         """Whether its first probe is over."""
         return self.job_time.samples >= PROBE_JOBS
 
-    def did_job(self, seconds: float, steps: float, sessions: int, branches: int = 1) -> None:
-        self.job_time.add(seconds, steps, sessions, branches)
+    def did_job(
+        self, seconds: float, steps: float, sessions: int, branches: int = 1, on_cpu: bool = False
+    ) -> None:
+        self.job_time.add(seconds, steps, sessions, branches, on_cpu)
         self.probe_jobs, self.unused_seconds = max(self.probe_jobs - 1, 0), 0.0
 
     def begin_probe(self) -> None:

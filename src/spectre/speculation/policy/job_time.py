@@ -11,6 +11,9 @@ from spectre.speculation.policy.cost import COMMON_GAIN, MOST_SLOWDOWN
 # Only proportions, for the first job to scale. On a GPU, the host's work for a job takes about half
 # as long as a small model's step. About 128 sessions or 512 tokens double the time of a step.
 FIRST_PRICES = np.array([0.5, 1.0, 1 / 128, 1 / 512])
+# A CPU is compute-bound from a few tokens on. At a GPU's prices, it would be asked for so many
+# branches that no reply came in time to correct them.
+FIRST_PRICES_ON_A_CPU = np.array([0.1, 1.0, 1 / 128, 1 / 4])
 
 
 def _amounts(steps: ArrayLike, sessions: ArrayLike, branches: ArrayLike) -> list[ArrayLike]:
@@ -34,10 +37,13 @@ class JobTime:
         amounts = _amounts(steps, sessions, branches)
         return np.asarray(sum(map(np.multiply, self._prices.tolist(), amounts)))
 
-    def add(self, seconds: float, steps: float, sessions: int, branches: int = 1) -> None:
+    def add(
+        self, seconds: float, steps: float, sessions: int, branches: int = 1, on_cpu: bool = False
+    ) -> None:
         amounts, seconds = np.array(_amounts(steps, sessions, branches)), max(seconds, 1e-6)
         if not self._prices.any():
-            self._prices = FIRST_PRICES * seconds / (amounts @ FIRST_PRICES)
+            first = FIRST_PRICES_ON_A_CPU if on_cpu else FIRST_PRICES
+            self._prices = first * seconds / (amounts @ first)
         parts = self._prices * amounts
         error = min(math.log(seconds / parts.sum()), MOST_SLOWDOWN)
         self.samples += 1

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from spectre.protocol.messages import MAX_BRANCHES
+from spectre.protocol.messages import CPU, MAX_BRANCHES
 from spectre.speculation.arrays import Ints
 from spectre.speculation.proposers.proposer import Round
 from spectre.speculation.proposers.remote.replies import Received
@@ -33,7 +33,8 @@ class Learning:
             # A reply that no round was waiting for may have lain unread.
             if awaited or took - working < own.round_trip.mean:
                 own.round_trip.add_time(took - working)
-            own.did_job(working, scores.shape[2] - 1, len(asked.rows), asked.outcomes)
+            on_cpu = bool((welcome := asked.connection.welcome) and welcome.device == CPU)
+            own.did_job(working, scores.shape[2] - 1, len(asked.rows), asked.outcomes, on_cpu)
             stats = asked.connection.stats
             stats.replies += 1
             stats.reply_seconds += min(working + own.round_trip.mean, took)
