@@ -201,7 +201,7 @@ class Settings:
     _: KW_ONLY
 
     quantization: str | None = option(
-        None, "Weights", "fp8 narrows a 16-bit model's layers to FP8 as they load."
+        None, "Weights", "fp8 quantises a 16-bit model's layers to FP8 as they load."
     )
     draft_weights: Literal["auto", "full", "fp8"] = option(
         "auto",

@@ -78,7 +78,7 @@ TRANSLATED = (
     _amount("max_model_len", "Sizes too, such as 8k. With -1 or auto, as much as fits"),
     Row(
         "--quantization -q", WORD,
-        "Spectre's engine narrows only to fp8. It reads a stored FP8 format with no flag",
+        "Spectre's engine quantises only to fp8. It reads a stored FP8 format with no flag",
         translate=values.quantization,
     ),
     _amount("max_num_batched_tokens"),
