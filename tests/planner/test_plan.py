@@ -98,7 +98,7 @@ def test_every_row_has_the_same_gpus_and_the_best_earns_most_with_them():
     plan = Planner(profile(step=0.002), load, [0.001], prices, 9).plan()
     none, private, dedicated, *shared = found = plan.arrangements
     assert [(each.targets, each.drafters, each.gpus) for each in found] == [
-        (4, 0, 8), (4, 0, 8), (3, 3, 9), (3, 3, 9), (4, 1, 9), (4, 1, 9),
+        (4, 0, 8), (4, 0, 8), (3, 3, 9), (3, 3, 9), (4, 1, 9), (4, 1, 9), (4, 1, 9),
     ]  # fmt: skip
     for each in found:
         native = 4 * 128 * 0.5 * each.drafters * (each.kind == "shared")

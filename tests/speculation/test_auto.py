@@ -47,6 +47,7 @@ def test_each_part_adds_speed(batch):
     assert several.rollback < 0.7 * one.rollback
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("batch", "round_trip"), [(1, 0), (32, 0), (32, 0.02)])
 def test_it_beats_hybrid_at_any_depth(batch, round_trip):
     fixed = (run(batch, policy="hybrid", depth=d, round_trip=round_trip)[0] for d in (2, 3, 5, 8))
@@ -245,6 +246,7 @@ def on_a_busy_host(seed, agreement):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("agreement", [0.4, 0.6])
+@pytest.mark.long
 def test_it_does_not_flap_on_a_busy_host(seed, agreement, caplog):
     caplog.set_level(logging.INFO, "spectre")
     on_a_busy_host(seed, agreement)

@@ -81,6 +81,7 @@ def test_a_healthy_but_slow_drafter_is_waited_for_and_never_dropped(policy, slow
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_auto_keeps_up_with_the_best_of_off_and_the_fixed_policies(case):
     options = {"seconds": 30 if case["batch"] == 1 else 6, "verify": roofline, **case}
     best = max(1, *(speed_up(policy, **options) for policy in ("ordinary", "parallel", "hybrid")))

@@ -190,7 +190,7 @@ def test_a_client_that_leaves_is_aborted_counted_and_logged(server, path):
     [
         ("/v1/embeddings", "`vllm serve`"),
         ("/v1/audio/speech", "only text"),
-        ("/v1/batches", "spectre.LLM"),
+        ("/v1/batches", "spectre run-batch"),
         ("/chat/completions", "base URL with /v1"),
         ("/v1/v1/messages", "leave it out of the base URL"),
         ("/v1/responses/compact", "for a summary"),
