@@ -32,8 +32,10 @@ async def falls_silent(
     try:
         # Misses are counted, and not seconds, so that suspending the whole server is no stall.
         while missed < CHECKS:
+            # Python 3.11's `wait_for` would lose a cancellation that came together with a beat.
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(readable.wait(), timeout / CHECKS)
+                async with asyncio.timeout(timeout / CHECKS):
+                    await readable.wait()
             readable.clear()
             try:
                 if not lifeline.recv(1024):

@@ -131,7 +131,8 @@ class Bridge(Collector):
     async def _check_health(self) -> None:
         # Not /health, which makes SGLang generate a token.
         try:
-            await asyncio.wait_for(self._http("/v1/models"), WATCH_TIMEOUT)
+            async with asyncio.timeout(WATCH_TIMEOUT):
+                await self._http("/v1/models")
         except (TimeoutError, msgspec.DecodeError):
             raise UnavailableError("it no longer lists its model") from None
 
