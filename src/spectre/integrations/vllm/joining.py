@@ -37,8 +37,8 @@ def join_when_configured() -> None:
             raise SetupError("Spectre's plugin cannot watermark: leave out --watermark-config")
         args.scheduler_cls, method = SCHEDULER, args.spec_method or given.get("method")
         if method == METHOD or not (given or method or args.spec_model or args.spec_tokens):
-            ours = {"method": METHOD, DEPTH: depth, "speculator_options": options}
-            args.speculative_config = ours | given
+            ours = {"method": METHOD, "speculator_options": options}
+            args.speculative_config = ours | ({DEPTH: depth} if depth else {}) | given
             return create_stock(args, *configs, **named)
         has_depth = bool(args.spec_tokens or given.get(DEPTH) or given.get(DEPTH.replace("_", "-")))
         if not has_depth and method in _NEED_A_DEPTH:
