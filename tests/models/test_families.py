@@ -13,7 +13,14 @@ from spectre.engine.device.loading import load_runners
 from spectre.errors import NeedsVllm
 from spectre.kernels.cpu.ops import CompiledOps, instruction_sets
 from spectre.models.checkpoint import open_checkpoint
-from tests.support.kinds import KINDS, errors_of, expected_logits, logits_of, model_of
+from tests.support.kinds import (
+    KINDS,
+    assert_has_the_logits_of,
+    errors_of,
+    expected_logits,
+    logits_of,
+    model_of,
+)
 from tests.support.models import (
     blurred,
     checkpoint_of,
@@ -26,11 +33,6 @@ from tests.support.models import (
 from tests.support.rig import BASE, Rig, rewrite_drafts
 
 PROMPTS = [random_prompt(random.Random(length), length) for length in (1, 17, 70)]
-
-
-def assert_has_the_logits_of(model, folder):
-    runner, _ = load_runners(BASE, open_checkpoint(str(folder)))
-    assert errors_of(logits_of(runner), expected_logits(model)).max() < 2e-4
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -20,7 +20,7 @@ from spectre.speculation.policy.plan import Plan
 from tests.support.decoders import DECODERS, decoder_of
 from tests.support.fp8 import fp8_model, save_in_fp8
 from tests.support.heads import saved_pair
-from tests.support.kinds import errors_of, expected_logits, logits_of
+from tests.support.kinds import assert_has_the_logits_of, errors_of, expected_logits, logits_of
 from tests.support.models import (
     blurred,
     checkpoint_of,
@@ -34,12 +34,6 @@ from tests.support.rig import BASE, Rig, follow_plan, next_drafts
 
 PROMPTS = [random_prompt(random.Random(length), length) for length in (1, 50)]
 TREES = Plan(in_round_requests=9, in_round_depth=3, trees=True)
-
-
-def assert_has_the_logits_of(model, folder):
-    runner, _ = load_runners(BASE, open_checkpoint(str(folder)))
-    assert errors_of(logits_of(runner), expected_logits(model)).max() < 2e-4
-    return runner.model
 
 
 @pytest.mark.parametrize("kind", DECODERS)

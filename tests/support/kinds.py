@@ -6,12 +6,15 @@ from functools import cache
 
 import torch
 
+from spectre.engine.device.loading import load_runners
 from spectre.engine.device.warmup import seconds_for
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import Step
+from spectre.models.checkpoint import open_checkpoint
 from spectre.protocol.messages import Sampling
 from tests.support.models import random_model, random_prompt
+from tests.support.rig import BASE
 
 KINDS = {
     "qwen3 experts": ("qwen3_moe", {}),
@@ -84,3 +87,9 @@ def expected_logits(model, prompt=PROMPT):
 
 def errors_of(logits, expected):
     return (logits - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+def assert_has_the_logits_of(model, folder):
+    runner, _ = load_runners(BASE, open_checkpoint(str(folder)))
+    assert errors_of(logits_of(runner), expected_logits(model)).max() < 2e-4
+    return runner.model
