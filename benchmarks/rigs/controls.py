@@ -1,7 +1,7 @@
 """How a race steers a synthetic server from outside, through a folder that the two share.
 
-A server does its imports at once, and then waits for its turn on the GPU. Later, an order makes it
-start or stop timing its kernels.
+A server does its imports at once, and then waits for its turn on the GPU. Later, orders change its
+load, or make it time its kernels.
 """
 
 import json
@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ KINDS = {
     "products": re.compile(r"gemm|gemv|nvjet|splitk|cutlass|product|moe_kernel", re.IGNORECASE),
     "the rest": re.compile(""),
 }
+# At the server's end, by name. Each rig adds those that it can carry out.
+ORDERS: dict[str, Callable[..., object]] = {}
 
 
 class Controls:
@@ -38,19 +41,21 @@ class Controls:
     def let_load(self) -> None:
         (self._folder / "turn").touch()
 
-    def _toggle(self) -> dict[str, float]:
-        answer = self._folder / "kernels"
+    def order(self, name: str, *arguments: object) -> Any:
+        answer = self._folder / "answer"
         answer.unlink(missing_ok=True)
-        os.close(os.open(self._folder / "orders", os.O_WRONLY | os.O_NONBLOCK))
-        wait_until(answer.exists, "the server's profiler answers", 20)
+        # Without blocking, because nothing reads it if the server has died.
+        with open(os.open(self._folder / "orders", os.O_WRONLY | os.O_NONBLOCK), "w") as orders:
+            print(json.dumps([name, *arguments]), file=orders)
+        wait_until(answer.exists, f"the server has carried out {name}", 20)
         return json.loads(answer.read_text())
 
     def start_timing(self) -> None:
-        self._toggle()
+        self.order("start_timing")
 
     def stop_timing(self) -> dict[str, float]:
         """The milliseconds that the GPU spent in each kernel, by its name."""
-        return self._toggle()
+        return self.order("stop_timing")
 
 
 def by_kind(kernels: dict[str, float]) -> dict[str, float]:
@@ -65,25 +70,32 @@ def wait_for_turn() -> None:
         time.sleep(0.2)
 
 
-def timeable(tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> Iterator[tuple[str, Tensor]]:
-    """The process that loads these weights is the one whose kernels a race can time."""
-    if VARIABLE in os.environ:
-        folder = Path(os.environ[VARIABLE])
-        threading.Thread(target=_time_kernels, args=(folder,), daemon=True).start()
+def steerable(tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> Iterator[tuple[str, Tensor]]:
+    """The process that loads these weights is the one that takes the race's orders."""
+    if VARIABLE in os.environ and "start_timing" not in ORDERS:
+        ORDERS["start_timing"] = _start_timing
+        threading.Thread(target=_obey, args=(Path(os.environ[VARIABLE]),), daemon=True).start()
     return iter(tensors())
 
 
-def _time_kernels(folder: Path) -> None:
-    def answer(kernels: dict[str, float]) -> None:
-        (unfinished := folder / "unfinished").write_text(json.dumps(kernels))
-        unfinished.rename(folder / "kernels")
+@torch.inference_mode()
+def _obey(folder: Path) -> None:
+    # Since it also holds the pipe open for writing, the race's end may come and go.
+    with open(os.open(folder / "orders", os.O_RDWR)) as orders:
+        for name, *arguments in map(json.loads, orders):
+            (unfinished := folder / "unfinished").write_text(json.dumps(ORDERS[name](*arguments)))
+            unfinished.rename(folder / "answer")
 
-    while True:
-        (folder / "orders").read_bytes()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            answer({})
-            (folder / "orders").read_bytes()
-        answer(own_times(profile))
+
+def _start_timing() -> None:
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+
+    def stop() -> dict[str, float]:
+        profile.stop()
+        return own_times(profile)
+
+    ORDERS["stop_timing"] = stop
+    profile.start()
 
 
 def own_times(profile: torch.profiler.profile) -> dict[str, float]:

@@ -23,16 +23,20 @@ from spectre.speculation.requests import Hints
 from spectre.speculation.selection import Candidates
 
 RECORDED = FOLDER / "1.7b-edits.jsonl"
+LONGEST_CHAT_ANSWER = 1024
 
 
 class Edits:
     def __init__(self) -> None:
         rows = read_jsonl(RECORDED)
-        self.recorded = np.concatenate([row["prompt"] + row["answer"] for row in rows])
+        edits = np.concatenate([row["prompt"] + row["answer"] for row in rows])
+        # The ring begins with the main trace, in which no token repeats, so it serves chat too.
+        chat = edits.max() + 1 + np.arange(len(load_trace()) + LONGEST_CHAT_ANSWER)
+        self.recorded = np.concatenate([chat, edits])
         self.trace = load_trace(MAIN, len(self.recorded))
         self.answers = [len(row["answer"]) for row in rows]
         lengths = np.array([len(row["prompt"]) for row in rows]) + self.answers
-        self.ends = lengths.cumsum()
+        self.ends = len(chat) + lengths.cumsum()
         self.starts = self.ends - lengths
 
     def shown_to_lookups(self) -> Any:

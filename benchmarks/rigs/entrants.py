@@ -5,19 +5,21 @@ import json
 import shlex
 import sys
 import tempfile
-from collections.abc import Generator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
+import numpy as np
 import psutil
 
 from benchmarks.rigs import heads, synthetic_server
 from benchmarks.rigs.controls import Controls
 from benchmarks.rigs.edits import Edits
 from benchmarks.rigs.emulated import EmulatedDrafter
+from benchmarks.rigs.loads import Load
 from benchmarks.rigs.readings import Readings
-from benchmarks.rigs.servers import Process, free_port, wait_until
+from benchmarks.rigs.servers import Process, wait_until
 from benchmarks.rigs.shapes import config_of
 from benchmarks.rigs.stock import LOOPBACK
 from benchmarks.rigs.synthetic import synthetic
@@ -48,17 +50,8 @@ WITH_A_HEAD = tuple(f"{own}-{method}" for own in ("spectre", "plugin") for metho
 
 def is_known(name: str) -> bool:
     kind, _, depth = name.partition(":")
-    if kind in WITH_A_HEAD:
-        return depth in ("", "remote") or (depth == "chains" and kind.startswith("spectre"))
-    return name in WITHOUT_A_DEPTH or (kind in WITH_A_DEPTH and depth.isdigit() and int(depth) > 0)
-
-
-class Condition(NamedTuple):
-    """One row of the race."""
-
-    name: str
-    drafted: bool
-    gpus: int = 1  # an emulated drafter stands for a second
+    has_depth = kind in WITH_A_DEPTH and depth.isdigit() and int(depth) > 0
+    return has_depth or name in (*WITHOUT_A_DEPTH, *WITH_A_HEAD)
 
 
 class Entrant:
@@ -70,20 +63,26 @@ class Entrant:
     def __init__(self, name: str, args: argparse.Namespace, home: Path) -> None:
         self.name, self._args, self._home = name, args, home
         self._own_drafter, self._closed = "draft" in name, False
-        method = name.partition(":")[0].partition("-")[2]
+        kind, _, depth = name.partition(":")
+        self._depth, method = int(depth or 0), kind.partition("-")[2]
         self.head = method if method in heads.METHODS else None
-        self._window = max(LEAST_WINDOW, args.context + CONTEXT_SPREAD)
-        borrows = name in ("plugin", "spectre") or name.endswith(":remote")
+        self.loads = {key: load for key, load in args.loads.items() if load.is_for(name)}
+        self._window = max(LEAST_WINDOW, *(load.context + CONTEXT_SPREAD for load in self._loads))
         self._traces_head = bool(self.head) and name.startswith("plugin")
-        self._trace = Edits().trace if args.edits else load_trace()
+        self._has_edits = any(load.edits for load in self._loads)
+        self.ring = Edits().trace if self._has_edits else load_trace()
+        borrows = not (name.startswith("vllm") or self._own_drafter)
         self._emulated = EmulatedDrafter() if borrows else None
         self.checks_answers = not (self.head and name.startswith("vllm"))
         command = self._spectre() if name.startswith("spectre") else self._vllm()
         self.controls = Controls(Path(tempfile.mkdtemp(dir=home)))
-        rig = {"edits": args.edits, "head_acceptance": args.head_acceptance}
-        rig = {heads.RIG_VARIABLE: json.dumps(rig | {"traced_head": self._traces_head})}
-        environment = LOOPBACK | PATIENT | rig | self.controls.environment
-        self.server = Process(args.target, command, environment)
+        rig = {"edits": self._has_edits, "traced_head": self._traces_head}
+        environment = LOOPBACK | PATIENT | {heads.RIG_VARIABLE: json.dumps(rig)}
+        self.server = Process(args.target, command, environment | self.controls.environment)
+
+    @property
+    def _loads(self) -> Iterable[Load]:
+        return self.loads.values()
 
     def _kv_bytes(self) -> int:
         args = self._args
@@ -91,8 +90,9 @@ class Entrant:
             return int(args.cache_gib * 2**30)
         shapes = [args.target, args.drafter] if self._own_drafter else [args.target]
         layers = [each for shape in shapes for each in dimensions_of(config_of(shape)).heads]
-        tokens = (max(*args.batches, 2) + 2) * (args.context + SPARE_KV_TOKENS)
-        tokens = max(tokens, self._window + SPARE_KV_TOKENS) * (heads.KV_FACTOR if self.head else 1)
+        crowds = ((max(load.batches) + 2, load.context + SPARE_KV_TOKENS) for load in self._loads)
+        tokens = max(self._window + SPARE_KV_TOKENS, *(size * each for size, each in crowds))
+        tokens *= heads.KV_FACTOR if self.head else 1
         return int(tokens * sum(4 * each.kv * each.width for each in layers))
 
     def _spectre(self) -> list[object]:
@@ -104,58 +104,47 @@ class Entrant:
             "enable_prefix_caching": False,
             "kv_cache_memory_bytes": self._kv_bytes(),
             "log_level": "warning",
-            "trees": not self.name.endswith(":chains"),
         }
         if self._emulated:
             settings["drafter"] = [self._emulated.address]
         if self._own_drafter:
             settings["draft_model"] = self._args.drafter
         command = [sys.executable, "-m", synthetic_server.__name__, json.dumps(settings)]
-        if self.head:
-            command += ["--head", self.head, "--head-acceptance", self._args.head_acceptance or 0]
-        return command + ["--edits"] * self._args.edits
+        return command + ["--head", self.head] * bool(self.head) + ["--edits"] * self._has_edits
 
     def _vllm(self) -> list[object]:
         command = [sys.executable, "-m", "spectre", "serve", self._folder("target")]
         command += ["--engine", "vllm"]
         if self._emulated:
             command += ["--drafter", self._emulated.address]
-        elif self._traces_head:  # nothing listens there
-            command += ["--drafter", f"tcp://127.0.0.1:{free_port()}"]
         command += ["--", "--load-format", "synthetic", "--disable-uvicorn-access-log"]
         command += ["--worker-extension-cls", "benchmarks.rigs.synthetic_vllm.Extension"]
         command += ["--max-model-len", self._window, "--max-num-seqs", MOST_REQUESTS]
         command += ["--no-enable-prefix-caching", "--kv-cache-memory-bytes", self._kv_bytes()]
         # vLLM will not start unless this share is free, even though it is told its KV memory.
         command += ["--gpu-memory-utilization", 0.01]
-        kind, _, depth = self.name.partition(":")
-        if kind == "vllm-fp8":
+        if self.name == "vllm-fp8":
             command += ["--quantization", "fp8"]
-        if kind == "vllm-draft":
+        if self._own_drafter:
             config = {"method": "draft_model", "model": str(self._folder("drafter"))}
-            config |= {"num_speculative_tokens": int(depth)}
+            config |= {"num_speculative_tokens": self._depth}
             command += ["--speculative-config", json.dumps(config)]
         if self.head:
-            target, folder = (
-                synthetic(self._args.target, self._trace).config,
-                self._home / self.head,
-            )
-            trace = heads.head_trace(self._trace, self._args.head_acceptance)
-            depth = None if self._traces_head else int(depth)
-            config = heads.speculative_config(self.head, depth, target, trace, folder)
+            target, folder = synthetic(self._args.target, self.ring).config, self._home / self.head
+            config = heads.speculative_config(self.head, self._depth, target, self.ring, folder)
             command += ["--speculative-config", json.dumps(config)]
         return command + shlex.split(self._args.vllm_flags)
 
     def _folder(self, role: str) -> Path:
         """All of a checkpoint but its weights."""
         kind = f"with-head-{self._traces_head}" if self.head else role
-        folder = self._home / kind / getattr(self._args, role)
+        folder = self._home / str(len(self.ring)) / kind / getattr(self._args, role)
         if folder.exists():
             return folder
         if self.head:
-            heads.save_target(folder, self._trace, any_token=not self._traces_head)
+            heads.save_target(folder, self.ring, any_token=not self._traces_head)
         else:
-            checkpoint = synthetic(folder.name, self._trace)
+            checkpoint = synthetic(folder.name, self.ring)
             checkpoint.config.save_pretrained(folder)
             checkpoint.tokenizer.save_pretrained(folder)
         return folder
@@ -166,25 +155,34 @@ class Entrant:
         in_round = self._own_drafter or bool(self.head)
         return Readings(self.server, prefix, has_rounds=has_rounds, own_drafter=in_round)
 
-    def rest(self) -> None:
-        if self._emulated:
-            wait_until(lambda: not self.server.metric("drafter_up"), "its drafter is missed")
+    def is_drafted(self, load: Load) -> bool:
+        return bool(self._own_drafter or self.head) or self.gpus(load) > 1
 
-    def conditions(self) -> Generator[Condition]:
-        """Sets up each in turn."""
-        if not self._emulated:
-            yield Condition(self.name, drafted=self._own_drafter or bool(self.head))
-            return
-        if self._args.only != "emulated" and not self.head:
-            self.rest()
-            yield Condition(f"{self.name}, at rest", drafted=False)
-        if self._args.only == "rest":
+    def gpus(self, load: Load) -> int:
+        return 2 if self._emulated and load.drafter else 1
+
+    @contextmanager
+    def under(self, load: Load) -> Iterator[None]:
+        if self.head and self.checks_answers:
+            self.controls.order("head_acceptance", load.head_acceptance)
+        if self.head and self.name.startswith("spectre"):
+            self.controls.order("trees", load.trees)
+        if not (self._emulated and load.drafter):
+            if self._emulated:
+                wait_until(lambda: not self.server.remote_drafters_up(), "its drafter is missed")
+            yield
             return
         measured = load_profile("qwen3-32b-h200").drafter
         times = msgspec.structs.replace(measured, host=DRIVER_SECONDS, host_per_row=0.0)
-        with self._emulated.lending(times, load_trace(), 0):
-            self.server.connected()
-            yield Condition(f"{self.name}, emulated drafter", drafted=True, gpus=2)
+        with self._emulated.lending(times, self.ring, 0):
+            wait_until(self.server.remote_drafters_up, "its drafter is in use")
+            yield
+
+    def accept_as_at(self, places: np.ndarray, load: Load) -> None:
+        """Stock vLLM's head gets the acceptance rates that ours has at these places of the ring."""
+        if not self.checks_answers:
+            ranks = heads.head_trace(self.ring, load.head_acceptance).rank[places]
+            self.controls.order("acceptance_rates", heads.acceptance_rates(ranks, self._depth))
 
     def close(self) -> None:
         if self._closed:

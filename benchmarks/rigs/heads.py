@@ -14,11 +14,11 @@ import numpy as np
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
-from benchmarks.rigs.synthetic import degraded, synthetic
+from benchmarks.rigs.synthetic import degraded, synthetic, with_agreement
 from spectre.planner.trace import Trace
 
 METHODS = "dflash", "eagle3", "mtp"
-RIG_VARIABLE = "SYNTHETIC_VLLM_RIG"  # tells `synthetic_vllm.py` of the load, and of a head to trace
+RIG_VARIABLE = "SYNTHETIC_VLLM_RIG"  # tells `synthetic_vllm.py` of edits, and of a head to trace
 # A head's layers have KV of their own, so its server gets this many times the target's memory.
 KV_FACTOR = 1.25
 DFLASH_LAYERS, DFLASH_BLOCK, DFLASH_MASK_TOKEN = 5, 16, 151_669
@@ -29,9 +29,9 @@ _AS_THE_TARGET = (
 )
 
 
-def acceptance_rates(trace: Trace, depth: int) -> list[float]:
-    """Item n is the share of rounds in which the trace's drafter gets over n drafts accepted."""
-    right, accepted, position = (trace.rank == 0).tolist(), [], 0
+def acceptance_rates(ranks: np.ndarray, depth: int) -> list[float]:
+    """Item n is the share of rounds in which over n drafts are accepted, along these ranks."""
+    right, accepted, position = (ranks == 0).tolist(), [], 0
     while position + depth < len(right):
         accepted.append([*right[position : position + depth], False].index(False))
         position += accepted[-1] + 1  # the bonus token
@@ -50,16 +50,16 @@ def save_target(folder: Path, trace: Trace, *, any_token: bool) -> None:
 
 
 def speculative_config(
-    method: str, depth: int | None, target: PreTrainedConfig, trace: Trace, folder: Path
+    method: str, depth: int, target: PreTrainedConfig, trace: Trace, folder: Path
 ) -> dict[str, Any]:
     """vLLM's --speculative-config. A head that is a model of its own is saved in the folder.
 
-    The plugin is given no `depth`.
+    With a `depth` of 0 it names none, which is for the plugin.
     """
     config: dict[str, Any] = {"method": method, "draft_load_config": {"load_format": "dummy"}}
     if depth:
         config |= {"num_speculative_tokens": depth, "rejection_sample_method": "synthetic"}
-        config["synthetic_acceptance_rates"] = acceptance_rates(trace, depth)
+        config["synthetic_acceptance_rates"] = acceptance_rates(trace.rank, depth)
     if method == "mtp":  # it is a layer of the target
         return config
     folder.mkdir(exist_ok=True)
@@ -75,7 +75,9 @@ def stored_config(method: str, target: PreTrainedConfig) -> dict[str, Any]:
 
 
 def head_trace(trace: Trace, acceptance_rate: float | None) -> Trace:
-    return degraded(trace, acceptance_rate) if acceptance_rate else trace
+    if acceptance_rate is None:
+        return trace
+    return degraded(trace, acceptance_rate) if acceptance_rate else with_agreement(trace, 0)
 
 
 def _eagle3(target: PreTrainedConfig) -> dict[str, Any]:

@@ -16,6 +16,8 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from spectre.speculation.journal import PRIVATE
+
 
 def free_port() -> int:
     with socket.socket() as probe:
@@ -96,6 +98,10 @@ class Server:
         self.ready()
         wait_until(lambda: self.metric("drafter_up") >= drafters, "its drafter is in use")
         return self
+
+    def remote_drafters_up(self) -> float:
+        """The metric also counts a head or a draft model."""
+        return self.metric("drafter_up") - self.metric("drafter_up", drafter=PRIVATE)
 
     def signal(self, number: int) -> None:
         """Reaches the HTTP process and the engine's."""

@@ -14,6 +14,7 @@ import numpy as np
 from benchmarks.rigs.edits import Edits
 from benchmarks.rigs.readings import Readings
 from benchmarks.rigs.steady import Workload
+from benchmarks.rigs.traces import load_trace
 from spectre.planner.trace import Trace
 
 # A lone user's requests are shorter than a crowd's, so that more places in the trace get a turn.
@@ -29,9 +30,9 @@ class Speed(NamedTuple):
 
 
 class Users:
-    def __init__(self, client: aiohttp.ClientSession, trace: Trace, *, checks: bool = True) -> None:
-        """Without `checks`, an answer may leave the trace, and only its length is checked."""
-        self._client, self._trace, self._checks = client, trace, checks
+    def __init__(self, client: aiohttp.ClientSession, ring: Trace, *, checks: bool = True) -> None:
+        """Without `checks`, an answer may leave the ring, and only its length is checked."""
+        self._client, self._ring, self._checks = client, len(ring), checks
         self._started = 0
         self._restart_clock()
 
@@ -47,10 +48,16 @@ class Users:
         )
 
     def _request(self, key: int, prompt_tokens: int, answer_tokens: int) -> tuple[list[int], int]:
-        return self._trace.prompt(key, prompt_tokens), answer_tokens
+        return load_trace().prompt(key, prompt_tokens), answer_tokens
+
+    def drafted_places(self, keys: Iterable[int], work: Workload) -> np.ndarray:
+        """Where these requests' answers are in the ring, but for each one's first token."""
+        requests = (self._request(key, work.prompt, work.answer) for key in keys)
+        places = [prompt[-1] + np.arange(2, 1 + answer) for prompt, answer in requests]
+        return np.concatenate(places) % self._ring
 
     async def ask(self, key: int, *sizes: int) -> None:
-        (prompt, answer_tokens), ring = self._request(key, *sizes), len(self._trace)
+        (prompt, answer_tokens), ring = self._request(key, *sizes), self._ring
         body = {"prompt": prompt, "max_tokens": answer_tokens, "temperature": 0, "stream": True}
         last_at, got = time.perf_counter(), 0
         async with self._client.post("/v1/completions", json=body | {"ignore_eos": True}) as reply:

@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from benchmarks.rigs.controls import timeable, wait_for_turn
+from benchmarks.rigs.controls import ORDERS, steerable, wait_for_turn
 from benchmarks.rigs.edits import Edits
 from benchmarks.rigs.heads import RIG_VARIABLE, head_trace
 from benchmarks.rigs.synthetic import synthetic
@@ -44,13 +44,32 @@ class Loader(BaseModelLoader):
             trace = (edits := Edits()).trace
             edits.shown_to_lookups().start()
         if RIG.get("traced_head"):
-            draft_from(head_trace(trace, RIG["head_acceptance"]))
+            draft_from(trace)
+        else:
+            accept_as_ordered()
         checkpoint = synthetic(folder.name, trace, drafter=folder.parent.name == "drafter")
-        tensors = timeable(checkpoint.tensors)
+        tensors = steerable(checkpoint.tensors)
         # The embedding and the head hold the agreement, which bfloat16 arithmetic would blur.
         with set_default_torch_dtype(torch.float32):
             ends = list(itertools.islice(tensors, 2))
         model.load_weights(itertools.chain(ends, tensors))
+
+
+def accept_as_ordered() -> None:
+    """The rates of vLLM's synthetic sampler follow the load."""
+    from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+
+    make_stock = rejection_sampler.RejectionSampler.__init__
+
+    def make(sampler: Any, *args: Any, **kwargs: Any) -> None:
+        def accept_at(rates: list[float]) -> None:
+            conditional = rejection_sampler.unconditional_to_conditional_rates(rates)
+            sampler.synthetic_conditional_rates.copy_(torch.tensor(conditional))
+
+        make_stock(sampler, *args, **kwargs)
+        ORDERS["acceptance_rates"] = accept_at
+
+    rejection_sampler.RejectionSampler.__init__ = make
 
 
 def draft_from(trace: Trace) -> None:
@@ -63,8 +82,11 @@ def draft_from(trace: Trace) -> None:
         load_stock(head, target)
         vocab, propose_stock = head.vllm_config.model_config.get_vocab_size(), head.propose
         positions = trace.following(np.arange(vocab))[:, None] + np.arange(AUTO_DEPTH)
-        first_choices = trace.candidates()[0][positions % len(trace), 0]
-        after_token = torch.from_numpy(first_choices).to(head.device)
+        after_token = torch.zeros(positions.shape, dtype=torch.long, device=head.device)
+
+        def accept_at(rate: float | None) -> None:
+            first_choices = head_trace(trace, rate).candidates()[0][positions % len(trace), 0]
+            after_token.copy_(torch.from_numpy(first_choices))
 
         def propose(batch: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
             drafts = propose_stock(batch, *args, **kwargs)
@@ -73,6 +95,6 @@ def draft_from(trace: Trace) -> None:
                 drafts.copy_(after_token[last_sampled, : drafts.shape[1]])
             return drafts
 
-        head.propose = propose
+        head.propose, ORDERS["head_acceptance"] = propose, accept_at
 
     DraftModelSpeculator.load_model = load

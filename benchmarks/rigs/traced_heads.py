@@ -15,11 +15,14 @@ from torch import Tensor
 from transformers import AutoModel, PreTrainedConfig
 
 from benchmarks.rigs import heads
+from benchmarks.rigs.controls import ORDERS
 from benchmarks.rigs.synthetic import values_of
 from spectre.kernels.layout import LENGTH, Batch, Tables
 from spectre.models.checkpoint import Checkpoint
 from spectre.models.heads import dflash, eagle3, mtp, saved
 from spectre.planner.trace import Trace
+from spectre.speculation import speculator
+from spectre.speculation.policy.plan import TREE_ROWS
 
 # The score of a block's draft j, counted from 0, is the true one with this chance to the power j.
 # Otherwise it is that of a random place in the trace, and tells nothing.
@@ -39,12 +42,24 @@ def blurred(trace: Trace, draft: int) -> Trace:
     return Trace(trace.rank, np.where(kept, trace.confidence, rng.permutation(trace.confidence)))
 
 
-class _TokenAtATime:
+class _Traced:
+    """Its table of samples is changed in place, since graphs hold its address."""
+
     def __init__(self, head: saved.SavedHead, weights: Any, *rest: Any) -> None:
         super().__init__(head, weights, *rest)
-        trace = head.options["trace"]
-        after = _samples(trace)[:, trace.following(np.arange(head.config.vocab_size))]
-        self._after_token = torch.from_numpy(after).to(weights.device)
+        self._trace, self._vocab = head.options["trace"], head.config.vocab_size
+        self._table = torch.from_numpy(self._table_for(self._trace)).to(weights.device)
+        ORDERS["head_acceptance"] = self._accept_at
+        ORDERS["trees"] = lambda allowed: setattr(speculator, "TREE_ROWS", TREE_ROWS * allowed)
+
+    def _accept_at(self, rate: float | None) -> None:
+        self._table.copy_(torch.from_numpy(self._table_for(heads.head_trace(self._trace, rate))))
+
+
+class _TokenAtATime(_Traced):
+    def _table_for(self, trace: Trace) -> np.ndarray:
+        """[field, the token before]"""
+        return _samples(trace)[:, trace.following(np.arange(self._vocab))]
 
     def forward(self, step: Any, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         self._tokens = tokens
@@ -52,7 +67,7 @@ class _TokenAtATime:
 
     def sample(self, *inputs: Any) -> Tensor:
         super().sample(*inputs)
-        return self._after_token.index_select(1, self._tokens)
+        return self._table.index_select(1, self._tokens)
 
 
 class Mtp(_TokenAtATime, mtp.Mtp):
@@ -63,14 +78,12 @@ class Eagle3(_TokenAtATime, eagle3.Eagle3):
     pass
 
 
-class DFlash(dflash.DFlash):
-    def __init__(self, head: saved.SavedHead, weights: Any, *rest: Any) -> None:
-        super().__init__(head, weights, *rest)
-        trace = head.options["trace"]
-        # [field, place in the block, last committed token]. The first place drafts nothing.
+class DFlash(_Traced, dflash.DFlash):
+    def _table_for(self, trace: Trace) -> np.ndarray:
+        """[field, place in the block, last committed token]. The first place drafts nothing."""
         places = range(heads.DFLASH_BLOCK)
         table = [np.roll(_samples(blurred(trace, max(at - 1, 0))), -at, axis=1) for at in places]
-        self._table = torch.from_numpy(np.stack(table, axis=1)).to(weights.device)
+        return np.stack(table, axis=1)
 
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, tables: Tables) -> Tensor:
         super().sample(logits, picks, batch, tables)

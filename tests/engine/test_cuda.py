@@ -175,7 +175,7 @@ def test_transformers_code_in_bfloat16_is_near_its_own_and_in_graphs_where_it_ca
     model, rig = decoder_of(kind), Rig(base=dataclasses.replace(SMALL, dtype="bfloat16"))
     runner = rig.add("target", checkpoint_of(model)).runner
     # torch's grouped matrix multiplication reads its sizes on the host, except on these GPUs.
-    has_graphs = kind != "gemma2" and (kind != "mixtral" or is_hopper(runner.model.device))
+    has_graphs = kind != "mixtral" or is_hopper(runner.model.device)
     assert bool(runner.passes.padded_to) == has_graphs
     exact, theirs = expected_logits(model), expected_logits(copy.deepcopy(model).bfloat16())
     assert errors_of(logits_of(runner), exact).median() < 2 * errors_of(theirs, exact).median()

@@ -10,6 +10,7 @@ from functools import partial
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from benchmarks.rigs.servers import free_port, wait_until
 from spectre.speculation.policy.auto import PROBE_DEPTH
@@ -61,7 +62,8 @@ def pair(target, config, *flags, engine_flags=(), dtype="float32", stock_has_hea
     with_head = "--speculative-config", json.dumps(config), *SPY, *engine_flags
     env = {} if config["model"] else {"NEEDS_QWEN3_5": "1"}
     start = partial(serve, target, "--dtype", dtype, env=env)
-    drafter = ScriptedDrafter(byte_tokenizer())
+    # For some types of model, transformers adds special tokens to a tokenizer as it loads it.
+    drafter = ScriptedDrafter(AutoTokenizer.from_pretrained(target))
     with (
         start(engine_flags=with_head if stock_has_head else engine_flags) as stock,
         start(
@@ -120,7 +122,7 @@ def test_a_drafter_adds_to_a_head_and_changes_neither_its_drafts_nor_an_answer(
         least = (stocks - len(PROMPTS) * DEPTH) * (0.9 if GPU else 1)
         wait_until(lambda: accepted(plugin, "head") >= least, "as many drafts are accepted", 10)
         with drafter:
-            plugin.connected()
+            wait_until(plugin.remote_drafters_up, "the drafter is in use")
             # The next turn reads pages that were written beside other proposers' drafts.
             for prompts in PROMPTS[:1], [PROMPTS[0] + answers[0].tokens + [7]]:
                 compare(*servers, prompts)
@@ -174,5 +176,5 @@ def test_a_pipelines_stages_agree_on_the_heads_drafts(tmp_path):
         compare(*servers)
         assert plugin.metric("source_draft_tokens_total", source="head") > 0
         with drafter:
-            plugin.connected()
+            wait_until(plugin.remote_drafters_up, "the drafter is in use")
             compare(*servers)

@@ -59,7 +59,7 @@ def check_layer(step, layers, normed, dtype):
     [
         (heads_of(16, 2, 128), True, HALF),
         (heads_of(6, 2, 24, sliding_window=50), False, torch.float32),
-        (heads_of(2, 2, 64), False, HALF),
+        (heads_of(2, 2, 64, softcap=0.7), False, HALF),
     ],
 )
 def test_attention_matches_torch(step, heads, normed, dtype):

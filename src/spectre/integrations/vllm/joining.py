@@ -14,7 +14,7 @@ from spectre.settings import AUTO_DEPTH, json_object
 log = logging.getLogger(__name__)
 
 DEPTH = "num_speculative_tokens"
-# The most that a head drafts if no depth is given. Past it, a head's drafts are seldom right.
+# The most that a head drafts a token at a time, if no depth is given. A further pass seldom pays.
 DEFAULT_HEAD_DEPTH = 7
 # vLLM has no default depth for these methods.
 _NEED_A_DEPTH = ("eagle", "eagle3", "dflash", "draft_model")
@@ -63,7 +63,8 @@ def _join_head(spec: Any, options: dict[str, Any], depth: int | None, *, has_dep
         shallow = is_recurrent(spec) or in_lockstep(spec) or model.use_mla
         if not has_depth:
             block = getattr(spec.draft_model_config.hf_config, "block_size", None) or AUTO_DEPTH
-            head_depth = min(config.SHALLOW_DEPTH if shallow else DEFAULT_HEAD_DEPTH, block - 1)
+            usual = block if is_plain_dflash(spec) else DEFAULT_HEAD_DEPTH
+            head_depth = min(config.SHALLOW_DEPTH if shallow else usual, block - 1)
         # A copy or a remote drafter's branch may be longer than the head's drafts.
         widens = not in_lockstep(spec) and (depth or not shallow)
         spec.num_speculative_tokens = max(head_depth, wanted) if widens else head_depth

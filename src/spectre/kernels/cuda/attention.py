@@ -118,8 +118,9 @@ class CudaAttention:
                 batch.lane, batch.slot, batch.position, batch.visible, batch.stride,
                 ancestors, batch.tile_first, batch.tile_size, batch.splits,
                 self._partial, self._partial_sums, self._arrivals, tables.width, tiles,
-                heads.sliding_window, heads.scale, heads.queries, heads.kv, heads.width,
-                heads.inputs, heads.gated, PAGE, shares, block_m, blocks.keys, block_d, overlap,
+                heads.sliding_window, heads.scale, heads.softcap, heads.queries, heads.kv,
+                heads.width, heads.inputs, heads.gated, PAGE, shares, block_m, blocks.keys,
+                block_d, overlap,
                 num_warps=blocks.warps, num_stages=blocks.stages, maxnreg=blocks.registers,
                 launch_pdl=overlap,
             )  # fmt: skip

@@ -20,7 +20,6 @@ from spectre.kernels.cuda.programs.product import product
 from spectre.kernels.cuda.tiled import TiledProducts, scales_of
 from spectre.kernels.devices import has_block_scaled_gemm, is_hopper
 from spectre.kernels.layout import Batch, Rows, States, Tables
-from spectre.kernels.reference.attention import StepAttention
 from spectre.kernels.weights import DeltaNet, Dimensions, Experts, Fp8Linear, Linear, Mlp
 from spectre.speculation.drafter.outcomes import CANDIDATES
 
@@ -37,7 +36,6 @@ class TritonOps:
         self, size: Dimensions, device: torch.device, dtype: torch.dtype, drafts: bool = False
     ) -> None:
         self._size, self._drafts = size, drafts
-        self._capped = any(heads.softcap for heads in size.heads)
         self._hopper = hopper = is_hopper(device)
         self.has_fp8 = hopper and dtype is not torch.float32
         fuses = hopper and size.hidden <= FUSED_HIDDEN and dtype is torch.bfloat16
@@ -167,13 +165,7 @@ class TritonOps:
         return x
 
     def attention(self, batch: Batch, memory: Memory) -> Attend:
-        if not self._capped:
-            return self._attention.for_step(batch, memory, self.workers)
-        # The kernel has no softcap, so torch attends, a row at a time. The device has laid out the
-        # rows, and reading them from it keeps such a model out of graphs.
-        lanes, sizes = (each.tolist() for each in batch.lane.unique_consecutive(return_counts=True))
-        spans = [(lane, 0, size) for lane, size in zip(lanes, sizes, strict=True)]
-        return StepAttention(batch._replace(spans=spans), memory, self._size.epsilon)
+        return self._attention.for_step(batch, memory, self.workers)
 
     def delta_net(
         self, inputs: Tensor, rates: Tensor, net: DeltaNet, batch: Batch, states: States

@@ -124,7 +124,7 @@ class Generic(Network):
                 "The context length is %d. Past that, this model's rope scaling changes the "
                 "positions of earlier tokens, which Spectre has cached", size.window,
             )  # fmt: skip
-        self.fits_graphs = not (self._waits_for(device) or any(each.softcap for each in size.heads))
+        self.fits_graphs = not self._waits_for(device)
         if device.type == "cuda" and not self.fits_graphs:
             log.warning("%s cannot run in CUDA graphs, so it will be slower", type(model).__name__)
 

@@ -44,6 +44,7 @@ def paged_attention(
     max_tiles: tensor,
     WINDOW: constexpr,
     SCORE_SCALE: constexpr,
+    SOFTCAP: constexpr,
     HEADS: constexpr,
     KV_HEADS: constexpr,
     HEAD: constexpr,
@@ -117,6 +118,9 @@ def paged_attention(
         k = tl.load(place, stored, other=0.0)
         v = tl.load(place + KV_HEADS * HEAD, stored, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if SOFTCAP:  # a tanh, written with a sigmoid, of scores that are not yet scaled
+            squashed = 2 * tl.sigmoid(scores * (2 * SCORE_SCALE / SOFTCAP)) - 1
+            scores = squashed * (SOFTCAP / SCORE_SCALE)
         if block + BLOCK_N > seen_by_all:
             if ancestors is not None:
                 bit = tl.minimum(tl.maximum(n[None, :] - visible[:, None], 0), 63)

@@ -1,0 +1,39 @@
+"""The loads of `benchmarks.gpu.race`. A server takes one after another, without starting again."""
+
+import re
+from typing import NamedTuple
+
+_WITH_A_HEAD = "-(dflash|eagle3|mtp)"
+
+
+class Load(NamedTuple):
+    description: str
+    servers: str = ""  # a pattern that finds the names of those that take it
+    batches: tuple[int, ...] = (1, 32, 64)
+    context: int = 512  # its mean, in a batch of several
+    drafter: bool = False  # whether an emulated drafter is up, which stands for a second GPU
+    head_acceptance: float | None = None  # a lower acceptance rate than the trace's
+    edits: bool = False
+    trees: bool = True
+
+    def is_for(self, server: str) -> bool:
+        return bool(re.search(self.servers, server))
+
+
+LOADS = {
+    "chat": Load("the trace's acceptance rate, with no drafter up"),
+    "remote": Load("the same, with an emulated drafter", "^(vllm|plugin|spectre)$", drafter=True),
+    "chains": Load("chat, with no trees", f"^spectre{_WITH_A_HEAD}", (1,), trees=False),
+    "edits": Load("the recorded edits", "^(?!vllm$)", (1, 32), context=768, edits=True),
+    "faded": Load(
+        "heads at an acceptance rate of 0.45, and an emulated drafter",
+        _WITH_A_HEAD,
+        drafter=True,
+        head_acceptance=0.45,
+    ),
+    # At this rate three drafts give an acceptance length of 2.25, as in vLLM's test of that head.
+    "published": Load("as Qwen3-8B's own EAGLE-3 on chat", "-eagle3", head_acceptance=0.65),
+    "useless": Load(
+        "heads that are never right", f"^(spectre|plugin){_WITH_A_HEAD}", (1, 32), head_acceptance=0
+    ),
+}
