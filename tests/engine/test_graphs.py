@@ -84,9 +84,11 @@ def test_queued_rounds_in_padded_graphs_give_the_answers_of_plain_steps(drafts, 
     assert engine.stats.accepted_tokens > 4
 
 
-@pytest.mark.parametrize(("kind", "has_graphs"), [("gpt2", True), ("gemma2", False)])
+@pytest.mark.parametrize(("kind", "has_graphs"), [("gemma2", True), ("gpt2", False)])
 def test_transformers_code_runs_in_graphs_if_it_can_and_else_eagerly(kind, has_graphs, monkeypatch):
     model, rig = decoder_of(kind), Rig(base=SMALL)
+    if not has_graphs:
+        monkeypatch.setattr("spectre.models.families.generic.Generic._waits_for", lambda *_: True)
     monkeypatch.setattr("tests.support.rig.load_runners", in_graphs)
     target = checkpoint_of(model)
     engine = rig.add("target", target, draft=target, policy="ordinary", num_speculative_tokens=2)

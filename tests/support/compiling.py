@@ -157,6 +157,7 @@ def all_variants():
         attend(heads, PREFILL)
     attend(HEADS[0], PREFILL, torch.float32)
     attend(heads_of(32, 32, 96, rotated=0), VERIFICATION)  # transformers' code has rotated these
+    attend(heads_of(8, 4, 256, rotated=0, softcap=50.0), VERIFICATION)
     multiply(1024, 16)  # a small model's, which are fused
     for tokens in (8, 64, 128):
         multiply(2048, tokens)

@@ -10,9 +10,11 @@ from unittest.mock import MagicMock
 from vllm import EngineArgs
 from vllm.config import CompilationConfig, CUDAGraphMode
 
+from spectre.integrations.head import HeadShape
 from spectre.integrations.vllm import METHOD, SCHEDULER
 from spectre.integrations.vllm.depths import captured_depths
 from spectre.integrations.vllm.graphs import largest_graph
+from spectre.integrations.vllm.heads import adapted
 
 PLUGIN = {"method": METHOD, "speculator_options": {"lookup": True}}
 
@@ -43,7 +45,9 @@ def graphs(*, plugin, requests=256, **chosen):
     config.model_config.enforce_eager = False
     config._set_cudagraph_sizes()
     sizes = list(compilation.prefill_cudagraph_capture_token_sizes)
-    config._set_cudagraph_sizes()  # as it does for a copy of its configuration
+    if plugin:
+        adapted(MagicMock(), HeadShape([0, 3]), config, "cpu")
+    config._set_cudagraph_sizes()  # as it does for the copy of its configuration that a head gets
     assert compilation.prefill_cudagraph_capture_token_sizes == sizes
     depths = captured_depths(config) if plugin else {}
     full = max((most * (1 + depth) for depth, most in depths.items()), default=0)

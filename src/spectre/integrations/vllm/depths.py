@@ -65,3 +65,9 @@ def captured_depths(config: Any) -> dict[int, int]:
         if requests := min(tokens // (depth + 1), most_requests):
             depths[depth] = requests
     return depths
+
+
+def query_lengths(config: Any, undrafted: int = 1) -> dict[int, int]:
+    """A request's tokens in a step at each depth, with the most requests of such a step."""
+    most_requests = {0: config.scheduler_config.max_num_seqs} | captured_depths(config)
+    return {undrafted + depth: requests for depth, requests in most_requests.items()}

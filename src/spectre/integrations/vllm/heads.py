@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm.config import VllmConfig
@@ -12,25 +13,24 @@ from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.dspark import speculator as dspark
 
 from spectre.integrations.head import HeadShape
-from spectre.integrations.vllm.depths import captured_depths, is_plain_dflash
+from spectre.integrations.vllm.depths import is_plain_dflash, query_lengths
 
 
 def adapted(speculator: Any, shape: HeadShape, config: Any, device: torch.device) -> Any:
     """vLLM captures a head's graphs for the depths in a table by batch size, where any one size
     has one depth. So its two readers of that table are given the plugin's depths instead.
     """
-    VllmConfig.get_decode_cudagraph_query_lens = _query_lengths
     cudagraph_utils.build_dynamic_sd_schedule_lookup = lambda *_, **__: shape.depths
     if is_plain_dflash(config.speculative_config):
         return AnyBlock(config, device, [depth for depth in shape.depths if depth])
+
+    def lengths(config: Any, longest: int) -> dict[int, int]:
+        return query_lengths(config, undrafted=longest - config.num_speculative_tokens)
+
+    # Only during this call, because vLLM also checks each copy of its configuration by that reader.
+    with_our_depths = mock.patch.object(VllmConfig, "get_decode_cudagraph_query_lens", lengths)
+    speculator.init_cudagraph_manager = with_our_depths(speculator.init_cudagraph_manager)
     return speculator
-
-
-def _query_lengths(config: Any, longest: int) -> dict[int, int]:
-    """A request's tokens in a step at each depth, with the most requests of such a step."""
-    undrafted = longest - config.num_speculative_tokens
-    most_requests = {0: config.scheduler_config.max_num_seqs} | captured_depths(config)
-    return {undrafted + depth: requests for depth, requests in most_requests.items()}
 
 
 def share_the_targets_noise() -> None:

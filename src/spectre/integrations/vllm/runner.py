@@ -17,7 +17,7 @@ from spectre.errors import SetupError
 from spectre.integrations.head import ABSENT
 from spectre.integrations.vllm import choosing, heads
 from spectre.integrations.vllm.branches import PADDING, BranchTable
-from spectre.integrations.vllm.depths import captured_depths, head_shape
+from spectre.integrations.vllm.depths import head_shape, query_lengths
 from spectre.integrations.vllm.matching import MatchingSampler
 from spectre.integrations.vllm.timing import Stopwatch
 from spectre.speculation.arrays import NO_BRANCH, TokenRows
@@ -85,13 +85,12 @@ class Runner(StockRunner):
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
-        most_requests = {depth + 1: n for depth, n in captured_depths(self.vllm_config).items()}
         manager = FullGraphs if self._can_replay_any_step() else ModelCudaGraphManager
         self.cudagraph_manager = manager(
             self.vllm_config,
             self.device,
             self.cudagraph_manager.cudagraph_mode,
-            decode_query_lens={1: self.max_num_reqs} | most_requests,
+            decode_query_lens=query_lengths(self.vllm_config),
             lora_capture_cases=self.lora_capture_cases,
             ubatch_runner=self.ubatch_runner,
         )

@@ -118,7 +118,7 @@ def paged_attention(
         k = tl.load(place, stored, other=0.0)
         v = tl.load(place + KV_HEADS * HEAD, stored, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if SOFTCAP:  # a tanh, written with a sigmoid, of scores that are not yet scaled
+        if SOFTCAP > 0:  # a tanh, written with a sigmoid, of scores that are not yet scaled
             squashed = 2 * tl.sigmoid(scores * (2 * SCORE_SCALE / SOFTCAP)) - 1
             scores = squashed * (SOFTCAP / SCORE_SCALE)
         if block + BLOCK_N > seen_by_all:
