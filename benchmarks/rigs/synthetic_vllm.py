@@ -88,10 +88,10 @@ def draft_from(trace: Trace) -> None:
             first_choices = head_trace(trace, rate).candidates()[0][positions % len(trace), 0]
             after_token.copy_(torch.from_numpy(first_choices))
 
-        def propose(batch: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-            drafts = propose_stock(batch, *args, **kwargs)
-            if kwargs.get("num_speculative_tokens"):
-                last_sampled = args[6].view(-1)[batch.idx_mapping]
+        def propose(*args: Any, **kwargs: Any) -> torch.Tensor:
+            drafts = propose_stock(*args, **kwargs)
+            if args and kwargs.get("num_speculative_tokens"):  # a dummy run names all arguments
+                last_sampled = args[7].view(-1)[args[0].idx_mapping]
                 drafts.copy_(after_token[last_sampled, : drafts.shape[1]])
             return drafts
 

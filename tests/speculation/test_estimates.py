@@ -56,6 +56,18 @@ def test_a_stall_in_the_first_step_is_soon_forgotten():
     assert (cost(32), cost(64)) == pytest.approx((0.02, 0.03), rel=0.06)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_stalls_at_any_sizes_leave_a_plugins_times_within_what_was_seen(seed):
+    cost, rng, slowest = LearnedCost(CostCurve(largest_graph=512)), np.random.default_rng(seed), 0
+    for batch in rng.choice([1, 2, 5, 16, 40, 90, 300], 30):
+        for tokens in rng.integers(1, 2 * batch + 1, rng.choice([1, 3, 60])).tolist():
+            stall = rng.choice([0.05, 1, 5]) * (rng.random() < 0.03)
+            slowest = max(slowest, seconds := 0.003 * (1 + tokens / 200) + stall)
+            cost.add(tokens, seconds, prefill=rng.random() < 0.3)
+            # A size that has not been tried is hoped to be quicker in proportion to its tokens.
+            assert 0.003 / 200 < cost(tokens) and cost(1024) < 4 * slowest
+
+
 def test_a_prompt_does_not_make_a_plugins_decoding_look_dear():
     cost = LearnedCost(CostCurve())
     for _ in range(20):

@@ -57,6 +57,15 @@ def test_a_block_that_was_timed_at_one_depth_is_priced_rightly_at_the_others():
     assert [plan_for([SHORT] * 32, each).in_round_depth for each in sources] == [3, 3]
 
 
+def test_a_longer_block_that_seems_quicker_gives_no_chance_below_zero():
+    """A drafter's probe would be asked with that chance, and would refuse the ask."""
+    source, estimates = head({SHORT: 0.8}, True), Estimates(ROOFLINE, Stepping())
+    for _ in range(20):
+        estimates.cost.add(2, 1.2 * STEP)
+        estimates.cost.add(4, STEP)
+    assert auto(estimates, Situation(1, MAX_DEPTH, [source], paused=False)).least_chance == 0
+
+
 def test_a_head_that_fades_is_paused_for_long_contexts_alone():
     source = head({SHORT: 0.8, LONG: 0.02})
     assert plan_for([LONG], source).choices.plan == "rest"

@@ -26,6 +26,7 @@ from spectre.speculation.policy.plan import TREE_ROWS, TREE_TOKENS, Policy
 from spectre.speculation.policy.planning import Planning
 from spectre.speculation.proposers.lookups.proposer import Lookups
 from spectre.speculation.proposers.proposer import Proposer, Round
+from spectre.speculation.proposers.remote.jobs import longest_wait
 from spectre.speculation.proposers.remote.proposer import Drafters
 from spectre.speculation.requests import Hints, Requests, Size
 from spectre.speculation.speedup import Speedup
@@ -110,7 +111,12 @@ class Speculator:
     @property
     def launch_by(self) -> float:
         """The last moment at which a launch would keep the device busy, if a round is under way."""
-        return self._under_way[-1].due - self.estimates.launch.mean if self._under_way else 0.0
+        if not self._under_way:
+            return 0.0
+        # Drafters are waited for until then, so an estimate that a stall has inflated is cut.
+        last, estimates = self._under_way[-1], self.estimates
+        excess = max(last.expected_seconds - longest_wait(estimates.verification.mean), 0)
+        return last.due - excess - estimates.launch.mean
 
     def propose(
         self, rows: Ints, room: Ints, now: float, prefill: int = 0, *, trees: bool = False

@@ -79,8 +79,8 @@ class AnyBlock(DFlashSpeculator):
             self._use(depth)
             super().capture()
 
-    def propose(self, batch: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def propose(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         # vLLM's warm-up asks for all the drafts that it has room for.
         depth = kwargs.get("num_speculative_tokens")
         self._use(depth if depth in self._columns else max(self._columns))
-        return self._all_drafts[: len(super().propose(batch, *args, **kwargs))]
+        return self._all_drafts[: len(super().propose(*args, **kwargs))]

@@ -103,7 +103,8 @@ def _following(way: Ways, ways: Ways, forecast: Forecast, estimates: Estimates) 
     rate = float(way.rates)
     # One more draft step pays while it adds as many tokens as its time is worth.
     draft_step = float(forecast.work(2, 1) - forecast.work(1, 1))
-    plan = Plan(least_chance=min(rate * draft_step / forecast.acceptance_rate, 1))
+    # For a head that drafts a block at once, noise can make that time seem less than none.
+    plan = Plan(least_chance=float(np.clip(rate * draft_step / forecast.acceptance_rate, 0, 1)))
     if forecast.in_round or (forecast.head and not way.depth):
         return plan._replace(in_round_requests=math.inf, in_round_depth=int(way.fresh_depth))
     job, lag = Job(int(way.depth), int(way.outcomes)), int(way.lag)

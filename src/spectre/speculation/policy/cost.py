@@ -128,9 +128,12 @@ class LearnedCost(CostCurve):
             error = min(error, MOST_SLOWDOWN * expected)
         self._samples = np.minimum(self._samples + weights, FRESH_STEPS)
         own_gains = weights / np.maximum(self._samples + PRIOR_WEIGHT * bool(self.measured), 1)
+        # As one size forgets a stall, no other is lowered to less than this step shows possible.
+        least = np.minimum(self._seconds, seconds * np.minimum(self._sizes / tokens, 1))
         if not prefill:
-            self._seconds *= 1 + COMMON_GAIN * (1 - own_gains @ weights) * error / expected
-        self._seconds = np.maximum(self._seconds + own_gains * error, 1e-6)
+            common_error = min(error / expected, MOST_SLOWDOWN)
+            self._seconds *= 1 + COMMON_GAIN * (1 - own_gains @ weights) * common_error
+        self._seconds = np.maximum(self._seconds + own_gains * error, least)
         self._unused_steps += 1
         self._unused_steps[nearest] = 0
         self._quickest[nearest] = min(self._quickest[nearest], seconds)
