@@ -184,12 +184,14 @@ def report(results: Results, gpus: dict[tuple[str, str], int]) -> None:
     print("|", " | ".join(columns), "|")
     for load, by_batch in results.items():
         for batch, runs in by_batch.items():
-            peers = results.get("chat", {}).get(batch, {}) if not LOADS[load].edits else {}
-            peers = peers | runs
+            chat = {} if LOADS[load].edits else results.get("chat", {}).get(batch, {})
+            if LOADS[load].head_acceptance is not None:
+                chat = {name: own for name, own in chat.items() if name == "vllm"}
+            peers = chat | runs
             for name, own in runs.items():
                 rates, first_waits, gaps = zip(*own, strict=True)
                 stock = median(peers["vllm"]) if "vllm" in peers else 0
-                baselines = stock, best_peer(runs, name) or best_peer(peers, name)
+                baselines = stock, best_peer(peers, name)
                 ratios = (
                     spread(rate / base for rate in rates) if base else "" for base in baselines
                 )

@@ -36,7 +36,9 @@ TOLERANCES = {"float32": 0.02, "bfloat16": 0.15}
 NO_DELTA_NET = {"layer_types": ["full_attention"] * 2}
 SPECIAL = {
     "mtp": {"linear_num_key_heads": 1, "linear_num_value_heads": 2} if GPU else NO_DELTA_NET,
-    "mtp-experts": NO_DELTA_NET | {"moe_intermediate_size": 128},
+    # All experts are used, because in bfloat16 a near-tie between two would move the logits.
+    "mtp-experts": NO_DELTA_NET
+    | {"moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 4},
     "assistant": {"global_head_dim": 256},
 }
 if GPU:
@@ -113,7 +115,8 @@ def test_a_drafter_adds_to_a_head_and_changes_neither_its_drafts_nor_an_answer(
         pytest.skip("needs two GPUs")
     flags = "--policy", "parallel", "--num-speculative-tokens", 2 * DEPTH
     options = {"engine_flags": ("--tensor-parallel-size", ranks, "--gdn-prefill-backend", "triton")}
-    options["dtype"] = "bfloat16" if GPU and kind == "mtp" else "float32"
+    # On a GPU, vLLM's norms for Qwen3.5 take only 16 bits.
+    options["dtype"] = "bfloat16" if GPU and kind.startswith("mtp") else "float32"
     with pair(*saved(kind, tmp_path), *flags, **options) as servers:
         stock, plugin, drafter = servers
         answers = compare(*servers)

@@ -65,7 +65,7 @@ def test_stalls_at_any_sizes_leave_a_plugins_times_within_what_was_seen(seed):
             slowest = max(slowest, seconds := 0.003 * (1 + tokens / 200) + stall)
             cost.add(tokens, seconds, prefill=rng.random() < 0.3)
             # A size that has not been tried is hoped to be quicker in proportion to its tokens.
-            assert 0.003 / 200 < cost(tokens) and cost(1024) < 4 * slowest
+            assert cost(tokens) > 0.003 / 200 and cost(1024) < 4 * slowest
 
 
 def test_a_prompt_does_not_make_a_plugins_decoding_look_dear():
