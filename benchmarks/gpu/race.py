@@ -36,6 +36,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from benchmarks.rigs.agents import Agents
 from benchmarks.rigs.common import save, spread
 from benchmarks.rigs.controls import by_kind
 from benchmarks.rigs.entrants import Entrant, is_known
@@ -60,18 +61,22 @@ Runs = dict[str, list[Speed]]  # by server
 Results = dict[str, dict[int, Runs]]  # by load and batch
 
 
-async def measure(entrant: Entrant, load: Load, batch: int, seconds: float) -> tuple[Speed, str]:
+async def measure(
+    entrant: Entrant, load: Load, batch: int, repeat: int, seconds: float
+) -> tuple[Speed, str]:
     """Also returns what the server said of itself."""
     work, readings = Workload(batch, load.context), entrant.readings()
     drafted = entrant.is_drafted(load)
     async with open_client(entrant.server.url) as client:
         users = Users(client, entrant.ring, checks=entrant.checks_answers)
-        if load.edits:
+        if load.agents:
+            users = Agents(client, repeat, checks=entrant.checks_answers)
+        elif load.edits:
             users = Editors(client, work, checks=entrant.checks_answers)
         keys = range(LONE_REQUESTS[drafted] if batch == 1 else CROWD_REQUESTS)
         entrant.accept_as_at(users.drafted_places(keys, work), load)
-        if batch == 1:
-            speed = await users.alone(keys, LONE_WARM_TOKENS[drafted], readings)
+        if batch == 1 and not load.agents:
+            speed = await users.alone(work, keys, LONE_WARM_TOKENS[drafted], readings)
         else:
             speed = await users.crowd(work, seconds, readings)
     return speed, readings.line()
@@ -160,8 +165,9 @@ class Race:
             is_a_tried_depth = ":" in name and name in runs
             if is_a_tried_depth and best_peer(runs, name) > CLEARLY_FASTER * median(runs[name]):
                 continue
-            speed, said = asyncio.run(measure(entrant, load, batch, self._args.seconds))
-            runs.setdefault(name, []).append(speed)
+            own = runs.get(name, [])
+            speed, said = asyncio.run(measure(entrant, load, batch, len(own), self._args.seconds))
+            runs[name] = [*own, speed]
             save(self._args.out, self.results)
             figures = f"{speed.tokens_a_second:.0f} tokens/s, TTFT {speed.first_token_ms:.0f} ms"
             print(f"{load_name}, {name}, batch {batch}: {figures}\n    {said}", flush=True)
@@ -219,6 +225,10 @@ def main() -> None:
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
+    if "agents" in args.loads and len(args.loads) > 1:
+        parser.error(
+            "Run agents apart, because the other loads would find their prompts in its caches"
+        )
     given = {name: value for name in ("batches", "context") if (value := getattr(args, name))}
     args.loads = {name: LOADS[name]._replace(**given) for name in args.loads}
     for name in (name for group in args.groups for name in group):

@@ -90,9 +90,11 @@ class _FarLender:
             yield self.going.popleft()[1]
 
 
-def _lend(address: str, orders: Connection) -> None:
+def _lend(address: str, orders: Connection, caches: bool) -> None:
     listener = Listener(parse(address), None)
-    settings = Settings("emulated drafter", lend=address, enable_prefix_caching=False, lookup=False)
+    settings = Settings(
+        "emulated drafter", lend=address, enable_prefix_caching=caches, lookup=False
+    )
     while order := orders.recv():
         times, trace, round_trip, ring, watch = order
         far: list[_FarLender] = []
@@ -127,13 +129,15 @@ def _lend(address: str, orders: Connection) -> None:
 class EmulatedDrafter:
     """A process that lends at `address` while `lending` lasts."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, caches: bool = False) -> None:
         self._folder = tempfile.TemporaryDirectory()
         self.address, self.rounds = f"ipc://{self._folder.name}/link", list[Round]()
         self.watched: Any = None
         context = multiprocessing.get_context("spawn")
         self._orders, theirs = context.Pipe()
-        self._process = context.Process(target=_lend, args=(self.address, theirs), daemon=True)
+        self._process = context.Process(
+            target=_lend, args=(self.address, theirs, caches), daemon=True
+        )
         self._process.start()
 
     @contextlib.contextmanager

@@ -70,9 +70,10 @@ class Entrant:
         self._window = max(LEAST_WINDOW, *(load.context + CONTEXT_SPREAD for load in self._loads))
         self._traces_head = bool(self.head) and name.startswith("plugin")
         self._has_edits = any(load.edits for load in self._loads)
+        self._caches = any(load.agents for load in self._loads)
         self.ring = Edits().trace if self._has_edits else load_trace()
         borrows = not (name.startswith("vllm") or self._own_drafter)
-        self._emulated = EmulatedDrafter() if borrows else None
+        self._emulated = EmulatedDrafter(caches=self._caches) if borrows else None
         self.checks_answers = not (self.head and name.startswith("vllm"))
         command = self._spectre() if name.startswith("spectre") else self._vllm()
         self.controls = Controls(Path(tempfile.mkdtemp(dir=home)))
@@ -101,7 +102,7 @@ class Entrant:
             "dtype": "bfloat16",  # which a CPU would not always choose
             "max_model_len": self._window,
             "max_num_seqs": MOST_REQUESTS,
-            "enable_prefix_caching": False,
+            "enable_prefix_caching": self._caches,
             "kv_cache_memory_bytes": self._kv_bytes(),
             "log_level": "warning",
         }
@@ -120,7 +121,8 @@ class Entrant:
         command += ["--", "--load-format", "synthetic", "--disable-uvicorn-access-log"]
         command += ["--worker-extension-cls", "benchmarks.rigs.synthetic_vllm.Extension"]
         command += ["--max-model-len", self._window, "--max-num-seqs", MOST_REQUESTS]
-        command += ["--no-enable-prefix-caching", "--kv-cache-memory-bytes", self._kv_bytes()]
+        command += ["--no-enable-prefix-caching"] * (not self._caches)
+        command += ["--kv-cache-memory-bytes", self._kv_bytes()]
         # vLLM will not start unless this share is free, even though it is told its KV memory.
         command += ["--gpu-memory-utilization", 0.01]
         if self.name == "vllm-fp8":

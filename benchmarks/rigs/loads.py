@@ -15,6 +15,7 @@ class Load(NamedTuple):
     head_acceptance: float | None = None  # a lower acceptance rate than the trace's
     edits: bool = False
     trees: bool = True
+    agents: bool = False  # then `context` is where a session ends, and prefix caches are on
 
     def is_for(self, server: str) -> bool:
         return bool(re.search(self.servers, server))
@@ -30,6 +31,14 @@ LOADS = {
         _WITH_A_HEAD,
         drafter=True,
         head_acceptance=0.45,
+    ),
+    "agents": Load(
+        "sessions of several turns, with prefix caching and an emulated drafter",
+        batches=(16,),
+        context=32_000,
+        drafter=True,
+        edits=True,
+        agents=True,
     ),
     # At this rate three drafts give an acceptance length of 2.25, as in vLLM's test of that head.
     "published": Load("as Qwen3-8B's own EAGLE-3 on chat", "-eagle3", head_acceptance=0.65),

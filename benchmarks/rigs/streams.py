@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import aiohttp
@@ -17,10 +17,16 @@ from benchmarks.rigs.steady import Workload
 from benchmarks.rigs.traces import load_trace
 from spectre.planner.trace import Trace
 
-# A lone user's requests are shorter than a crowd's, so that more places in the trace get a turn.
-LONE_PROMPT, LONE_ANSWER = 464, 96
+# Only so many of a prompt's last tokens follow the ring. A longer run could come round to its own
+# answer, which lookups would then copy.
+ORDERED_TOKENS = 2048
 # How long a crowd's streams get to catch up, after their server has made its /metrics page.
 SETTLING_SECONDS = 0.1
+
+
+def unordered(seed: int, count: int) -> list[int]:
+    """Tokens in which there is nothing to copy."""
+    return np.random.default_rng(seed).integers(len(load_trace()), size=count).tolist()
 
 
 class Speed(NamedTuple):
@@ -48,7 +54,8 @@ class Users:
         )
 
     def _request(self, key: int, prompt_tokens: int, answer_tokens: int) -> tuple[list[int], int]:
-        return load_trace().prompt(key, prompt_tokens), answer_tokens
+        ordered = load_trace().prompt(key, min(prompt_tokens, ORDERED_TOKENS))
+        return unordered(key, prompt_tokens - len(ordered)) + ordered, answer_tokens
 
     def drafted_places(self, keys: Iterable[int], work: Workload) -> np.ndarray:
         """Where these requests' answers are in the ring, but for each one's first token."""
@@ -57,9 +64,11 @@ class Users:
         return np.concatenate(places) % self._ring
 
     async def ask(self, key: int, *sizes: int) -> None:
-        (prompt, answer_tokens), ring = self._request(key, *sizes), self._ring
+        await self._answer(*self._request(key, *sizes))
+
+    async def _answer(self, prompt: list[int], answer_tokens: int) -> list[int]:
         body = {"prompt": prompt, "max_tokens": answer_tokens, "temperature": 0, "stream": True}
-        last_at, got = time.perf_counter(), 0
+        last_at, answer = time.perf_counter(), list[int]()
         async with self._client.post("/v1/completions", json=body | {"ignore_eos": True}) as reply:
             reply.raise_for_status()
             async for line in reply.content:
@@ -68,24 +77,29 @@ class Users:
                 text = msgspec.json.decode(line[6:])["choices"][0]["text"]
                 if not (new := [int(number) for number in text.split("t")[1:]]):
                     continue
-                truth = [(prompt[-1] + 1 + got + place) % ring for place in range(len(new))]
+                got = len(answer)
+                truth = [(prompt[-1] + 1 + got + place) % self._ring for place in range(len(new))]
                 if self._checks and new != truth:
-                    raise RuntimeError(f"Answer {key} left the trace after {got} tokens: {text}")
+                    raise RuntimeError(f"An answer left the trace after {got} tokens: {text}")
                 now = time.perf_counter()
                 (self._gaps if got else self._first_waits).append(now - last_at)
                 self._started += not got
                 self._tokens += len(new)
-                last_at, got = now, got + len(new)
-        if got != answer_tokens:
-            raise RuntimeError(f"Answer {key} has {got} of its {answer_tokens} tokens")
+                last_at = now
+                answer += new
+        if len(answer) != answer_tokens:
+            raise RuntimeError(f"An answer has {len(answer)} of its {answer_tokens} tokens")
+        return answer
 
-    async def alone(self, keys: Iterable[int], warm_tokens: int, readings: Readings) -> Speed:
+    async def alone(
+        self, work: Workload, keys: Iterable[int], warm_tokens: int, readings: Readings
+    ) -> Speed:
         """One request after another. A key decides a request's place in the trace."""
-        await self.ask(1000, LONE_PROMPT, warm_tokens)
+        await self.ask(1000, work.prompt, warm_tokens)
         readings.start()
         self._restart_clock()
         for key in keys:
-            await self.ask(key, LONE_PROMPT, LONE_ANSWER)
+            await self.ask(key, work.prompt, work.answer)
         speed = self._speed()
         readings.stop()
         return speed
@@ -103,17 +117,17 @@ class Users:
             self._restart_clock()
         return self._tokens
 
+    async def _user(self, index: int, work: Workload, keys: Iterator[int]) -> None:
+        """The first answers differ in length, so that ends are spread evenly."""
+        first_answer = work.answer * (index + 1) // work.batch
+        for answer in itertools.chain([first_answer], itertools.repeat(work.answer)):
+            await self.ask(next(keys), work.prompt + work.answer - answer, answer)
+
     async def crowd(self, work: Workload, seconds: float, readings: Readings) -> Speed:
-        """A steady batch. The first answers differ in length, so that ends are spread evenly."""
+        """A steady batch."""
         keys = itertools.count()
-
-        async def user(first_answer: int) -> None:
-            for answer in itertools.chain([first_answer], itertools.repeat(work.answer)):
-                await self.ask(next(keys), work.prompt + work.answer - answer, answer)
-
         async with asyncio.TaskGroup() as group:
-            firsts = (work.answer * (index + 1) // work.batch for index in range(work.batch))
-            users = [group.create_task(user(first)) for first in firsts]
+            users = [group.create_task(self._user(at, work, keys)) for at in range(work.batch)]
             while self._started < work.batch:
                 await asyncio.sleep(0.02)
             await asyncio.sleep(seconds / 2)
