@@ -5,14 +5,11 @@ from functools import partial
 from typing import Any
 
 from benchmarks.rigs.steady import Workload
-from benchmarks.rigs.synthetic import degraded, with_agreement
+from benchmarks.rigs.synthetic import with_agreement
 from benchmarks.rigs.traces import MAIN, OTHERS, load_trace
 from spectre.planner.trace import Trace
 from spectre.speculation.policy import POLICIES
 from spectre.speculation.policy.auto import auto
-
-# By the share of the prompt that the drafter sees, as `benchmarks.cpu.compression` measured it.
-AGREEMENT_BY_KEEP = {1.0: 0.735, 0.5: 0.695, 0.1: 0.518}
 
 
 @dataclass(frozen=True)
@@ -39,8 +36,6 @@ class Case:
     def agreement_trace(self) -> Trace:
         # The target follows a ring of one length, so another trace is repeated to fill it.
         trace = load_trace(self.trace, len(load_trace(MAIN)))
-        if self.keep:
-            return degraded(trace, AGREEMENT_BY_KEEP[self.keep])
         return trace if self.agreement is None else with_agreement(trace, self.agreement)
 
     def tokens(self, work: Workload) -> int:
@@ -94,7 +89,5 @@ EXPERIMENTS: dict[str, list[tuple[Workload, list[Case]]]] = {
             ],
         )
     ],
-    "compression": [
-        (Workload(16, 8000), [Case("hybrid", keep=keep) for keep in AGREEMENT_BY_KEEP])
-    ],
+    "compression": [(Workload(16, 8000), [Case(keep=keep) for keep in (1, 0.1, 2048, 4096, None)])],
 }

@@ -38,16 +38,7 @@ def with_agreement(trace: Trace, agreement: float) -> Trace:
     return Trace(rank, np.full(len(trace), agreement) if agreement else trace.confidence)
 
 
-def degraded(trace: Trace, agreement: float) -> Trace:
-    """The same ring with more misses, where the drafter was least sure and with less confidence."""
-    power = np.arange(1, 40, 0.01)
-    agreeing = trace.confidence[trace.rank == 0].clip(0, 0.97)
-    kept = (agreeing ** (power[:, None] - 1)).sum(axis=1) / len(trace)
-    survives = trace.confidence.clip(0, 0.97) ** (power[np.abs(kept - agreement).argmin()] - 1)
-    rng = np.random.default_rng(0)
-    misses = rng.choice(trace.rank[trace.rank > 0], len(trace))
-    lost = (trace.rank == 0) & (rng.random(len(trace)) > survives)
-    return Trace(np.where(lost, misses, trace.rank), trace.confidence * survives)
+degraded = Trace.degraded
 
 
 def synthetic(shape: str, trace: Trace, *, drafter: bool = False, **changes: object) -> Checkpoint:

@@ -15,6 +15,8 @@ PolicyName = Literal["off", "ordinary", "parallel", "hybrid", "auto"]
 WAITING_REQUESTS = 1024
 # Drafts in a round: the most that `auto` may choose, and what a fixed policy takes.
 AUTO_DEPTH, FIXED_DEPTH = 16, 3
+# A drafter can afford a context of this many tokens. Of a longer one, it may see only the ends.
+SHORT_CONTEXT = 2048
 # How a shell, Kubernetes or a template refers to a variable: ${KEY}, $(KEY), $KEY and {{KEY}}.
 _UNEXPANDED = re.compile(r".*\$\{\w.*\}.*|\$\(.+\)|\$[A-Z_][A-Z0-9_]*|\$?\{\{.+\}\}")
 # What a browser sends as its Origin, or * for any. With a path, even /, it would match nothing.
@@ -144,7 +146,10 @@ class Settings:
         (1, 16),
     )
     draft_context_keep: str = option(
-        "auto", "Borrowing", "Share of a long prompt that the drafter sees, in (0, 1], or auto."
+        "auto",
+        "Borrowing",
+        "What the drafter sees of a long context: auto, a share of the prompt in (0, 1], or a "
+        f"number of tokens from {SHORT_CONTEXT}.",
     )
     breaker_misses: int = option(
         4, "Borrowing", "Missed replies in a row before a drafter is dropped.", (1, 1000)
@@ -294,16 +299,18 @@ class Settings:
 
     @property
     def context_keep(self) -> float | None:
-        """`draft_context_keep` as a share; None means auto."""
+        """`draft_context_keep` as a share or a number of tokens; None means auto."""
         if self.draft_context_keep == "auto":
             return None
         try:
-            if 0 < (share := float(self.draft_context_keep)) <= 1:
-                return share
+            keep = float(self.draft_context_keep)
+            if 0 < keep <= 1 or (keep >= SHORT_CONTEXT and keep.is_integer()):
+                return keep
         except ValueError:
             pass
         raise SetupError(
-            f"--draft-context-keep must be auto or in (0, 1], not {self.draft_context_keep!r}"
+            "--draft-context-keep must be auto, a share in (0, 1] or a number of tokens from "
+            f"{SHORT_CONTEXT}, not {self.draft_context_keep!r}"
         )
 
     @property

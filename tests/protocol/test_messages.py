@@ -181,6 +181,18 @@ def test_the_drafters_limits():
     assert [str(MAX_PEERS) in each.reason for each in refusals] == [True] * 6
 
 
+def test_a_target_is_told_of_the_room_that_others_leave_or_of_its_fair_share():
+    lender = make_lender()
+    capacity = lender.table.capacity
+    for session in range(1, 5):
+        ended_by(lender, wire.Ask(session, opens=[opening(session, [1] * 900)]))
+    for address in b"other", b"peer":
+        lender.receive(address, "", wire.encode(HELLO), 0)
+    rooms = {address: welcome.room for address, welcome in lender.take_messages(0)}
+    assert lender.table.total > capacity / 2
+    assert rooms == {b"peer": capacity, b"other": capacity // 2}
+
+
 def test_repeats_are_ignored_and_a_gap_ends_the_session():
     lender = make_lender()
     for ask in [opens(1, 1), ask_of(2, Update(1, 3, [4]))] * 2:

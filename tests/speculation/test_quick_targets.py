@@ -52,22 +52,29 @@ def test_a_step_with_a_prefill_gets_a_longer_job(quick_run):
     assert job_beside_prefill_over_usual(quick_run().rounds) > 1.3
 
 
-def shared_device(batch):
+def shared_device(batch, **changes):
     world = World()
     drafter = world.add(Drafter, "drafter", 0.85, 0.001, sessions=1024, budget=1024)
     roofline = lambda tokens: 0.02 * max(1, tokens / 128)  # noqa: E731
-    return (
-        world,
-        drafter,
-        world.add(Target, "target", ["drafter"], roofline, batch, GPU._replace(shares_cores=True)),
-    )
+    stepping = GPU._replace(shares_cores=True)
+    target = world.add(Target, "target", ["drafter"], roofline, batch, stepping, **changes)
+    return world, drafter, target
 
 
 def test_a_batch_of_long_prompts_and_short_answers_pauses_on_a_shared_device():
-    world, _, target = shared_device(8)
+    world, _, target = shared_device(8, draft_context_keep="1")
     world.load(target, 600, count=12, prompt=3000)
     world.run(6)
     assert (target.choices.plan, target.sessions["drafter"]) == ("rest", 0)
+
+
+@pytest.mark.parametrize(("answer", "plan"), [(8, "rest"), (12, "wait")])
+def test_a_shared_device_pays_only_for_the_part_of_a_prompt_that_is_kept(answer, plan):
+    world, _, target = shared_device(8)
+    world.load(target, 120, count=answer, prompt=3000)
+    world.run(1)
+    assert target.queue and target.speculator.drafters.sessions.kept == 2048
+    assert (target.choices.plan, target.sessions["drafter"] > 0) == (plan, plan == "wait")
 
 
 def test_a_lone_user_gets_a_probe_at_once_after_a_crowd_that_had_drafts_until_it_left():

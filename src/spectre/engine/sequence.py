@@ -26,6 +26,7 @@ class Sequence:
     epoch: int = 0  # changes when the steps under way no longer apply
     uploaded_pages: int = 0  # 0 until its first step
     settled: int | None = None  # of a session: no rewind goes below this
+    omitted: int = 0  # of a session: tokens that its target cut out, which an emulation needs
     # Only for a model with recurrent state:
     begins_from: int | None = None  # the lane of the snapshot that its first step copies
     wanted_snapshots: list[int] = field(default_factory=list)  # after how many tokens

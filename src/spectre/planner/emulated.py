@@ -21,15 +21,26 @@ from spectre.planner.profile import StepTimes
 from spectre.planner.steady import HeadStartPool
 from spectre.planner.trace import Trace
 from spectre.protocol.messages import MAX_BRANCHES
-from spectre.settings import Settings
+from spectre.settings import SHORT_CONTEXT, Settings
 from spectre.speculation.arrays import Branches, Ints, Proposal, Selection, TokenRows
 from spectre.speculation.drafter.outcomes import CANDIDATES, likeliest_outcomes
+from spectre.speculation.policy.kept_length import acceptance_left
 from spectre.speculation.policy.planning import Planning
 from spectre.speculation.proposers.proposer import Proposer
 from spectre.speculation.requests import Requests
 from spectre.speculation.selection import select
 
 KV_TOKENS = 1 << 22  # so many that memory never limits a run
+
+
+def _samples_after(trace: Trace, *, drafter: bool) -> NDArray[np.int32]:
+    """[field, token]: what `Ops.sample` would give after each token."""
+    ids, shares = trace.candidates()
+    if not drafter:
+        ids[:, 0] = np.arange(len(trace))
+    bits = shares.astype(np.float32).view(np.int32)
+    samples_at = np.vstack([np.zeros(len(trace)), ids.T, bits.T]).astype(np.int32)
+    return samples_at[:, trace.following(np.arange(trace.vocab_size))]
 
 
 @dataclass(slots=True)
@@ -76,12 +87,10 @@ class EmulatedDevice:
         ids, shares = trace.candidates()
         self._guesses, self._following = (ids[:, 0].copy(), shares[:, 0]), trace.following
         self._proposing = 0.0  # the seconds that a draft model has taken of the next step
-        if not settings.lend:
-            ids[:, 0] = np.arange(len(trace))
-        bits = shares.astype(np.float32).view(np.int32)
-        samples_at = np.vstack([np.zeros(len(trace)), ids.T, bits.T]).astype(np.int32)
-        # [field, token]: what `Ops.sample` would give after each token.
-        self._after = samples_at[:, trace.following(np.arange(trace.vocab_size))]
+        # The tables for cut contexts are added to its right, as sessions come to need them.
+        self._trace, self._after = trace, _samples_after(trace, drafter=bool(settings.lend))
+        self._table_at = {100: 0}  # each one's first column, by the percentage of acceptance left
+        self._tables = np.zeros(lanes, np.int64)  # the same for each lane
         self._tokens = np.zeros((lanes, window + TAIL), np.int32)  # of the server's own requests
         self._lengths = np.zeros(lanes, np.int64)
         self._tips = np.zeros((lanes, MAX_BRANCHES), np.int32)  # the last token of each branch
@@ -104,7 +113,20 @@ class EmulatedDevice:
         """A proposer takes so long on this device, before the step that is being launched."""
         self._proposing += seconds
 
+    def _table_for(self, sequence: Sequence) -> int:
+        """With a long context cut, a session loses as much acceptance as real weights do."""
+        seen, percent = len(sequence.tokens), 100
+        if sequence.omitted and (whole := seen + sequence.omitted) > SHORT_CONTEXT:
+            percent = math.floor(100 * acceptance_left(seen, whole))
+        if percent not in self._table_at:
+            trace = self._trace.degraded(self._trace.acceptance_rate * percent / 100)
+            self._table_at[percent] = self._after.shape[1]
+            self._after = np.hstack([self._after, _samples_after(trace, drafter=True)])
+        return self._table_at[percent]
+
     def launch(self, step: Step) -> _Ticket:
+        for row in step.rows:
+            self._tables[row.sequence.lane] = self._table_for(row.sequence)
         times, ending = self._times, [row.sequence for row in step.rows if row.sampled]
         ticket = _Ticket(step, [(s.lane, len(s.tokens), s.tokens[-1]) for s in ending], self._clock)
         rows = len(step.decodes.lanes) + len(step.rows) + sum(len(s.lanes) for s in step.spans)
@@ -159,12 +181,13 @@ class EmulatedDevice:
 
     def _draft(self, spans: Spans, repeats: int) -> Sampled:
         lanes, width = spans.lanes, spans.width
+        tables = self._tables[lanes, None]
         if spans.kind is Kind.SURVEY:
             assert spans.tokens is not None
             places = (spans.sizes - spans.sampled)[:, None] + np.arange(spans.sampled.max())
             fed = np.take_along_axis(spans.tokens, np.minimum(places, spans.sizes[:, None] - 1), 1)
             pending, firsts = TokenRows(spans.sampled - 1, fed[:, 1:]), np.arange(len(lanes))
-            samples = self._after[:, fed.ravel()]
+            samples = self._after[:, (tables + fed).ravel()]
             passed, tokens, bits = likeliest_outcomes(
                 pending, firsts * fed.shape[1], samples, width
             )
@@ -172,7 +195,7 @@ class EmulatedDevice:
             return Sampled(tokens[..., None], bits.view(np.float32)[..., None], passed)
         steps: list[NDArray[np.int32]] = [self._tips[None, lanes, :width]]
         for _ in range(repeats):
-            steps.append(self._after[1 : 2 + CANDIDATES : CANDIDATES, steps[-1][0]])
+            steps.append(self._after[1 : 2 + CANDIDATES : CANDIDATES, tables + steps[-1][0]])
         self._tips[lanes, :width] = steps[-1][0]
         tokens, bits = np.stack(steps[1:], axis=3)
         return Sampled(tokens, bits.view(np.float32))

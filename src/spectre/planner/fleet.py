@@ -193,10 +193,11 @@ def simulate(
     effort: Effort = UNBOUNDED,
     *,
     private: bool = False,
+    keep: str = "auto",
     **options: Any,
 ) -> Prediction:
     """With the policy `off`, the drafter serves only its own users. If it is `private`, each target
-    runs the draft model on its own device instead.
+    runs the draft model on its own device instead. `keep` is their `--draft-context-keep`.
 
     `options` go to each target's `emulated_engine`.
     """
@@ -211,6 +212,7 @@ def simulate(
     native, loads = NativeLoad(drafter, trace, load), []
     nodes: dict[Node, Callable[[Report], None]] = {drafter: native.take}
     base = replace(base, drafter=(DRAFTER,), policy=load.policy, num_speculative_tokens=load.depth)
+    base = replace(base, draft_context_keep=keep)
     if private:
         options["draft_model"] = partial(EmulatedDraftModel, profile.drafter)
     for index in range(targets):

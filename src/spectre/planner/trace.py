@@ -4,6 +4,7 @@ Token i stands for position i, so a target always follows i with i+1. The drafte
 candidates at each position: the right token at its recorded rank, and spare ids beside it.
 """
 
+import bisect
 import math
 from dataclasses import dataclass
 
@@ -37,6 +38,24 @@ class Trace:
         """A spare id stands for the position whose token it displaces."""
         spare = (tokens - len(self)) // CANDIDATES
         return np.asarray((np.where(tokens < len(self), tokens, spare) + 1) % len(self))
+
+    @property
+    def acceptance_rate(self) -> float:
+        return float(np.mean(self.rank == 0))
+
+    def degraded(self, acceptance_rate: float) -> "Trace":
+        """The same ring with more misses, where the drafter was least sure, and less confidence."""
+        right, sure = self.rank == 0, self.confidence.clip(0, 0.97)
+
+        def shortfall(power: float) -> float:
+            return acceptance_rate - float((sure[right] ** power).sum()) / len(self)
+
+        powers = np.arange(0, 39, 0.01)
+        survives = sure ** powers[bisect.bisect_left(powers[:-1].tolist(), 0.0, key=shortfall)]
+        rng, wrong = np.random.default_rng(0), self.rank[~right]
+        misses = rng.choice(wrong if len(wrong) else [CANDIDATES], len(self))
+        lost = right & (rng.random(len(self)) > survives)
+        return Trace(np.where(lost, misses, self.rank), self.confidence * survives)
 
     def candidates(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """The drafter's four ids at each position, and their probabilities.

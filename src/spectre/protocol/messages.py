@@ -60,6 +60,7 @@ class Welcome(Wire, tag="welcome"):
     base_fingerprint: Text = ""
     idle: bool = False  # whether it knows that it has had no users of its own lately
     device: Text = ""  # CPU, or its GPU's UUID, by which a target finds that the two share it
+    room: Count = 0  # the tokens that this target's sessions could hold in all, or 0 if unknown
 
 
 class Refuse(Wire, tag="refuse"):
@@ -69,10 +70,11 @@ class Refuse(Wire, tag="refuse"):
 class Open(Wire):
     session: Serial
     tokens: Annotated[list[Count], Meta(min_length=1, max_length=MAX_MESSAGE_TOKENS)]
-    # Negative when the start of the answer was cut to fit the drafter's context length.
+    # Negative when the start of the answer was cut out.
     answer_start: Annotated[int, Meta(gt=-(1 << 30), lt=1 << 30)]
     sampling: Sampling
     salt: Annotated[bytes, Meta(max_length=64)] = b""  # cached prefixes are shared only under one
+    omitted: Count = 0  # how many of the request's tokens were cut out of the middle
 
 
 class Ask(Wire, tag="ask"):

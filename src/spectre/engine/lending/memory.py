@@ -37,7 +37,7 @@ class SessionMemory:
             tokens = self.known(table.tokens[row, : table.settled[row]]).tolist()
             salt = SESSION_SALT + session.cache_salt
             sequence = Sequence(tokens, session.sampling, session.answer_start, salt)
-            sequence.settled = max(len(tokens) - 1, 0)
+            sequence.settled, sequence.omitted = max(len(tokens) - 1, 0), session.omitted
             if not self._pool.admit(sequence):
                 return False
             self.sequences[row], table.computed[row] = sequence, sequence.computed

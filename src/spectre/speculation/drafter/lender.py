@@ -207,6 +207,7 @@ class Lender:
             window=min(table.window, peer.narrowed_window) if narrowed else table.window,
             lending=self.terms.enabled,
             load=min(load, 1.0),
+            room=table.room_for(peer, len(self.peers)),
             idle=self._welcome.idle and peer.heard_at > self._users_at + IDLE_AFTER,
         )
 

@@ -53,6 +53,7 @@ class Session:
     sampling: wire.Sampling
     answer_start: int
     salt: bytes  # that its target gave it
+    omitted: int  # tokens that its target cut out
     translation: Translation | None
 
     @property
@@ -111,6 +112,10 @@ class SessionTable:
         """Positions past its committed tokens that each session could use within the KV share."""
         return SESSION_MARGIN + max(self.capacity - self.total, 0) // max(len(self.open), 1)
 
+    def room_for(self, peer: Peer, targets: int) -> int:
+        """The tokens that its sessions could count: what the others leave, or its fair share."""
+        return max(self.capacity - self.total + peer.tokens, self.capacity // targets)
+
     def set_limits(self, capacity: int, *, lending: bool) -> None:
         """Ends as many sessions as it must."""
         self.capacity, self.lending = capacity, lending
@@ -133,7 +138,8 @@ class SessionTable:
         sampling = opening.sampling if shares_noise else wire.Sampling()
         translation = Translation(peer.translator) if peer.translator else None
         row = peer.sessions[opening.session] = self._free.pop()
-        self.open[row] = Session(peer, sampling, opening.answer_start, opening.salt, translation)
+        given = opening.answer_start, opening.salt, opening.omitted
+        self.open[row] = Session(peer, sampling, *given, translation)
         self.ids[row], self.received[row] = opening.session, len(opening.tokens)
         self.settled[row] = self.committed[row] = self.trunk[row] = self.computed[row] = 0
         self.count(row, len(opening.tokens) + SESSION_MARGIN)

@@ -62,22 +62,23 @@ def _fastest(
     way = ways.take(np.where(near_best, effort, np.inf).argmin())
     rate, plain_rate = float(way.rates), situation.batch / forecast.plain_step
 
-    plan, prefill_price = Plan(), _prefill_price(forecast, estimates)
-    speedup = _less_prefills(rate / plain_rate, prefill_price, forecast, estimates)
+    plan, price = Plan(), prefill_price(forecast, estimates)
+    usual_price = price * _share_read(forecast, estimates)
+    speedup = _less_prefills(rate / plain_rate, usual_price, forecast, estimates)
     pays = speedup > (RESUME_ABOVE if situation.paused else PAUSE_BELOW)
     if drafts := pays if situation.may_switch else not situation.paused:
         plan = _following(way, ways, forecast, estimates)._replace(gain=speedup - PAUSE_BELOW)
         # A prefill is a sure cost and the saving only a forecast, so it gets the wider margin.
         saving = max(1 / (RESUME_ABOVE * plain_rate) - 1 / rate, 1e-12)
-        plan = plan._replace(rate=rate, least_to_come=prefill_price / saving)
+        plan = plan._replace(rate=rate, least_to_come=price / saving)
     return plan._replace(
         probe_after=max(_probe_seconds(each, estimates) for each in forecasts) / PROBE_SHARE,
         holds_for=max(PROBE_JOBS, math.ceil(PLAN_SECONDS / way.seconds)),
-        choices=explain(way, ways, forecast, estimates, prefill_price, drafts=drafts, pays=pays),
+        choices=explain(way, ways, forecast, estimates, usual_price, drafts=drafts, pays=pays),
     )
 
 
-def _prefill_price(forecast: Forecast, estimates: Estimates) -> float:
+def prefill_price(forecast: Forecast, estimates: Estimates) -> float:
     """The seconds that the target loses for each token of a prompt that its drafter reads.
 
     The two models' prefills are in about the ratio of their single steps.
@@ -89,14 +90,17 @@ def _prefill_price(forecast: Forecast, estimates: Estimates) -> float:
     return estimates.cost.per_token * ratio * forecast.shares_device
 
 
-def _less_prefills(
-    speedup: float, prefill_price: float, forecast: Forecast, estimates: Estimates
-) -> float:
+def _share_read(forecast: Forecast, estimates: Estimates) -> float:
+    """How much of the usual prompt the drafter reads."""
+    return min(forecast.sources[0].kept / max(estimates.prompt_tokens.mean, 1), 1)
+
+
+def _less_prefills(speedup: float, price: float, forecast: Forecast, estimates: Estimates) -> float:
     """A few drafted requests slow every round of a batch, so the usual one must be worth it."""
     if forecast.batch == 1:
         return speedup
     plain_token = forecast.plain_step / forecast.batch
-    return 1 / (1 / speedup + prefill_price * estimates.prompt_per_answer / plain_token)
+    return 1 / (1 / speedup + price * estimates.prompt_per_answer / plain_token)
 
 
 def _following(way: Ways, ways: Ways, forecast: Forecast, estimates: Estimates) -> Plan:
@@ -162,4 +166,5 @@ def _probing(plan: Plan, source: Source, estimates: Estimates, situation: Situat
 def _probe_seconds(forecast: Forecast, estimates: Estimates) -> float:
     """What a probe costs the target. A link that is slower than a step is not waited for."""
     job = min(float(forecast.repair(PROBE_DEPTH, 1)), forecast.plain_step) + estimates.launch.mean
-    return PROBE_JOBS * job + _prefill_price(forecast, estimates) * estimates.prompt_tokens.mean
+    read = estimates.prompt_tokens.mean * _share_read(forecast, estimates)
+    return PROBE_JOBS * job + prefill_price(forecast, estimates) * read

@@ -36,9 +36,15 @@ class SourceEstimates:
         return self.job_time.samples >= PROBE_JOBS
 
     def did_job(
-        self, seconds: float, steps: float, sessions: int, branches: int = 1, on_cpu: bool = False
+        self,
+        seconds: float,
+        steps: float,
+        sessions: int,
+        branches: int = 1,
+        on_cpu: bool = False,
+        context: float = 0.0,
     ) -> None:
-        self.job_time.add(seconds, steps, sessions, branches, on_cpu)
+        self.job_time.add(seconds, steps, sessions, branches, on_cpu, context)
         self.probe_jobs, self.unused_seconds = max(self.probe_jobs - 1, 0), 0.0
 
     def begin_probe(self) -> None:

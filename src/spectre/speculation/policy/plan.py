@@ -28,6 +28,9 @@ class Source(NamedTuple):
     is_head: bool = False  # then it reads no prompts, and can draft for any request at any time
     in_blocks: bool = False  # whether one pass drafts to any depth
     deepest: int = MAX_DEPTH
+    kept: float = math.inf  # the most tokens of a prompt that it reads
+    window: float = math.inf  # its context length
+    room: float = math.inf  # the most that all its sessions can hold
 
     def effort(
         self, cost: CostCurve, depth: Any, requests: Any, outcomes: Any = 1

@@ -13,6 +13,7 @@ from spectre.protocol import messages as wire
 from spectre.protocol.packing import Updates, pack_ask
 from spectre.speculation.arrays import Ints, TokenRows
 from spectre.speculation.average import WAKE_UP_SECONDS, Average
+from spectre.speculation.policy.job_time import long_contexts
 from spectre.speculation.proposers.proposer import Round
 from spectre.speculation.proposers.remote.connection import Connection
 from spectre.speculation.proposers.remote.sessions import MAX_BACKLOG, Sessions
@@ -41,6 +42,7 @@ class Asked:
     # Each row has the last token that its session held, then the committed and the pending ones.
     tokens: NDArray[Any] | None = None
     committed: Ints | None = None
+    context: float = 0.0  # as `JobTime` takes it
     latency: float | None = None  # that is expected of it, once that has been worked out
     overdue: bool = False  # then no round waits for it any more
 
@@ -95,13 +97,15 @@ class Jobs:
             requests.write_past_end(rows, pending.tokens)
         counts = pending.counts if pending else 0 * rows
         tokens = requests.read(rows, sent - 1, 1 + int((committed + counts).max()))
-        columns = sessions.id[rows], sent - sessions.dropped[rows], committed, counts, tokens[:, 1:]
+        held = sent - sessions.dropped[rows]
+        columns = sessions.id[rows], held, committed, counts, tokens[:, 1:]
         verdict_in = min(max(beside.due - now, 0), wire.MAX_SECONDS) if beside else 0.0
         wanted = {"length": length, "outcomes": outcomes, "least": least, "verdict_in": verdict_in}
         for connection, own in self._by_holder(rows):
             asked = Asked(
                 connection, rows[own], now, length, outcomes, beside, tokens[own], committed[own]
             )
+            asked.context = float(long_contexts(held[own], sent[own]).mean())
             updates = Updates(*(column[own] for column in columns))
             connection.send(pack_ask(self._record(asked), updates, **wanted))
 

@@ -34,7 +34,8 @@ class Learning:
             if awaited or took - working < own.round_trip.mean:
                 own.round_trip.add_time(took - working)
             on_cpu = bool((welcome := asked.connection.welcome) and welcome.device == CPU)
-            own.did_job(working, scores.shape[2] - 1, len(asked.rows), asked.outcomes, on_cpu)
+            job = scores.shape[2] - 1, len(asked.rows), asked.outcomes
+            own.did_job(working, *job, on_cpu, asked.context)
             stats = asked.connection.stats
             stats.replies += 1
             stats.reply_seconds += min(working + own.round_trip.mean, took)

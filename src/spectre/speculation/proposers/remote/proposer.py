@@ -1,6 +1,7 @@
 """Remote drafters as one proposer: when they are asked, and when a round waits for them."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -22,6 +23,7 @@ from spectre.speculation.arrays import (
     from_a_model,
 )
 from spectre.speculation.policy.estimates import SourceEstimates
+from spectre.speculation.policy.kept_length import KeptLength
 from spectre.speculation.policy.plan import Source
 from spectre.speculation.policy.planning import Planning
 from spectre.speculation.proposers.proposer import UNTIL_THE_VERDICT, Proposer, Round
@@ -55,6 +57,7 @@ class Drafters(Proposer):
         self._used_at: dict[int, float] = {}
         self._learning = Learning(requests, self._calibrate)
         self._started: list[tuple[Round, Bools]] = []  # since the last tick
+        self._kept = KeptLength(planning.estimates) if settings.context_keep is None else None
 
     # The link's side
 
@@ -293,6 +296,9 @@ class Drafters(Proposer):
                 shares_device=self._shares_device(each),
                 share=each.sessions / sessions.count if each.sessions else 1.0,
                 idle=each.welcome.idle,
+                kept=sessions.kept,
+                window=max(each.welcome.window, 1),
+                room=each.welcome.room or math.inf,
             )
             for each in chosen
             if each.welcome
@@ -312,6 +318,8 @@ class Drafters(Proposer):
             elif now > self._used_at.setdefault(number, now) + STALE_SECONDS:
                 connection.estimates = SourceEstimates()
         if sessions.connections:
+            if self._kept and now >= self._kept.due:
+                self._review_kept(self._kept, now)
             self._follow_the_plan(now)
             self._jobs.tidy(now)
 
@@ -327,10 +335,19 @@ class Drafters(Proposer):
             connection.round_passed(now, overdue=connection in overdue)
         self._learning.unended.append(current)
 
+    def _review_kept(self, kept: KeptLength, now: float) -> None:
+        sources, lengths = self.sources(), self._requests.length[self._requests.in_use()]
+        kept.review(sources, lengths, self._planning.depth, now)
+        if kept.tokens != self.sessions.kept:
+            self.sessions.keep_at_most(kept.tokens)
+            # A pause ends only with a probe, and the new length may be one at which drafting pays.
+            for source in sources if self._planning.paused else ():
+                source.estimates.begin_probe()
+
     def _follow_the_plan(self, now: float) -> None:
         """Closes and opens sessions."""
         sessions, requests, planning = self.sessions, self._requests, self._planning
-        # One that has outgrown its drafter's context is opened again below, cut to fit.
+        # One that has outgrown its room is opened again below, with a new cut.
         if sessions.count:
             sessions.close(np.flatnonzero((requests.length > sessions.longest) & (sessions.id > 0)))
         most = int(min(len(requests.hints), planning.plan.sessions))
@@ -339,7 +356,8 @@ class Drafters(Proposer):
         if sessions.count == most or not sessions.windows(planning.depth, now):
             return
         rows, opens = requests.in_use(), []
-        wanted = (sessions.id[rows] == 0) & self._worth_a_prefill(rows, requests.length[rows])
+        to_read = np.minimum(requests.length[rows], sessions.kept)
+        wanted = (sessions.id[rows] == 0) & self._worth_a_prefill(rows, to_read)
         wanted[wanted] = [requests.hints[row].is_text for row in rows[wanted].tolist()]
         rows = rows[wanted][: most - sessions.count]
         for row in rows.tolist():
