@@ -8,10 +8,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-from spectre.engine.draft_model import DraftModel
 
 from spectre.engine.device.runner import Mark, Ticket
 from spectre.engine.engine import Engine
+from spectre.engine.proposers.draft_model import DraftModel
 from spectre.engine.step import Result, Step
 from spectre.speculation.arrays import Branches, Ints, Proposal
 from spectre.speculation.journal import Round
@@ -50,8 +50,8 @@ class IdleMeter:
         if speculator := engine.speculator:
             self._real_propose, speculator.propose = speculator.propose, self._propose
 
-    def _propose(self, *args: Any) -> Proposal | float:
-        proposal = self._real_propose(*args)
+    def _propose(self, *args: Any, **options: Any) -> Proposal | float:
+        proposal = self._real_propose(*args, **options)
         self._next.waited |= isinstance(proposal, float) and not self._under_way
         return proposal
 
