@@ -1,6 +1,7 @@
 """Simulated: the SPECTRE paper's experiments and long contexts, as the tables of the docs."""
 
 import argparse
+import itertools
 from collections.abc import Callable, Iterator
 
 import msgspec
@@ -97,9 +98,18 @@ def kept_length(profile: Profile) -> Table:
             yield [name, context, batch, *over_plain(pair, Workload(batch, context), cases)]
 
 
+def slow_links(profile: Profile) -> Table:
+    yield ["round trip", "batch", "auto", "with prefill"]
+    for milliseconds, work in itertools.product((20, 50), map(Workload, (1, 32))):
+        load = Load(work.batch, work.prompt, work.answer, round_trip=milliseconds / 1000)
+        plain, found = run(profile, work, "off"), simulate(profile, load, 1).target
+        ratios = found.decode / plain.decode, found.overall / plain.overall
+        yield [f"{milliseconds} ms", work.batch, *(f"{each:.2f}" for each in ratios)]
+
+
 TABLES: dict[str, Callable[[Profile], Table]] = {
     each.__name__.replace("_", "-"): each
-    for each in (throughput, small_batches, fast_target, acceptance_length, kept_length)
+    for each in (throughput, small_batches, fast_target, acceptance_length, kept_length, slow_links)
 }
 
 

@@ -38,9 +38,6 @@ def with_agreement(trace: Trace, agreement: float) -> Trace:
     return Trace(rank, np.full(len(trace), agreement) if agreement else trace.confidence)
 
 
-degraded = Trace.degraded
-
-
 def synthetic(shape: str, trace: Trace, *, drafter: bool = False, **changes: object) -> Checkpoint:
     if shape.startswith("tiny"):
         changes["vocab_size"] = trace.vocab_size
