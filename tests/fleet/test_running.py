@@ -56,7 +56,8 @@ def test_the_log_says_which_key_was_used_and_who_changed_what(fleet):
     fleet.change(target, "/policy", policy="ordinary", num_speculative_tokens=4)
     fleet.change(drafter, "/lending", enabled=False)
     fleet.until_drafter_is("draining")
-    assert drafter.metric("lending_enabled") == 0
+    # The engine tells its targets before it next reports to its own HTTP process.
+    wait_until(lambda: drafter.metric("lending_enabled") == 0, "its metrics say so too", 10)
     fleet.change(drafter, "/lending", enabled=True, time_share=0.9)
     fleet.until_drafter_is("up")
     assert re.search(r"route=/version .* key=key-2$", target.log, re.MULTILINE)
