@@ -93,7 +93,8 @@ def test_heads_and_drafters_are_compared_in_one_run_beside_lookups(tmp_path):
     flags = (
         f"--model {pair.target} --draft-model {pair.head} --draft-model {twin} --policy ordinary"
     )
-    flags += " --requests 2 --repeats 1 --max-tokens 41 --ignore-eos"
+    # An answer is long, because its first rounds are plain while a drafter reads the prompt.
+    flags += " --requests 2 --repeats 1 --max-tokens 201 --ignore-eos"
     done, results = bench(tmp_path, *flags.split())
     assert done.returncode == 0, done.stderr
     runs = {run["name"]: run for run in results["runs"] if run["drafter"]}
