@@ -5,7 +5,7 @@ import json
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -67,10 +67,11 @@ class Entrant:
         self._depth, method = int(depth or 0), kind.partition("-")[2]
         self.head = method if method in heads.METHODS else None
         self.loads = {key: load for key, load in args.loads.items() if load.is_for(name)}
-        self._window = max(LEAST_WINDOW, *(load.context + CONTEXT_SPREAD for load in self._loads))
+        loads = self.loads.values()
+        self._window = max(LEAST_WINDOW, *(load.context + CONTEXT_SPREAD for load in loads))
         self._traces_head = bool(self.head) and name.startswith("plugin")
-        self._has_edits = any(load.edits for load in self._loads)
-        self._caches = any(load.agents for load in self._loads)
+        self._has_edits = any(load.edits for load in loads)
+        self._caches = any(load.agents for load in loads)
         self.ring = Edits().trace if self._has_edits else load_trace()
         borrows = not (name.startswith("vllm") or self._own_drafter)
         self._emulated = EmulatedDrafter(caches=self._caches) if borrows else None
@@ -81,17 +82,14 @@ class Entrant:
         environment = LOOPBACK | PATIENT | {heads.RIG_VARIABLE: json.dumps(rig)}
         self.server = Process(args.target, command, environment | self.controls.environment)
 
-    @property
-    def _loads(self) -> Iterable[Load]:
-        return self.loads.values()
-
     def _kv_bytes(self) -> int:
         args = self._args
         if args.cache_gib:
             return int(args.cache_gib * 2**30)
         shapes = [args.target, args.drafter] if self._own_drafter else [args.target]
         layers = [each for shape in shapes for each in dimensions_of(config_of(shape)).heads]
-        crowds = ((max(load.batches) + 2, load.context + SPARE_KV_TOKENS) for load in self._loads)
+        loads = self.loads.values()
+        crowds = ((max(load.batches) + 2, load.context + SPARE_KV_TOKENS) for load in loads)
         tokens = max(self._window + SPARE_KV_TOKENS, *(size * each for size, each in crowds))
         tokens *= heads.KV_FACTOR if self.head else 1
         return int(tokens * sum(4 * each.kv * each.width for each in layers))

@@ -29,13 +29,6 @@ from spectre.speculation.policy.plan import TREE_ROWS
 KEPT_SCORES = 0.8
 
 
-def _samples(trace: Trace) -> np.ndarray:
-    """[field, position]: what `Ops.sample` would give for each of the trace's positions."""
-    ids, shares = trace.candidates()
-    bits = shares.astype(np.float32).view(np.int32)
-    return np.vstack([np.zeros(len(trace)), ids.T, bits.T]).astype(np.int32)
-
-
 def blurred(trace: Trace, draft: int) -> Trace:
     rng = np.random.default_rng(draft)
     kept = rng.random(len(trace)) < KEPT_SCORES**draft
@@ -59,7 +52,7 @@ class _Traced:
 class _TokenAtATime(_Traced):
     def _table_for(self, trace: Trace) -> np.ndarray:
         """[field, the token before]"""
-        return _samples(trace)[:, trace.following(np.arange(self._vocab))]
+        return trace.samples(drafter=True)[:, trace.following(np.arange(self._vocab))]
 
     def forward(self, step: Any, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         self._tokens = tokens
@@ -82,8 +75,8 @@ class DFlash(_Traced, dflash.DFlash):
     def _table_for(self, trace: Trace) -> np.ndarray:
         """[field, place in the block, last committed token]. The first place drafts nothing."""
         places = range(heads.DFLASH_BLOCK)
-        table = [np.roll(_samples(blurred(trace, max(at - 1, 0))), -at, axis=1) for at in places]
-        return np.stack(table, axis=1)
+        samples = [blurred(trace, max(at - 1, 0)).samples(drafter=True) for at in places]
+        return np.stack([np.roll(samples[at], -at, axis=1) for at in places], axis=1)
 
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, tables: Tables) -> Tensor:
         super().sample(logits, picks, batch, tables)

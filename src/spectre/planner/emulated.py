@@ -35,12 +35,7 @@ KV_TOKENS = 1 << 22  # so many that memory never limits a run
 
 def _samples_after(trace: Trace, *, drafter: bool) -> NDArray[np.int32]:
     """[field, token]: what `Ops.sample` would give after each token."""
-    ids, shares = trace.candidates()
-    if not drafter:
-        ids[:, 0] = np.arange(len(trace))
-    bits = shares.astype(np.float32).view(np.int32)
-    samples_at = np.vstack([np.zeros(len(trace)), ids.T, bits.T]).astype(np.int32)
-    return samples_at[:, trace.following(np.arange(trace.vocab_size))]
+    return trace.samples(drafter=drafter)[:, trace.following(np.arange(trace.vocab_size))]
 
 
 @dataclass(slots=True)

@@ -67,3 +67,11 @@ class Trace:
         first = self.confidence.clip(0.02, 0.999)[:, None]
         others = np.minimum(first * 0.8 ** place[1:], (1 - first) * np.array([0.45, 0.2, 0.1]))
         return np.where(self.rank[:, None] == place, position, spare), np.hstack([first, others])
+
+    def samples(self, *, drafter: bool) -> NDArray[np.int32]:
+        """[field, position]: what `Ops.sample` would give for the drafter, or for the target."""
+        ids, shares = self.candidates()
+        if not drafter:
+            ids[:, 0] = np.arange(len(self))
+        bits = shares.astype(np.float32).view(np.int32)
+        return np.vstack([np.zeros(len(self)), ids.T, bits.T]).astype(np.int32)
