@@ -146,9 +146,9 @@ def test_metrics_reach_a_page_that_another_process_serves(tmp_path):
 
 
 @contextmanager
-def adapter_for(link, policy="auto", **stepping):
+def adapter_for(link, policy="auto", cost=None, **stepping):
     settings = Settings("target", drafter=(link,), policy=policy, num_speculative_tokens=3)
-    made = Adapter(settings, byte_tokenizer(), SIZE, CostCurve(), Stepping(**stepping))
+    made = Adapter(settings, byte_tokenizer(), SIZE, cost or CostCurve(), Stepping(**stepping))
     try:
         yield made
     finally:
@@ -272,17 +272,19 @@ def test_a_launched_step_waits_for_branches_while_the_device_works_and_not_much_
 def test_the_ask_that_follows_a_sessions_opening_is_sent_before_its_reply_is_awaited():
     with (
         ScriptedDrafter(byte_tokenizer()) as drafter,
-        adapter_for(drafter.link, "parallel", has_mailbox=True) as made,
+        adapter_for(drafter.link, "parallel", CostCurve({1: 60.0}), has_mailbox=True) as made,
     ):
+        made.speculator.estimates.verification.add(60.0)  # so the opening is waited for
         wait_until(lambda: made.has_a_drafter, "it connects")
         with made.lock:  # or the background thread might send it
             made.add("a", [1] * PROMPT, PROMPT, LIMIT)
             made.launched(Proposed.nothing(), ["a"], {}, PROMPT, PROMPT)
             made.do_chores()
-            assert made._link.sockets[0].poll(10_000)  # the session is open
+            # This is the session's opening, or else the answer to a ping that came before it.
+            assert made._link.sockets[0].poll(10_000)
             made.launched(made.propose(["a"]), ["a"], {}, 4, 0)
-            given_up_at = time.monotonic() + 5
-            proposed = made.receive(lambda: time.monotonic() < given_up_at)
+            assert not made.speculator.drafters.connections[drafter.link].outgoing()
+            proposed = made.receive(lambda: True)
         assert BranchTable.of(proposed, VOCAB).starts.max() == PROMPT - 1
 
 
