@@ -21,7 +21,7 @@ from benchmarks.rigs.heads import RIG_VARIABLE, head_trace
 from benchmarks.rigs.synthetic import synthetic
 from benchmarks.rigs.traces import load_trace
 from spectre.planner.trace import Trace
-from spectre.settings import AUTO_DEPTH
+from spectre.speculation.arrays import MAX_DRAFTS
 
 RIG = json.loads(os.environ.get(RIG_VARIABLE, "{}"))
 
@@ -81,7 +81,7 @@ def draft_from(trace: Trace) -> None:
     def load(head: Any, target: Any) -> None:
         load_stock(head, target)
         vocab, propose_stock = head.vllm_config.model_config.get_vocab_size(), head.propose
-        positions = trace.following(np.arange(vocab))[:, None] + np.arange(AUTO_DEPTH)
+        positions = trace.following(np.arange(vocab))[:, None] + np.arange(MAX_DRAFTS)
         after_token = torch.zeros(positions.shape, dtype=torch.long, device=head.device)
 
         def accept_at(rate: float | None) -> None:

@@ -7,13 +7,24 @@ import torch
 from spectre.integrations.adapter import Proposed
 from spectre.integrations.vllm import choosing
 from spectre.integrations.vllm.branches import PADDING, BranchTable
-from spectre.speculation.arrays import NO_BRANCH, Branches, Offer, Proposal
+from spectre.protocol.messages import MAX_BRANCHES
+from spectre.speculation.arrays import (
+    LONGEST_BRANCH,
+    MAX_DRAFTS,
+    NO_BRANCH,
+    Branches,
+    Offer,
+    Proposal,
+)
 from spectre.speculation.selection import follow
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-@pytest.mark.parametrize(("branches", "length", "slots"), [(1, 3, 1), (4, 5, 7), (16, 18, 16)])
+@pytest.mark.parametrize(
+    ("branches", "length", "slots"),
+    [(1, 3, 1), (4, 5, 7), (16, 18, 16), (2, LONGEST_BRANCH, MAX_DRAFTS)],
+)
 def test_the_device_follows_the_branch_that_the_host_makes_masks_for(branches, length, slots):
     rng, count = np.random.default_rng(branches), 60
     # So few tokens that some requests have no valid branch, and others several.
@@ -52,6 +63,21 @@ def test_drafts_are_accepted_up_to_the_first_that_differs_from_the_drawn_token()
     tokens, counts = choosing.accept(*flat, starts, width=17)
     assert counts.tolist() == [1, 3, 2, 1, 1, 17]
     assert [row[: len(own)] for row, own in zip(tokens.tolist(), drawn, strict=True)] == drawn
+
+
+def test_a_copy_stands_before_a_drafters_branches_and_the_device_gets_no_more_than_it_reads():
+    def offer(places, branches, length, token):
+        shape = len(places), branches, length
+        found = Branches(np.full(shape[:2], token), np.full(shape, token), None)
+        return Offer(np.array(places), np.zeros(len(places)), found, 2, np.ones((len(places), 2)))
+
+    offers = [offer([1, 2], 1, 4, token=7), offer([2], MAX_BRANCHES, 3, token=8)]
+    proposal = Proposal.nothing(3)._replace(offers=offers)
+    table = BranchTable.of(Proposed(["a", "b", "c"], np.arange(3), proposal, None), vocab_size=9)
+    others = MAX_BRANCHES - 1
+    assert table.names == ["b", "c"]
+    assert table.starts.tolist() == [[7] + [NO_BRANCH] * others, [7] + [8] * others]
+    assert table.tokens[1, :2].tolist() == [[7, 7, 7, 7], [8, 8, 8, PADDING]]
 
 
 def test_an_id_that_the_model_lacks_never_reaches_the_device():

@@ -5,6 +5,7 @@ The models are small and random. On a GPU, run it with a Python that has vLLM.
 
 import json
 import random
+import re
 from contextlib import contextmanager
 from functools import partial
 
@@ -120,6 +121,7 @@ def test_a_drafter_adds_to_a_head_and_changes_neither_its_drafts_nor_an_answer(
     with pair(*saved(kind, tmp_path), *flags, **options) as servers:
         stock, plugin, drafter = servers
         answers = compare(*servers)
+        assert "Step times from start-up, in ms by tokens: {1: " in plugin.log
         stocks = stock.metric("spec_decode_num_accepted_tokens_total", "vllm")
         # Stock vLLM also counts what was accepted past an answer's end.
         least = (stocks - len(PROMPTS) * DEPTH) * (0.9 if GPU else 1)
@@ -140,8 +142,11 @@ def test_with_no_depth_given_auto_drafts_and_a_seed_gives_the_plain_text(
 ):
     target, config = saved("dflash", tmp_path)
     del config["num_speculative_tokens"]
-    with pair(target, config, stock_has_head=False) as servers:
+    # This holds the head's block for each request, but not the longest copy.
+    budget = "--max-num-batched-tokens", 256
+    with pair(target, config, engine_flags=budget, stock_has_head=False) as servers:
         stock, plugin, _ = servers
+        assert "Overriding max_num_active_seqs" not in plugin.log
         [answer] = compare(*servers, PROMPTS[:1])
         options = {"temperature": 0.8, "seed": 5}
         ours, theirs = (ask_all(each, PROMPTS, COUNT, **options) for each in (plugin, stock))
@@ -156,6 +161,23 @@ def test_with_no_depth_given_auto_drafts_and_a_seed_gives_the_plain_text(
         wait_until(copies, "a copy is accepted", 120)
         assert plugin.metric("source_draft_tokens_total", source="head") > 0
         assert PROBE_DEPTH in map(len, head_drafts(plugin).values())
+
+
+def test_a_copy_that_the_device_chooses_changes_no_answer_and_keeps_to_a_grammar(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("NO_STEP_IS_HELD", "1")
+    with pair(*saved("eagle3-speculators", tmp_path)) as (stock, plugin, _):
+        for pattern in "(abcdefg[a-c]-){14}", "(uvwxyz[0-9]{2}){15}":
+            grammar = {"structured_outputs": {"regex": pattern}, "ignore_eos": False}
+            before = accepted(plugin, "lookup")
+            expected, answers = (ask_all(s, PROMPTS[:2], 130, **grammar) for s in (stock, plugin))
+            assert_same_but_for_near_ties(expected, answers, stock.tolerance)
+            for answer in answers:
+                assert re.fullmatch(pattern, byte_tokenizer().decode(answer.tokens[:-1]))
+            wait_until(
+                lambda least=before + 40: accepted(plugin, "lookup") > least, "it copies", 10
+            )
 
 
 def test_a_head_that_samples_its_drafts_shares_the_targets_noise(tmp_path):

@@ -22,8 +22,9 @@ import zmq
 
 from spectre.engine.commands import Stats
 from spectre.errors import SetupError
-from spectre.integrations.head import EngineHead, HeadShape, without_weaker_branches
+from spectre.integrations.head import EngineHead, HeadShape
 from spectre.integrations.predictions import Predictions
+from spectre.integrations.queued import followed, without_weaker_branches
 from spectre.link import address
 from spectre.link.keys import load_key
 from spectre.link.resolver import Resolver
@@ -34,21 +35,21 @@ from spectre.models.checkpoint import hello_of
 from spectre.protocol.messages import Sampling
 from spectre.settings import Settings
 from spectre.speculation.arrays import (
-    MAX_DRAFTS,
     NO_ORIGIN,
     NO_ROWS,
     Awaited,
     Branches,
     Ints,
+    Origin,
     Proposal,
     Selection,
     TokenRows,
 )
-from spectre.speculation.policy.cost import CostCurve
+from spectre.speculation.policy.cost import CostCurve, LearnedCost
 from spectre.speculation.policy.estimates import Stepping
 from spectre.speculation.policy.planning import Planning
 from spectre.speculation.requests import Hints, Requests, Size
-from spectre.speculation.selection import follow, select
+from spectre.speculation.selection import select
 from spectre.speculation.speculator import Speculator, Timing
 
 R = TypeVar("R")
@@ -63,7 +64,7 @@ class Proposed(NamedTuple, Generic[R]):
     rows: Ints
     proposal: Proposal
     # None if the drafts depend on a verdict that is still to come. Then the engine's device
-    # follows a remote drafter's branches, and keeps its own head's drafts where none is valid.
+    # chooses them, as `queued.py` says.
     selection: Selection | None
 
     @classmethod
@@ -71,9 +72,10 @@ class Proposed(NamedTuple, Generic[R]):
         return cls([], NO_ROWS, Proposal.nothing(0), Selection.nothing(0))
 
     @property
-    def has_branches(self) -> bool:
-        """Whether the device has any to follow."""
-        return self.selection is None and not callable(self.proposal.offers[0].branches)
+    def has_remote_branches(self) -> bool:
+        """Whether the device has any of a drafter's to follow."""
+        offers = self.proposal.offers
+        return self.selection is None and any(o.origins[0] == Origin.DRAFTER for o in offers)
 
 
 @dataclass(slots=True)
@@ -136,6 +138,11 @@ class Adapter(Generic[R]):
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._background, name="spectre", daemon=True)
         self._thread.start()
+
+    def set_cost(self, cost: CostCurve) -> None:
+        """For an engine whose times from start-up come only with its first verdict."""
+        with self.lock:
+            self.speculator.estimates.cost = LearnedCost(cost)
 
     # Requests
 
@@ -201,7 +208,7 @@ class Adapter(Generic[R]):
         with self.lock:
             speculator = self.speculator
             requests, rows = self._known(requests)
-            room = np.maximum(np.minimum(speculator.requests.room(rows), self._settings.depth), 0)
+            room = speculator.requests.room(rows).clip(0, speculator.planning.lookup_depth)
             self._exchange()
             while True:
                 proposal = speculator.propose(rows, room, now := time.monotonic(), prefill)
@@ -310,7 +317,7 @@ class Adapter(Generic[R]):
         if not proposal.offers:
             return Selection.nothing(len(step.rows))
         if selection is None:
-            selection = self._followed(proposal, rows)
+            selection = followed(proposal, self.speculator.requests, rows)
         if len(rows) != len(step.rows) or (rows != step.rows).any():
             places = np.full(self.speculator.requests.size.rows, -1)
             places[rows] = np.arange(len(rows))
@@ -318,23 +325,6 @@ class Adapter(Generic[R]):
             selection.drafts.counts[places < 0], selection.origins[places < 0] = 0, NO_ORIGIN
         counts, tokens = selection.drafts
         return Selection(TokenRows(np.minimum(counts, step.slots), tokens), selection.origins)
-
-    def _followed(self, proposal: Proposal, rows: Ints) -> Selection:
-        """A device fills every slot, so there is no budget to apply."""
-        table, (drafts, origins, _) = self.speculator.requests, Selection.nothing(len(rows))
-        counts, tokens = drafts.counts, np.zeros((len(rows), MAX_DRAFTS), np.int64)
-        lengths, room = table.length[rows], np.maximum(table.room(rows), 0)
-        # The head's offer is the last, and a valid branch is written over it.
-        for places, own_origins, branches, *_ in reversed(proposal.drafted(lengths).offers):
-            assert isinstance(branches, Branches)
-            _, found, chances = follow(branches, table.tokens, rows[places], lengths[places])
-            found = found[:, 0]
-            usable = np.logical_and.accumulate((chances[:, 0] > 0) & (found < table.size.vocab), 1)
-            own_counts = np.minimum(usable.sum(axis=1), room[places])
-            at = places[has := own_counts > 0]
-            counts[at], origins[at] = own_counts[has], own_origins[has]
-            tokens[at, : found.shape[1]] = found[has]
-        return Selection(TokenRows(counts, tokens[:, : counts.max(initial=0)]), origins)
 
     def commit(self, requests: list[R], new: list[list[int]], timing: Timing | None = None) -> None:
         """The oldest step's new tokens, before the requests that they end are removed.

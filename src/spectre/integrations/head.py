@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spectre.protocol.packing import TOP_SCORE
-from spectre.speculation.arrays import NO_BRANCH, Branches, Floats, Ints, Offer, Origin, Proposal
+from spectre.speculation.arrays import Branches, Floats, Ints, Offer, Origin
 from spectre.speculation.policy.acceptance import NO_DRAFT
 from spectre.speculation.policy.estimates import SourceEstimates
 from spectre.speculation.policy.plan import Source
@@ -120,23 +120,3 @@ class EngineHead(Proposer):
                 scores = np.where(tokens == ABSENT, NO_DRAFT, SCORES[: tokens.shape[1]])
                 calibration = self._estimates.calibration
                 self._calibrate(calibration, ended.record, rows, starts, tokens, scores)
-
-
-def without_weaker_branches(proposal: Proposal) -> Proposal:
-    """In a queued step, any valid branch replaces the head's drafts. So only likelier ones stay."""
-    if len(proposal.offers) < 2:
-        return proposal
-    remote, head = proposal.offers
-    assert isinstance(remote.branches, Branches)
-    starts, tokens, chances = remote.branches
-
-    def accepted(expected: Floats, places: Ints) -> Floats:
-        verified = np.arange(expected.shape[-1]) < proposal.most[places, None, None]
-        return np.asarray((expected * verified).sum(axis=-1))
-
-    heads = np.zeros((len(proposal.most), 1))
-    heads[head.places] = accepted(head.expected[:, None], head.places)
-    # A branch's first two tokens stand for the verdict, and its drafts follow.
-    likelier = accepted(chances[:, :, 2:].cumprod(axis=2), remote.places) > heads[remote.places]
-    branches = Branches(np.where(likelier, starts, NO_BRANCH), tokens, chances)
-    return proposal._replace(offers=[remote._replace(branches=branches), head])

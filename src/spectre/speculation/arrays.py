@@ -13,6 +13,7 @@ Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 
 MAX_DRAFTS = 32  # in a chain, or on one path of a tree
+LONGEST_BRANCH = 1 + MAX_DRAFTS  # in tokens. A device compares all but its last with the text
 MAX_NODES = 63  # in a tree, so that each has a bit in a signed word
 MAX_CHAINS = 3  # proposers that give a tree one chain each. One more may give it a lattice
 NO_STATE = -1  # in a lattice, where a candidate has nothing after it

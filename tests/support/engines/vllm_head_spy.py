@@ -1,10 +1,17 @@
-"""A worker extension that logs the drafts of vLLM's head, with the text that each follows."""
+"""A worker extension that logs the drafts of vLLM's head, with the text that each follows.
+
+On a CPU, it also has the plugin time steps at start-up, as it does on a GPU.
+"""
 
 import json
+import os
+import time
 
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.v1.worker.gpu import async_utils
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from spectre.integrations.vllm import start_up, stepping, worker
 from tests.support.engines.tiny_vllm import GPU, HEAD_DRAFTS
 
 if GPU:
@@ -28,8 +35,36 @@ def sample_tokens(runner, *args, **kwargs):
     return output
 
 
+class Mark:
+    """Stands for a GPU's event."""
+
+    def record(self):
+        self.at = time.monotonic()
+
+    def synchronize(self):
+        pass
+
+    def elapsed_time(self, later):
+        return 1000 * (later.at - self.at)
+
+
+def warm_up_and_capture(self):
+    """A CPU's worker has no graphs to capture, and so would not time its steps either."""
+    times = worker.StockWorker.compile_or_warm_up_model(self)
+    self.model_runner.capture_model()
+    return times
+
+
 class Extension:
     pass
 
 
 GPUModelRunner.sample_tokens = sample_tokens
+if "NO_STEP_IS_HELD" in os.environ:
+    stepping.of = lambda config, of=stepping.of: of(config)._replace(may_wait=False)
+if not GPU:
+    worker.Worker.compile_or_warm_up_model = warm_up_and_capture
+    async_utils.StepTimingEvents = lambda events=async_utils.StepTimingEvents: events(
+        *(Mark() for _ in range(4))
+    )
+    start_up.sizes_to_time, start_up.REPEATS = lambda config: [1, 4, 16, 64], 1

@@ -7,7 +7,7 @@ stock_receive = Adapter.receive
 
 def receive(*args):
     proposed = stock_receive(*args)
-    if (proposed.proposal.offers[0].branches.starts >= 0).any():
+    if any((o.branches.starts >= 0).any() for o in proposed.proposal.offers if o.awaited):
         print("Late branches", flush=True)
     return proposed
 

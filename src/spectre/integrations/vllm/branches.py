@@ -1,13 +1,15 @@
 """The branches that a queued step carries from the scheduler to the workers."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from spectre.integrations.adapter import Proposed
-from spectre.speculation.arrays import Branches
+from spectre.protocol.messages import MAX_BRANCHES
+from spectre.speculation.arrays import NO_BRANCH, Branches
 
 # Fills a slot that has no draft. It is verified like one, so any token would do.
 PADDING = 0
@@ -22,14 +24,23 @@ class BranchTable(NamedTuple):
 
     @classmethod
     def of(cls, proposed: Proposed[str], vocab_size: int) -> "BranchTable":
-        offer, names = proposed.proposal.offers[0], proposed.requests
-        if not isinstance(offer.branches, Branches):  # only the head has drafts
-            return cls([], np.zeros((0, 0), np.int64), np.zeros((0, 0, 0), np.int32))
-        starts, tokens, _ = offer.branches
-        if len(offer.places) < len(names):
-            names = [names[place] for place in offer.places.tolist()]
+        """A request's branches from all offers stand side by side, in the order of the offers."""
+        offers = proposed.proposal.offers
+        found = [(o.places, o.branches) for o in offers if isinstance(o.branches, Branches)]
+        shapes = np.array([(0, 0), *(branches.tokens.shape[1:] for _, branches in found)])
+        ends = shapes[:, 0].cumsum().tolist()
+        starts = np.full((len(proposed.requests), ends[-1]), NO_BRANCH)
+        tokens = np.full((*starts.shape, shapes[:, 1].max()), PADDING, np.int32)
+        for (places, branches), (first, end) in zip(found, pairwise(ends), strict=True):
+            starts[places, first:end] = branches.starts
+            tokens[places, first:end, : branches.tokens.shape[2]] = branches.tokens
         # A drafter may send any id, and one that the model lacks would crash the worker.
-        return cls(names, starts, np.where((tokens >= 0) & (tokens < vocab_size), tokens, PADDING))
+        tokens[(tokens < 0) | (tokens >= vocab_size)] = PADDING
+        present = np.flatnonzero((starts >= 0).any(axis=1))
+        kept = present, slice(MAX_BRANCHES)  # as many as the device reads
+        return cls(
+            [proposed.requests[place] for place in present.tolist()], starts[kept], tokens[kept]
+        )
 
     def follow(self, name: str, text: Sequence[int], heads: list[int], slots: int) -> list[int]:
         """Exactly what the device puts in one request's slots, which a grammar's masks must match.

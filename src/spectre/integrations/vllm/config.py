@@ -12,6 +12,7 @@ from spectre.integrations.vllm.depths import HEAD_DEPTH, in_lockstep, is_recurre
 from spectre.integrations.vllm.fields import pass_predictions_on
 from spectre.integrations.vllm.graphs import leave_room_for_drafts
 from spectre.settings import AUTO_DEPTH, Settings
+from spectre.speculation.arrays import MAX_DRAFTS
 
 # The default depth where each draft that is declared has a price even when it is not used.
 SHALLOW_DEPTH = 3
@@ -29,7 +30,9 @@ def settings_of(spec: Any) -> Settings:
     options, depth = spec.speculator_options or {}, spec.num_speculative_tokens
     if spec.custom_method != METHOD:  # vLLM's depth is then the head's, if that is deeper
         options = {name: value for name, value in options.items() if name != HEAD_DEPTH}
-        depth = min(depth, options.pop("num_speculative_tokens") or AUTO_DEPTH)
+        given = options.pop("num_speculative_tokens")
+        # With room for the longest copy, Spectre's own defaults hold.
+        depth = given if depth >= MAX_DRAFTS else min(depth, given or AUTO_DEPTH)
     return settings_from(options, spec.target_model_config.model, depth)
 
 

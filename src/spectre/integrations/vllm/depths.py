@@ -9,6 +9,7 @@ from typing import Any
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 
 from spectre.integrations.head import HeadShape
+from spectre.settings import AUTO_DEPTH
 
 # Each depth adds some twenty graphs to start-up, so they are close only where one draft matters.
 DEPTHS = (1, 2, 3, 4, 5, 7, 11)
@@ -55,7 +56,8 @@ def captured_depths(config: Any) -> dict[int, int]:
     most_tokens = decode_cudagraph_capture_max_tokens(compilation)
     most_requests = compilation.max_decode_cudagraph_capture_requests
     deepest_head = head_depth(config.speculative_config)
-    wanted = {*(each for each in DEPTHS if each < declared), deepest_head or declared, declared}
+    wanted = {each for each in (*DEPTHS, AUTO_DEPTH) if each < declared}
+    wanted |= {deepest_head or declared, declared}
     if deepest_head and in_lockstep(config.speculative_config):
         wanted = {declared}  # replicas have a full graph only if they all choose the same
     depths = {}

@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode import speculator as heads_in_general
 from vllm.v1.worker.gpu.spec_decode.autoregressive import cudagraph_utils
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.dspark import speculator as dspark
 
 from spectre.integrations.head import HeadShape
@@ -21,6 +22,11 @@ def adapted(speculator: Any, shape: HeadShape, config: Any, device: torch.device
     has one depth. So its two readers of that table are given the plugin's depths instead.
     """
     cudagraph_utils.build_dynamic_sd_schedule_lookup = lambda *_, **__: shape.depths
+    # A head that samples keeps a row of logits for each draft that vLLM has room for. That is
+    # gigabytes, so it is given rows only for its own drafts.
+    heads_in_general.DraftLogitsCache = lambda requests, _, *sizes, **named: DraftLogitsCache(
+        requests, shape.depths[-1], *sizes, **named
+    )
     if is_plain_dflash(config.speculative_config):
         return AnyBlock(config, device, [depth for depth in shape.depths if depth])
 

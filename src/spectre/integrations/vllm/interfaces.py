@@ -64,7 +64,20 @@ INTERFACES: dict[str, tuple[str, ...]] = {
     ),
     f"{_DECODING}.speculator.gumbel_sample": ("is_drafting", "logits_cache"),
     f"{_DECODING}.dspark.speculator.gumbel_sample": (),
+    f"{_DECODING}.speculator.DraftLogitsCache": ("max_num_reqs", "num_steps"),
+    **members(
+        f"{_DECODING}.dflash.config.DFlashSpeculatorConfig",
+        "max_num_draft_seqs num_lookahead_tokens spec_config",
+    ),
     f"{_STEP}.num_spec_tokens_to_schedule": (),
+    # Timing steps at start-up
+    f"{_RUNNER}._dummy_run": ("num_tokens", "randomize_inputs", "skip_eplb"),
+    f"{_RUNNER}.capture_model": ("profile_only",),
+    f"{_RUNNER}.prepare_dummy_attn": ("input_batch",),
+    f"{_RUNNER}.step_timing": (),
+    f"{_GPU}.async_utils.StepTimingCollector.collect": (),
+    f"{_GPU}.async_utils.StepTimingSample": ("forward_ms", "full_cudagraph", "num_target_tokens"),
+    f"{_GPU}.input_batch.InputBatch.is_padding": (),
     # Graphs
     **members(
         "vllm.config.compilation",

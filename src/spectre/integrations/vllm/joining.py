@@ -8,8 +8,15 @@ from typing import Any
 from spectre.errors import SetupError
 from spectre.integrations.options import settings_from
 from spectre.integrations.vllm import METHOD, OPTIONS_VARIABLE, SCHEDULER, config
-from spectre.integrations.vllm.depths import HEAD_DEPTH, in_lockstep, is_plain_dflash, is_recurrent
+from spectre.integrations.vllm.depths import (
+    HEAD_DEPTH,
+    head_depth,
+    in_lockstep,
+    is_plain_dflash,
+    is_recurrent,
+)
 from spectre.settings import AUTO_DEPTH, json_object
+from spectre.speculation.arrays import MAX_DRAFTS
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +55,22 @@ def join_when_configured() -> None:
         return spec
 
     EngineArgs.create_speculative_config = create
+    _keep_dflashs_batch_size()
+
+
+def _keep_dflashs_batch_size() -> None:
+    """vLLM runs only as many requests as one pass of DFlash has tokens for.
+
+    It would count the room for other proposers' drafts among those tokens.
+    """
+    from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
+
+    def most_requests(kind: Any, tokens: int) -> int | None:
+        spec, depth = kind.spec_config, head_depth(kind.spec_config)
+        unused = spec.num_speculative_tokens - depth if depth else 0
+        return tokens // (kind.num_lookahead_tokens - unused) if kind.num_lookahead_tokens else None
+
+    DFlashSpeculatorConfig.max_num_draft_seqs = most_requests
 
 
 def _join_head(spec: Any, options: dict[str, Any], depth: int | None, *, has_depth: bool) -> None:
@@ -56,19 +79,22 @@ def _join_head(spec: Any, options: dict[str, Any], depth: int | None, *, has_dep
     if spec.enable_adaptive_verification or spec.uses_dynamic_speculative_decoding():
         log.warning("Spectre chooses each step's depth, in place of vLLM's own rules for that")
         spec.enable_adaptive_verification = False
-    model, head_depth = spec.target_model_config, spec.num_speculative_tokens
-    wanted = settings_from(options, model.model, depth).depth
+    model, deepest = spec.target_model_config, spec.num_speculative_tokens
+    settings = settings_from(options, model.model, depth)
+    # A head may draft nearly as deep as a drafter, so a copy must go deeper to gain much on it.
+    copies = settings.lookup and settings.policy == "auto"
+    wanted = depth or (MAX_DRAFTS if copies else settings.depth)
     if _takes_any_depth(spec):
         # vLLM's kernels for latent attention are slow or missing past a few drafts.
         shallow = is_recurrent(spec) or in_lockstep(spec) or model.use_mla
         if not has_depth:
             block = getattr(spec.draft_model_config.hf_config, "block_size", None) or AUTO_DEPTH
             usual = block if is_plain_dflash(spec) else DEFAULT_HEAD_DEPTH
-            head_depth = min(config.SHALLOW_DEPTH if shallow else usual, block - 1)
+            deepest = min(config.SHALLOW_DEPTH if shallow else usual, block - 1)
         # A copy or a remote drafter's branch may be longer than the head's drafts.
         widens = not in_lockstep(spec) and (depth or not shallow)
-        spec.num_speculative_tokens = max(head_depth, wanted) if widens else head_depth
-    spec.speculator_options = options | {HEAD_DEPTH: min(head_depth, AUTO_DEPTH), DEPTH: depth}
+        spec.num_speculative_tokens = max(deepest, wanted) if widens else deepest
+    spec.speculator_options = options | {HEAD_DEPTH: min(deepest, AUTO_DEPTH), DEPTH: depth}
     config.take_over(spec)
 
 

@@ -4,6 +4,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
@@ -15,7 +16,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from spectre.errors import SetupError
 from spectre.integrations.head import ABSENT
-from spectre.integrations.vllm import choosing, heads
+from spectre.integrations.vllm import choosing, heads, start_up
 from spectre.integrations.vllm.branches import PADDING, BranchTable
 from spectre.integrations.vllm.depths import head_shape, query_lengths
 from spectre.integrations.vllm.matching import MatchingSampler
@@ -49,6 +50,7 @@ class Runner(StockRunner):
     rejection_sampler: Any
     speculator: Any
     _preparing: Any = None  # the scheduler's output, until its step's forward pass
+    _measured: dict[int, float] | None = None  # at start-up, until a step's output has taken it
 
     def __init__(self, config: Any, device: Any) -> None:
         super().__init__(config, device)
@@ -111,6 +113,15 @@ class Runner(StockRunner):
             and not (self.fast_prefill or config.kv_transfer_config or config.lora_config)
         )
 
+    def capture_model(self, *, profile_only: bool = False) -> int:
+        graph_bytes = int(super().capture_model(profile_only=profile_only))
+        # A stage of a pipeline could time only its own share of a step.
+        if self._head and not profile_only and self.parallel_config.pipeline_parallel_size == 1:
+            sizes = start_up.sizes_to_time(self.vllm_config)
+            self._measured = start_up.time_steps(self, sizes, self._head.depths)
+            torch.accelerator.empty_cache()  # vLLM may size its KV cache by what is free now
+        return graph_bytes
+
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         self._stopwatch = Stopwatch(on_gpu=ON_GPU)
         output = super().execute_model(*args, **kwargs)
@@ -120,6 +131,7 @@ class Runner(StockRunner):
     def prepare_inputs(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         """Puts the drafts where vLLM looks for those of its own speculator, over the head's."""
         self._preparing = scheduler_output
+        self._stopwatch.goes_on = getattr(scheduler_output, "spectre_goes_on", None)
         if drafts := scheduler_output.scheduled_spec_decode_tokens:
             if not (branches := getattr(scheduler_output, "spectre_branches", None)):
                 self._place(drafts)
@@ -186,5 +198,6 @@ class Runner(StockRunner):
             drafts.index_fill_(0, rows.long(), ABSENT)
         elif self._head:
             self._stopwatch.drafted(drafts[rows])
+            self._stopwatch.measured, self._measured = self._measured, None
         self._stopwatch.pause()
         return self._stopwatch if isinstance(output, AsyncModelRunnerOutput) else output

@@ -1,12 +1,13 @@
 """vLLM's scheduler, with drafts from the link. There is one however many ranks there are.
 
-vLLM schedules a step while the last one still runs. Such a step is queued: it carries the drafter's
-branches, and the device follows one when it has the verdict, or else keeps its head's drafts. A
+vLLM schedules a step while the last one still runs. Such a step is queued: it carries branches
+of drafts, and the device follows one when it has the verdict, or else keeps its head's drafts. A
 worker in this process can prepare it before they have come. If the plan would rather see the
 verdict first, the step is held back.
 """
 
 import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -26,6 +27,8 @@ from spectre.integrations.vllm.graphs import largest_graph
 from spectre.integrations.vllm.timing import TimedOutput
 from spectre.speculation.policy.cost import CostCurve
 from spectre.speculation.requests import Size
+
+log = logging.getLogger(__name__)
 
 
 class _UnderWay(NamedTuple):
@@ -94,7 +97,7 @@ class Scheduler(AsyncScheduler):
         self._decoding, self._names = decoding, [request.request_id for request in decoding]
         proposed = adapter.propose(self._names, self._prefill)
         self._proposing_seconds = time.monotonic() - adapter.waited_seconds - began
-        if proposed and proposed.has_branches and stages > 1:
+        if proposed and proposed.has_remote_branches and stages > 1:
             proposed = None  # only the last stage has the verdict as soon as it is made
         # Other replicas would stall behind a step that is held back, so there it has no drafts.
         return proposed or (None if self._stepping.may_wait else Proposed.nothing())
@@ -125,7 +128,7 @@ class Scheduler(AsyncScheduler):
                 output.spectre_branches = (
                     self._receive if awaited else BranchTable.of(proposed, vocab)
                 )
-            if proposed.has_branches:
+            if proposed.has_remote_branches:
                 # vLLM then reads the last verdict before it dispatches this step's sampling, as it
                 # does for a grammar. So the drafter is asked sooner, and works meanwhile.
                 output.pending_structured_output_tokens = True
@@ -168,6 +171,8 @@ class Scheduler(AsyncScheduler):
             prefill = tokens - sum(map(sizes.get, self._names, itertools.repeat(0)))
         adapter.launched(proposed, sampling, output.scheduled_spec_decode_tokens, tokens, prefill)
         output.num_spec_tokens_to_schedule = adapter.order_head_drafts()
+        if self._stepping.has_mailbox:  # a worker in this process can call it
+            output.spectre_goes_on = lambda: any(map(self.requests.__contains__, sizes))
         return prefill
 
     def _receive(self, device_is_busy: Callable[[], bool]) -> BranchTable:
@@ -189,7 +194,8 @@ class Scheduler(AsyncScheduler):
                 if (request := self.requests.get(name)) and request.use_structured_output:
                     heads = self._head_drafts.get(name, [])
                     drafts[name] = table.follow(name, request.all_token_ids, heads, len(slots))
-        if table:  # the device will soon need this step's sampling, so that is dispatched first
+        if table and scheduler_output.pending_structured_output_tokens:
+            # The step has begun, and the device will soon need its sampling. So that goes first.
             self._has_chores = True
         else:
             self._do_chores()
@@ -219,6 +225,10 @@ class Scheduler(AsyncScheduler):
             scheduling = self._verdict_seconds + step.scheduling_seconds
             timing = model_runner_output.timing(scheduling, self._chores_seconds, self.vllm_config)
         with self._adapter.lock:
+            if measured := getattr(model_runner_output, "measured", None):
+                self._adapter.set_cost(CostCurve(measured, depths=self._graphs.depths))
+                times = {size: round(1000 * each, 1) for size, each in sorted(measured.items())}
+                log.info("Step times from start-up, in ms by tokens: %s", times)
             if getattr(model_runner_output, "head_drafts", None) is not None:
                 self._take_head_drafts(scheduler_output, model_runner_output, step)
             # This asks the drafters, so it comes first: the next step will wait for their replies.

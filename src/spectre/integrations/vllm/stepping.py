@@ -16,6 +16,8 @@ def of(config: Any) -> Stepping:
         has_mailbox=one_thread,  # the worker can then call the scheduler for a step's branches
         # Replicas that do not step together are each told that they are the only one.
         may_wait=parallel.data_parallel_size == 1,
+        # Only a pipeline's last stage has a verdict as soon as it is made.
+        queues_copies=parallel.pipeline_parallel_size == 1,
         stages=parallel.pipeline_parallel_size,
         uuid="" if on_cpu else _first_gpu(),
         shares_cores=on_cpu,

@@ -8,6 +8,7 @@ A head drafts for the next step as this one ends. Its drafts travel with the ver
 
 import operator
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any
@@ -30,6 +31,7 @@ class TimedOutput(ModelRunnerOutput):
     worker_seconds: float = 0.0  # all of the worker's time on the host, that included
     head_seconds: float = 0.0  # on the device, after the others
     head_drafts: Ints | None = None  # for each request
+    measured: dict[int, float] | None = None  # the times from start-up, in the first output
 
     @property
     def has_drafted(self) -> bool:
@@ -52,6 +54,8 @@ class Stopwatch(AsyncModelRunnerOutput):
     """Times one step, but for its waits for a drafter or a verdict. Then stands for its output."""
 
     pending: AsyncModelRunnerOutput
+    measured: dict[int, float] | None = None
+    goes_on: Callable[[], bool] | None = None  # whether any request of the step still runs
 
     def __init__(self, *, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
@@ -87,7 +91,13 @@ class Stopwatch(AsyncModelRunnerOutput):
         self._mark()
 
     def get_output(self) -> TimedOutput:
-        output, spans = self.pending.get_output(), list(pairwise(self._marks))
+        output = self.pending.get_output()
+        # A step is often queued behind a request's last. The next request should not wait for the
+        # head to draft after it.
+        if self._drafts is not None and self.goes_on and not self.goes_on():
+            self._drafts = None
+            self._marks.pop()
+        spans = list(pairwise(self._marks))
         if self._on_gpu:
             self._marks[-1].synchronize()
             device, *head = (start.elapsed_time(end) / 1000 for start, end in spans)
@@ -95,7 +105,7 @@ class Stopwatch(AsyncModelRunnerOutput):
             device, *head = (end - start for start, end in spans)
         drafts = None if self._drafts is None else self._drafts.numpy()
         seconds = device, self._preparing_seconds, self._seconds, sum(head)
-        return TimedOutput(*_fields_of(output), *seconds, drafts)
+        return TimedOutput(*_fields_of(output), *seconds, drafts, self.measured)
 
     def get_kv_connector_output(self) -> Any:
         return self.pending.get_kv_connector_output()

@@ -63,6 +63,7 @@ class Stepping(NamedTuple):
     # Whether its device works beside the host, so that a step's size is fixed before its drafts.
     overlaps: bool = True
     has_mailbox: bool = False  # whether a round can be queued before its branches have come
+    queues_copies: bool = False  # whether a queued round can take a lookup's copy as a branch
     # False if other replicas step with it, since a wait for its drafter would stall them too.
     may_wait: bool = True
     tree_depth: int = 0  # the most drafts on a path of a tree; 0 if it verifies only chains

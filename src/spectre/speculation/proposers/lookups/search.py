@@ -22,7 +22,8 @@ _PREDICTED, _OWN, _EARLIER = range(len(ORIGINS))
 INDEXED_AT_ONCE = 8192
 NO_TEXT = -1
 _LONG_AGO = -(1 << 32)
-_AHEAD = np.arange(MAX_DRAFTS)
+# A copy is read far enough for a round that is under way, its bonus token, and the round after it.
+_AHEAD = np.arange(2 * MAX_DRAFTS)
 _ROW = np.dtype(
     [
         ("text", np.int64),
@@ -33,8 +34,8 @@ _ROW = np.dtype(
         ("found_at", np.int64),
         ("place", np.int64),
         ("strength", np.int64),
-        ("drafts", np.int64, MAX_DRAFTS),
-        ("scores", np.int64, MAX_DRAFTS),
+        ("drafts", np.int64, len(_AHEAD)),
+        ("scores", np.int64, len(_AHEAD)),
     ]
 )
 
