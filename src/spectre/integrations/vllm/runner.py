@@ -109,7 +109,6 @@ class Runner(StockRunner):
             and all(type(each).__name__ == FLASH and each.aot_schedule for each in builders)
             and config.parallel_config.world_size_across_dp == 1
             and not (self._has_own_state or config.model_config.is_mm_prefix_lm)
-            and not self._head  # which reuses a step's attention metadata in graphs of its own
             and not (self.fast_prefill or config.kv_transfer_config or config.lora_config)
         )
 
