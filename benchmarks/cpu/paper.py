@@ -9,29 +9,14 @@ import msgspec
 from benchmarks.rigs.steady import Workload
 from benchmarks.rigs.traces import load_trace
 from spectre.planner.fleet import UNBOUNDED, Effort, Load, simulate
-from spectre.planner.profile import Profile, StepTimes, load_profile
+from spectre.planner.profile import Profile, load_profile
 from spectre.planner.steady import Figures
 
 POLICIES = "ordinary", "parallel", "hybrid", "auto"
-FITTED_CONTEXT = 512  # of the runs that the bundled profile was fitted to
 FAST_STEP_SECONDS = 0.005  # about what the 8B shape takes on one H200
 LONG_ANSWER, PLAIN_EVENTS = 1024, 5000
 SAMPLED_TRACE = "135m-360m-sampled"
 Table = Iterator[list[object]]
-
-
-def for_long_contexts(profile: Profile) -> Profile:
-    """A fit at one context length cannot tell a request's cost from that of reading its KV.
-
-    Charging all of it to the KV gives about the time in which an H200 copies those bytes.
-    """
-
-    def by_context(times: StepTimes) -> StepTimes:
-        per_context = times.per_context + times.per_row / FITTED_CONTEXT
-        return msgspec.structs.replace(times, per_row=0.0, per_context=per_context)
-
-    target, drafter = by_context(profile.target), by_context(profile.drafter)
-    return msgspec.structs.replace(profile, target=target, drafter=drafter)
 
 
 def with_a_fast_target(profile: Profile) -> Profile:
@@ -47,15 +32,9 @@ def run(profile: Profile, work: Workload, policy: str, keep: object = "auto") ->
 
 
 def over_plain(profile: Profile, work: Workload, cases: list[tuple[str, object]]) -> list[str]:
-    """Each case is a policy and what its drafter sees. Figures with prefill follow in brackets.
-
-    They are left out for long contexts, whose prefill the profile takes to be quicker than it is.
-    """
-    plain, cells = run(profile, work, "off"), []
-    for found in (run(profile, work, *case) for case in cases):
-        with_prefill = "" if work.long else f" ({found.overall / plain.overall:.2f})"
-        cells.append(f"{found.decode / plain.decode:.2f}{with_prefill}")
-    return cells
+    """Each case is a policy and what its drafter sees. Figures with prefill follow in brackets."""
+    plain, runs = run(profile, work, "off"), (run(profile, work, *case) for case in cases)
+    return [f"{r.decode / plain.decode:.2f} ({r.overall / plain.overall:.2f})" for r in runs]
 
 
 def throughput(profile: Profile) -> Table:
@@ -117,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=TABLES)
     args = parser.parse_args()
-    profile = for_long_contexts(load_profile("qwen3-32b-h200"))
+    profile = load_profile("qwen3-32b-h200")
     for name in args.tables:
         for cells in TABLES[name](profile):
             print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -132,6 +132,20 @@ def test_auto_asks_a_drafter_on_another_cpu_only_for_what_it_has_time_for():
     assert auto.target.overall > ordinary.target.overall
 
 
+def test_the_bundled_profile_has_the_measured_times_of_long_contexts():
+    bundled = load_profile("qwen3-32b-h200")
+
+    def ms(times, tokens, context):
+        prefill, attended = tokens * (tokens > 1), tokens * (context + tokens // 2)
+        step = Round(rows=1, tokens=tokens, prefill=prefill, context=context, attended=attended)
+        return 1000 * times.seconds(times.cost_curve()(tokens), step)
+
+    assert ms(bundled.target, 2048, 8000) == pytest.approx(295, rel=0.05)
+    assert ms(bundled.drafter, 2048, 8000) == pytest.approx(16.0, rel=0.15)
+    added = ms(bundled.target, 1, 32_000) - ms(bundled.target, 1, 512)
+    assert added == pytest.approx(18.91 - 16.41, rel=0.15)
+
+
 @pytest.mark.long
 def test_targets_that_wait_for_an_overloaded_drafter_still_launch_in_time():
     bundled = load_profile("qwen3-32b-h200")

@@ -14,6 +14,7 @@ from spectre.planner.prices import Prices
 from spectre.planner.profile import Profile
 from spectre.planner.results import CARRIED, NO_GAIN, Arrangement, Demand, Kind, Plan
 
+REMOTE = "dedicated", "shared"  # the kinds whose drafter has a GPU of its own
 TARGETS_EACH = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # the numbers of targets tried on one drafter
 MAX_REQUESTS = 2048  # of all one drafter's targets; four times its default limit of sessions
 # A simulation that has its least number of rounds ends after this many events, or about 2 s.
@@ -39,7 +40,7 @@ class Group(NamedTuple):
 
     @property
     def drafters(self) -> int:
-        return int(self.kind in ("dedicated", "shared"))
+        return int(self.kind in REMOTE)
 
 
 @dataclass
@@ -123,7 +124,7 @@ class Planner:
             if time.monotonic() > self.deadline:
                 raise TimeoutError
             own = replace(load, concurrency=concurrency)
-            away = f", {1000 * load.round_trip:g} ms away" * (kind in ("dedicated", "shared"))
+            away = f", {1000 * load.round_trip:g} ms away" * (kind in REMOTE)
             self.say(f"Simulating {kind}{away}: {targets} × {concurrency} requests at a time")
             effort = Effort(MOST_EVENTS, self.deadline)
             found = simulate(self.profile, own, targets, effort, private=kind == "private")
@@ -131,7 +132,7 @@ class Planner:
 
         if self.demand:
             return largest_within(self.demand.token_seconds, at, start, load.concurrency)
-        fits = self._group_gpus(targets, kind in ("dedicated", "shared")) <= self.gpus
+        fits = self._group_gpus(targets, kind in REMOTE) <= self.gpus
         return at(load.concurrency) if fits else None
 
     def _arrange(self, group: Group, groups: list[Group]) -> Arrangement:
