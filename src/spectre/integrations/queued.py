@@ -47,7 +47,7 @@ def without_weaker_branches(proposal: Proposal) -> Proposal:
 def followed(proposal: Proposal, table: Requests, rows: Ints) -> Selection:
     """What the device has chosen for these rows. It fills every slot, so no budget applies."""
     drafts, origins, _ = Selection.nothing(len(rows))
-    counts, tokens = drafts.counts, np.zeros((len(rows), 2 * MAX_DRAFTS), np.int64)
+    counts, tokens = drafts.counts, np.zeros((len(rows), MAX_DRAFTS), np.int64)
     lengths, room = table.length[rows], np.maximum(table.room(rows), 0)
     for places, own_origins, branches, *_ in reversed(proposal.drafted(lengths).offers):
         assert isinstance(branches, Branches)
