@@ -75,7 +75,7 @@ class Engine:
         for name, text in enumerate(self.texts):
             self.adapter.add(name, text, PROMPT, WINDOW)
         self.drafts, self.rate = np.full((batch, DEPTHS[-1]), ABSENT), RATE
-        self.held_steps = self.accepted = 0
+        self.held_steps, self.accepted, self.head_slowdown = 0, 0, 1
         self.under_way = self.launch(Proposed.nothing())
 
     def launch(self, proposed):
@@ -103,7 +103,7 @@ class Engine:
             self.accepted += len(new[-1]) - 1
             ahead = answer[len(text) : len(text) + depth]
             self.drafts[name, :depth] = [each * (self.rng.random() < self.rate) for each in ahead]
-        drafting = head_seconds(depth, batch, self.in_blocks)
+        drafting = self.head_slowdown * head_seconds(depth, batch, self.in_blocks)
         timing = Timing(step_seconds(batch * (1 + step.slots)), drafting, self.launch_seconds)
         self.now += timing.verifying + drafting
         self.adapter.head_drafted(self.names, self.drafts, drafting)
@@ -155,6 +155,13 @@ def test_with_times_from_start_up_it_does_so_as_soon_as_the_head_is_measured(sta
     engine.adapter.set_cost(CostCurve(measured, depths=engine.graphs.depths))
     engine.run(2 * PROBE_JOBS)
     assert engine.run(60) > 0.98 * best_fixed_rate(*load)
+
+
+def test_a_head_whose_first_passes_are_slow_is_not_paused(start):
+    (engine := start(1, False)).head_slowdown = 30
+    engine.run(PROBE_JOBS + 2)
+    engine.head_slowdown = 1
+    assert engine.run(150) > 1.5 * fixed_rate(0, 1, False)
 
 
 def test_a_head_that_stops_paying_is_skipped(start):

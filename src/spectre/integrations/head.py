@@ -60,6 +60,8 @@ class EngineHead(Proposer):
         self._ordered = np.zeros(requests.size.rows, np.int64)
         self._sets_width, self._all_copy = shape.sets_width, False
         self._offered: deque[_Offered] = deque()
+        # The engine alone would always draft, so a few slow first rounds must not pause the head.
+        planning.give_credit()
 
     def sources(self) -> Sequence[Source]:
         return [self._source]

@@ -48,6 +48,10 @@ class Planning:
     def paused(self) -> bool:
         return self.plan.choices.plan == "rest"
 
+    def give_credit(self) -> None:
+        """Lets drafting lose some time before it pauses, as if it had saved that time already."""
+        self._credit = MOST_CREDIT
+
     def round_passed(self, seconds: float, sources: Sequence[Source]) -> None:
         """Whatever keeps a source out of use, its estimates go stale, so a probe must follow."""
         self._rounds_left -= 1
