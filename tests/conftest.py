@@ -29,6 +29,7 @@ LONG = {
     "test_a_server_drafts_with_a_head_and_needs_no_tuning",
     "test_a_start_up_error_names_its_cause_with_no_traceback",
     "test_another_users_drafts_are_not_counted_as_ours",
+    "test_any_url_takes_each_kind_of_load_and_failures_are_counted",
     "test_float32_answers_equal_transformers_under_every_policy",
     "test_freezing_killing_and_restarting_the_drafter_change_no_text",
     "test_no_asks_disturb_a_drafters_own_users",
@@ -36,6 +37,7 @@ LONG = {
     "test_predictions",
     "test_released_peers",
     "test_seeded_answers_are_the_same_under_every_policy",
+    "test_sigterm_drains_until_the_timeout",
     "test_stalls",
     "test_the_demo_streams_measures_and_compares",
 }

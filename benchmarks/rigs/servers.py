@@ -1,14 +1,18 @@
 """Real `spectre serve` processes on loopback, for benchmarks and tests."""
 
+import fcntl
 import itertools
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -18,11 +22,30 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from spectre.speculation.journal import PRIVATE
 
+# These are below the range from which the system gives a port to any socket that names none.
+PORTS = range(20_000, 32_768)
+
+
+def _unclaimed_ports() -> Iterator[int]:
+    """A process claims a port by locking that byte of a file, until it exits."""
+    with open(Path(tempfile.gettempdir()) / f"spectre-ports-{os.getuid()}", "ab") as claims:
+        for port in random.SystemRandom().sample(PORTS, len(PORTS)):
+            try:
+                fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+                with socket.socket() as probe:
+                    probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            yield port
+
+
+_ports, _ports_lock = _unclaimed_ports(), threading.Lock()
+
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays free, even if its server starts minutes later beside other tests."""
+    with _ports_lock:
+        return next(_ports)
 
 
 def wait_until(condition: Callable[[], object], what: str, seconds: float = 60) -> None:
