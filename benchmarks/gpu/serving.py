@@ -7,12 +7,12 @@ import argparse
 import asyncio
 import itertools
 import json
-import socket
 import subprocess
 import sys
 import time
 
 from benchmarks.rigs.common import spread
+from benchmarks.rigs.servers import free_port
 from benchmarks.rigs.shapes import SHAPES
 from benchmarks.rigs.steady import Workload
 from benchmarks.rigs.traces import load_trace
@@ -80,9 +80,7 @@ async def strain(server: ServerUnderTest, trace: Trace, args: argparse.Namespace
 
 
 async def drive(args: argparse.Namespace) -> None:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     settings = {"model": args.target, "draft_model": args.drafter}
     settings |= {"shutdown_timeout": 1, "gpu_memory_utilization": 1.0 if args.strain else 0.9}
     command = [

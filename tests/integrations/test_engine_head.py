@@ -69,7 +69,7 @@ class Engine:
             Stepping(has_mailbox=True, queues_copies=True)._replace(**stepping),
             head=HeadShape(DEPTHS, in_blocks),
         )
-        self.names = list(range(batch))
+        self.names, self.copies = list(range(batch)), copies
         self.answers = [edited(self.rng) if copies else range(WINDOW) for _ in self.names]
         self.texts = [list(answer[:PROMPT]) for answer in self.answers]
         for name, text in enumerate(self.texts):
@@ -115,6 +115,7 @@ class Engine:
         for _ in range(rounds):
             step = self.under_way
             if not (queued := self.adapter.propose(self.names)):
+                assert self.copies, "with nothing to copy, no step is held back"
                 self.finish(step)
                 self.now, self.held_steps = self.now + self.launch_seconds, self.held_steps + 1
             self.under_way = self.launch(queued or self.adapter.propose(self.names))
