@@ -146,7 +146,7 @@ def main() -> None:
         encoded = target.tokenizer.apply_chat_template(chats, add_generation_prompt=True)
         answers = greedy_answers(engine, encoded["input_ids"], args.max_tokens)
         for keep in args.keep:
-            pool = PagePool(drafter.capacity.pages, 1, caching=True)
+            pool = PagePool(drafter.capacity, caching=True)
             for kind, prompt, answer in zip(KINDS, encoded["input_ids"], answers, strict=True):
                 row = follow(drafter, pool, seen_of(prompt, keep), answer)
                 results.setdefault(f"{kind} {keep:g}", []).append(row)

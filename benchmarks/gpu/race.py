@@ -8,6 +8,7 @@ must fit in the GPU's memory. vLLM must be installed beside Spectre. The servers
 
   vllm           as it comes
   vllm-fp8       with weights that it quantises as they load
+  vllm-fp8kv     with its KV cache in FP8; likewise spectre-fp8kv
   vllm-draft:N   with its own draft_model, and N drafts
   vllm-dflash:N  with a DFlash head, and N drafts; likewise vllm-eagle3:N and vllm-mtp:N
   plugin         vLLM with Spectre's plugin
@@ -43,7 +44,7 @@ from benchmarks.rigs.entrants import Entrant, is_known
 from benchmarks.rigs.loads import LOADS, Load
 from benchmarks.rigs.shapes import SHAPES
 from benchmarks.rigs.steady import Workload
-from benchmarks.rigs.streams import Editors, Speed, Users, open_client
+from benchmarks.rigs.streams import ORDERED_TOKENS, Editors, Speed, Users, open_client
 
 # Agreement varies along the trace, so a lone user with drafts asks more often than one without.
 LONE_REQUESTS = {True: 8, False: 2}
@@ -68,14 +69,17 @@ async def measure(
     work, readings = Workload(batch, load.context), entrant.readings()
     drafted = entrant.is_drafted(load)
     async with open_client(entrant.server.url) as client:
-        users = Users(client, entrant.ring, checks=entrant.checks_answers)
+        seed = 0 if load.decoding else (1 + repeat) * load.context
+        users = Users(client, entrant.ring, checks=entrant.checks_answers, seed=seed)
         if load.agents:
             users = Agents(client, repeat, checks=entrant.checks_answers)
         elif load.edits:
             users = Editors(client, work, checks=entrant.checks_answers)
         keys = range(LONE_REQUESTS[drafted] if batch == 1 else CROWD_REQUESTS)
         entrant.accept_as_at(users.drafted_places(keys, work), load)
-        if batch == 1 and not load.agents:
+        if load.decoding:
+            speed = await users.decoding(work, readings)
+        elif batch == 1 and not load.agents:
             speed = await users.alone(work, keys, LONE_WARM_TOKENS[drafted], readings)
         else:
             speed = await users.crowd(work, seconds, readings)
@@ -213,8 +217,8 @@ def main() -> None:
     parser.add_argument("groups", nargs="+", type=lambda group: group.split(","))
     parser.add_argument("--target", choices=SHAPES, default="8B")
     parser.add_argument("--drafter", choices=SHAPES, default="0.6B", help="on the same GPU")
-    loads = "; ".join(f"{name}: {load.description}" for name, load in LOADS.items())
-    parser.add_argument("--loads", choices=LOADS, nargs="+", default=["remote", "chat"], help=loads)
+    kinds = "; ".join(f"{name}: {load.description}" for name, load in LOADS.items())
+    parser.add_argument("--loads", choices=LOADS, nargs="+", default=["remote", "chat"], help=kinds)
     parser.add_argument("--batches", type=int, nargs="+", help="in place of each load's own")
     parser.add_argument("--context", type=int, help="its mean in a batch, in place of a load's own")
     parser.add_argument("--repeats", type=int, default=3)
@@ -225,12 +229,13 @@ def main() -> None:
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
-    if "agents" in args.loads and len(args.loads) > 1:
-        parser.error(
-            "Run agents apart, because the other loads would find their prompts in its caches"
-        )
     given = {name: value for name in ("batches", "context") if (value := getattr(args, name))}
     args.loads = {name: LOADS[name]._replace(**given) for name in args.loads}
+    loads = args.loads.values()
+    if any(load.caches for load in loads) and any(
+        load.context < 2 * ORDERED_TOKENS for load in loads
+    ):
+        parser.error("Run the short loads apart, or they would find their prompts in a cache")
     for name in (name for group in args.groups for name in group):
         if not is_known(name):
             parser.error(f"There is no server called {name}")

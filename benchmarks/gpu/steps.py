@@ -16,6 +16,7 @@ from spectre.engine.commands import Submit
 from spectre.engine.device import batch as batches
 from spectre.engine.device.runner import Runner
 from spectre.engine.step import Spans
+from spectre.kernels.layout import pages_for
 from spectre.protocol.messages import Sampling
 
 LONG = 8000
@@ -72,7 +73,7 @@ def _attention_rate(runner: Runner, queries: int) -> list[float]:
     layers = [layer.attention.attention for layer in model.network.layers]
     qkv = torch.randn(shape.tokens, layers[0].heads.inputs, device="cuda", dtype=model.dtype)
     times = _seconds(lambda: [attend(qkv, layer) for layer in layers])
-    return [16 * LONG * model.kv_bytes_per_token / seconds for seconds in times]
+    return [16 * pages_for(LONG) * model.cache_layout().page_bytes / seconds for seconds in times]
 
 
 def _library_prefill(runner: Runner) -> Callable[[], None]:

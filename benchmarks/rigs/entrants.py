@@ -45,6 +45,7 @@ PATIENT = {"VLLM_ENGINE_READY_TIMEOUT_S": "3600"}
 
 WITH_A_DEPTH = "vllm-draft", *(f"vllm-{method}" for method in heads.METHODS)
 WITHOUT_A_DEPTH = "vllm", "vllm-fp8", "plugin", "spectre", "spectre-draft"
+WITHOUT_A_DEPTH += "vllm-fp8kv", "spectre-fp8kv"
 WITH_A_HEAD = tuple(f"{own}-{method}" for own in ("spectre", "plugin") for method in heads.METHODS)
 
 
@@ -66,12 +67,13 @@ class Entrant:
         kind, _, depth = name.partition(":")
         self._depth, method = int(depth or 0), kind.partition("-")[2]
         self.head = method if method in heads.METHODS else None
+        self._kv_dtype = "fp8" if method == "fp8kv" else "auto"
         self.loads = {key: load for key, load in args.loads.items() if load.is_for(name)}
         loads = self.loads.values()
         self._window = max(LEAST_WINDOW, *(load.context + CONTEXT_SPREAD for load in loads))
         self._traces_head = bool(self.head) and name.startswith("plugin")
         self._has_edits = any(load.edits for load in loads)
-        self._caches = any(load.agents for load in loads)
+        self._caches = any(load.caches for load in loads)
         self.ring = Edits().trace if self._has_edits else load_trace()
         borrows = not (name.startswith("vllm") or self._own_drafter)
         self._emulated = EmulatedDrafter(caches=self._caches) if borrows else None
@@ -92,7 +94,8 @@ class Entrant:
         crowds = ((max(load.batches) + 2, load.context + SPARE_KV_TOKENS) for load in loads)
         tokens = max(self._window + SPARE_KV_TOKENS, *(size * each for size, each in crowds))
         tokens *= heads.KV_FACTOR if self.head else 1
-        return int(tokens * sum(4 * each.kv * each.width for each in layers))
+        value_bytes = 2 if self._kv_dtype == "auto" else 1
+        return int(tokens * sum(2 * each.kv * each.width for each in layers) * value_bytes)
 
     def _spectre(self) -> list[object]:
         settings = {
@@ -102,6 +105,7 @@ class Entrant:
             "max_num_seqs": MOST_REQUESTS,
             "enable_prefix_caching": self._caches,
             "kv_cache_memory_bytes": self._kv_bytes(),
+            "kv_cache_dtype": self._kv_dtype,
             "log_level": "warning",
         }
         if self._emulated:
@@ -120,7 +124,7 @@ class Entrant:
         command += ["--worker-extension-cls", "benchmarks.rigs.synthetic_vllm.Extension"]
         command += ["--max-model-len", self._window, "--max-num-seqs", MOST_REQUESTS]
         command += ["--no-enable-prefix-caching"] * (not self._caches)
-        command += ["--kv-cache-memory-bytes", self._kv_bytes()]
+        command += ["--kv-cache-memory-bytes", self._kv_bytes(), "--kv-cache-dtype", self._kv_dtype]
         # vLLM will not start unless this share is free, even though it is told its KV memory.
         command += ["--gpu-memory-utilization", 0.01]
         if self.name == "vllm-fp8":

@@ -45,7 +45,7 @@ def make_rows(
 
     Its sequences have their tokens for this many steps `ahead`.
     """
-    pool, rows = PagePool(runner.capacity.pages, batch, caching=False), []
+    pool, rows = PagePool(runner.capacity, caching=False), []
     for index in range(batch):
         first, length = index * ROWS_APART, context + width * (1 + ahead)
         tokens = [(first + at) % runner.vocab_size for at in range(length)]
@@ -61,8 +61,11 @@ def make_rows(
 def fill_memory(owner: Runner | Passes) -> None:
     """Runs skip their first prefills, and what was never written may not be a number."""
     states = owner.memory.states
-    for tensor in owner.memory.caches + ([states.matrix, states.inputs] if states else []):
+    for tensor in (states.matrix, states.inputs) if states else ():
         tensor.normal_()
+    for cache in owner.memory.caches:
+        for part in cache.kv.split(1 << 14):  # torch cannot draw in FP8
+            part.copy_(torch.randn_like(part, dtype=owner.model.dtype))
     if owner.model.device.type == "cuda":
         torch.cuda.synchronize()
 
@@ -107,7 +110,7 @@ def time_rows(
         for row in step.rows if runner.capacity.recent else ():
             if row.size > 1:
                 # Recurrent state may have moved past the row's start, so its sequence begins anew.
-                row.sequence.uploaded_pages = 0
+                row.sequence.uploaded = ()
         times.append(_time(runner, step))
     return times[1:]
 

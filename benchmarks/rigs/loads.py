@@ -15,7 +15,13 @@ class Load(NamedTuple):
     head_acceptance: float | None = None  # a lower acceptance rate than the trace's
     edits: bool = False
     trees: bool = True
-    agents: bool = False  # then `context` is where a session ends, and prefix caches are on
+    agents: bool = False  # then `context` is where a session ends
+    decoding: bool = False  # whether the clock starts only once every request has a token
+
+    @property
+    def caches(self) -> bool:
+        """Whether it needs the servers' prefix caches on."""
+        return self.agents or self.decoding
 
     def is_for(self, server: str) -> bool:
         return bool(re.search(self.servers, server))
@@ -31,6 +37,12 @@ LOADS = {
         _WITH_A_HEAD,
         drafter=True,
         head_acceptance=0.45,
+    ),
+    "first-8k": Load("a lone request of 8,000 tokens, for its TTFT", "", (1,), 8048),
+    "first-32k": Load("the same with 32,000", "", (1,), 32_048),
+    "decoding-32k": Load("decoding only, after 32,000 tokens", "", (1, 8), 32_000, decoding=True),
+    "documents": Load(
+        "8,000 tokens with answers of 1,024, and an emulated drafter", "", (16,), 8000, drafter=True
     ),
     "agents": Load(
         "sessions of several turns, with prefix caching and an emulated drafter",

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,7 @@ from spectre.planner.trace import Trace
 ORDERED_TOKENS = 2048
 # How long a crowd's streams get to catch up, after their server has made its /metrics page.
 SETTLING_SECONDS = 0.1
+DECODED_TOKENS = 160
 
 
 def unordered(seed: int, count: int) -> list[int]:
@@ -36,9 +38,14 @@ class Speed(NamedTuple):
 
 
 class Users:
-    def __init__(self, client: aiohttp.ClientSession, ring: Trace, *, checks: bool = True) -> None:
-        """Without `checks`, an answer may leave the ring, and only its length is checked."""
-        self._client, self._ring, self._checks = client, len(ring), checks
+    def __init__(
+        self, client: aiohttp.ClientSession, ring: Trace, *, checks: bool = True, seed: int = 0
+    ) -> None:
+        """Without `checks`, an answer may leave the ring, and only its length is checked.
+
+        With another `seed`, long prompts begin otherwise, so a prefix cache does not have them.
+        """
+        self._client, self._ring, self._checks, self._seed = client, len(ring), checks, seed
         self._started = 0
         self._restart_clock()
 
@@ -49,13 +56,15 @@ class Users:
     def _speed(self) -> Speed:
         return Speed(
             self._tokens / (time.perf_counter() - self._began),
-            1000 * statistics.median(self._first_waits),
+            1000 * statistics.median(self._first_waits or [math.nan]),
             1000 * float(np.quantile(self._gaps, 0.99)),
         )
 
     def _request(self, key: int, prompt_tokens: int, answer_tokens: int) -> tuple[list[int], int]:
         ordered = load_trace().prompt(key, min(prompt_tokens, ORDERED_TOKENS))
-        return unordered(key, prompt_tokens - len(ordered)) + ordered, answer_tokens
+        return unordered(
+            self._seed << 32 | key, prompt_tokens - len(ordered)
+        ) + ordered, answer_tokens
 
     def drafted_places(self, keys: Iterable[int], work: Workload) -> np.ndarray:
         """Where these requests' answers are in the ring, but for each one's first token."""
@@ -116,6 +125,16 @@ class Users:
             await asyncio.to_thread(on_start)
             self._restart_clock()
         return self._tokens
+
+    async def decoding(self, work: Workload, readings: Readings) -> Speed:
+        """The prompts are first put in the prefix cache, so that all begin to decode at once."""
+        await self.together(work.batch, work.context, 1, lambda: None)
+        readings.start()
+        self._started = 0
+        await self.together(work.batch, work.context, DECODED_TOKENS, lambda: None)
+        speed = self._speed()
+        readings.stop()
+        return speed
 
     async def _user(self, index: int, work: Workload, keys: Iterator[int]) -> None:
         """The first answers differ in length, so that ends are spread evenly."""

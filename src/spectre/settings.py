@@ -100,6 +100,9 @@ class Settings:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "Engine", "Type of weights and KV cache. auto follows the checkpoint and device."
     )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(
+        "auto", "Engine", "fp8 halves the KV cache, and can change answers. auto is --dtype."
+    )
     max_model_len: int | None = option(
         None,
         "Engine",
@@ -317,6 +320,10 @@ class Settings:
     def names(self) -> tuple[str, ...]:
         """What clients may call the model. The first goes in the metrics."""
         return self.served_model_name or (self.model,)
+
+    @property
+    def has_fp8_kv(self) -> bool:
+        return self.kv_cache_dtype != "auto"
 
     @property
     def most_requests(self) -> int:

@@ -75,6 +75,7 @@ def config(tmp_path):
         ("--tool-call-parser gemma4 --reasoning-parser gemma4", {}),
         ("--tool-call-parser qwen3_xml --reasoning-parser qwen3", {}),
         ("--language-model-only --limit-mm-per-prompt.image 0 --task generate", {}),
+        ("--kv-cache-dtype fp8", {"kv_cache_dtype": "fp8"}),
         ("--kv-cache-dtype auto --enable-chunked-prefill --tensor-parallel 1", {}),
         ("--seed 42 --scheduling-policy priority", {"seed": 42}),
         ("-q fp8", {"quantization": "fp8"}),
@@ -277,7 +278,7 @@ def test_the_command_in_a_refusal_is_whole():
     [
         "--max-num-batched-tokens 128K",
         "--generation-config ./folder",
-        "--kv-cache-dtype fp8",
+        "--kv-cache-dtype fp8_e5m2",
         "--spec-model d -sc.revision v2",
         "--root-path /llm",
     ],

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -74,6 +75,27 @@ def test_graphs_eager_runs_and_transformers_agree():
         rig.assert_nothing_leaked()
 
 
+def test_a_long_prompt_has_the_same_logits_with_a_library_as_without(monkeypatch):
+    far_keys = pytest.importorskip("spectre.kernels.cuda.far_keys")
+    sizes = {"head_dim": 128, "max_position_embeddings": 8192, "initializer_range": 0.1}
+    model, prompt = random_model("qwen3", **sizes), random_prompt(random.Random(0), 7000)
+    rig, exact = (
+        Rig(base=dataclasses.replace(CUDA, dtype="bfloat16")),
+        expected_logits(model, prompt),
+    )
+    runner = rig.add("target", checkpoint_of(model), draft=checkpoint_of(model)).runner
+    library = mock.Mock(wraps=far_keys.library_attention)
+    monkeypatch.setattr(far_keys, "library_attention", library)
+    errors = errors_of(logits_of(runner, prompt, (2040, 2040, 20, 2000, 900)), exact)
+    assert errors[4100:].mean() < 1.3 * errors[2000:4100].mean() < 0.05
+    assert library.called == far_keys.has_fast_cudnn_attention(runner.model.device)
+    # Now it follows another request's decoding in each step, whose rows only the device knows.
+    rig.submit(prompt[::-1][:50], 200)
+    request = rig.submit(prompt, 1)
+    rig.finish(limit=400_000)
+    assert rig.tokens(request)[0] in exact[-1].topk(2).indices
+
+
 def test_a_busy_stream_reads_each_steps_own_inputs():
     """The host stages many steps, masks included, before the device has copied the first."""
     target, rng = checkpoint_of(random_model("qwen3", head_dim=32)), random.Random(0)
@@ -81,7 +103,7 @@ def test_a_busy_stream_reads_each_steps_own_inputs():
     runner, _ = load_runners(CUDA, target)
 
     def steps(stalled):
-        pool, tickets = PagePool(runner.capacity.pages, 3, caching=False), []
+        pool, tickets = PagePool(runner.capacity, caching=False), []
         with runner.on_stream():
             torch.cuda._sleep(int(stalled * 2e9))  # about a second
         for index, prompt in enumerate(prompts):
@@ -150,7 +172,7 @@ def test_overlapping_kernels_match_the_library_products(fused_tokens):
     for batch in (1, 3, 8, 16):
         results = []
         for runner in [runners[0]] * 10 + [runners[1]]:
-            pool, rows = PagePool(runner.capacity.pages, batch, caching=False), []
+            pool, rows = PagePool(runner.capacity, caching=False), []
             for index in range(batch):
                 sequence = Sequence([index], Sampling(), 0, b"")
                 assert pool.admit(sequence)

@@ -190,7 +190,9 @@ def test_in_16_bits_a_tree_leaves_the_same_kv_to_the_bit(family):
         while len(rig.tokens(request)) < 100:
             rig.step()
         [running] = engine.scheduler.running.values()
-        pages = engine.runner.memory.caches[-1].unflatten(0, (-1, 16))[running.sequence.pages[:7]]
+        pages = engine.runner.memory.caches[-1].kv.unflatten(0, (-1, 16))[
+            running.sequence.pages[:7]
+        ]
         found.append((pages.clone(), engine.stats.accepted_tokens))
     assert torch.equal(found[0][0], found[1][0]) and found[1][1] > 30
 

@@ -34,7 +34,7 @@ def test_each_branch_has_the_logits_of_its_own_text():
     trunk, visible, branches = text(0, 60), [41, 50, 60], [text(seed, 8) for seed in (1, 2, 3)]
     stored = trunk + [token for step in zip(*branches, strict=True) for token in step]
     sequence = Sequence(stored, Sampling(), 0, b"", settled=40)
-    assert PagePool(runner.capacity.pages, 1, caching=False).admit(sequence)
+    assert PagePool(runner.capacity, caching=False).admit(sequence)
     step_logits(runner, Step(rows=[Row(sequence, 0, 60, 1)]))
     steps = []
     for n, start in enumerate(range(60, 84, 3)):
@@ -53,7 +53,7 @@ def test_the_deepest_drafts_roll_back_wherever_the_ring_stands(accepted):
     prompt, one = text(0, 3), np.ones(1, np.int64)
     tokens = prompt + greedy_answer(MODEL, prompt, 10 * (accepted + 1) + 1)
     expected, sequence = expected_logits(MODEL, tokens), Sequence(prompt, Sampling(), 0, b"")
-    pool = PagePool(runner.capacity.pages, 1, caching=False)
+    pool = PagePool(runner.capacity, caching=False)
     assert pool.admit(sequence) and pool.reserve(sequence, 400)
     step_logits(runner, Step(rows=[Row(sequence, 0, 3, 1)]))
     for start in range(3, len(tokens) - 1, accepted + 1):

@@ -26,7 +26,7 @@ from tests.support.engines.tiny_vllm import (
     tiny_model,
 )
 from tests.support.heads import saved_pair
-from tests.support.models import blurred, byte_tokenizer, random_prompt, save
+from tests.support.models import VOCAB, blurred, byte_tokenizer, random_prompt, save
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
@@ -62,6 +62,7 @@ def saved(kind, folder):
 @contextmanager
 def pair(target, config, *flags, engine_flags=(), dtype="float32", stock_has_head=True):
     """Stock vLLM with the head, the same with the plugin, and a drafter that is not up yet."""
+    engine_flags = *engine_flags, "--max-logprobs", VOCAB
     with_head = "--speculative-config", json.dumps(config), *SPY, *engine_flags
     env = {} if config["model"] else {"NEEDS_QWEN3_5": "1"}
     start = partial(serve, target, "--dtype", dtype, env=env)
@@ -83,7 +84,8 @@ def accepted(server, source):
 
 
 def compare(stock, plugin, drafter, prompts=PROMPTS, at_once=16, **options):
-    expected = ask_all(stock, prompts, COUNT, **options)
+    # With few likely tokens, all the others tie, so the one that wins a near-tie may be any.
+    expected = ask_all(stock, prompts, COUNT, logprobs=VOCAB, **options)
     drafter.scripts = {tuple(p): each.tokens for p, each in zip(prompts, expected, strict=True)}
     answers = ask_all(plugin, prompts, COUNT, at_once, **options)
     assert_same_but_for_near_ties(expected, answers, stock.tolerance)

@@ -1,6 +1,7 @@
 """The Triton kernels against plain torch: on the GPU if there is one, else in the interpreter."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,13 +28,17 @@ from tests.support.steps import (
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
+from spectre.kernels.cuda import far_keys  # noqa: E402
 from spectre.kernels.cuda.ops import FUSED_TOKENS, SAMPLE_BLOCK, TritonOps  # noqa: E402
 from spectre.kernels.cuda.programs.sampling import uniform, vllm_uniform  # noqa: E402
 
 GPU = DEVICE.type == "cuda"
 HALF = torch.bfloat16 if GPU else torch.float16  # the interpreter has no bfloat16
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+    pytest.mark.usefixtures("_exact_fp8_in_the_interpreter"),
+]
 
 
 if GPU:
@@ -41,13 +46,24 @@ if GPU:
     STEPS["crowd of decodes"] = [(5 * row, 1, None) for row in range(150)]
     STEPS["crowd"] = [(5 * row, 1 + row % 4, None) for row in range(150)]
 
+# With a CPU's small blocks, or the real ones. A row may need several runs of keys, be too short or
+# too near its start for the library, or be cut into pieces.
+FAR_STEPS = {
+    "several runs": [(30, 1, None), (14_400, 1000, None) if GPU else (120, 14, None)],
+    "several rows": [(4100, 400, None), (5000, 40, None), (99, 512, None), (20_000, 2100, None)]
+    if GPU
+    else [(40, 7, None), (50, 3, None), (9, 8, None), (70, 57, None)],
+}
 
-def check_layer(step, layers, normed, dtype):
+
+def check_layer(step, layers, normed, dtype, fp8_scales=None):
     torch.manual_seed(0)
     size = size_of(*layers)
     ops = TritonOps(size, DEVICE, dtype)
     ops.workers = ops.workers if GPU else 8
-    again = check_attention(ops, size, STEPS[step], normed, dtype, padding=3)
+    again = check_attention(
+        ops, size, STEPS.get(step) or FAR_STEPS[step], normed, dtype, 3, fp8_scales
+    )
     first = again()
     for _ in range(20 if GPU else 1):  # a race between splits would show as a changing result
         assert torch.equal(again(), first)
@@ -78,6 +94,49 @@ WIDE_HEADS = {
 @pytest.mark.parametrize("layers", WIDE_HEADS)
 def test_attention_with_wide_heads_matches_torch(step, layers):
     check_layer(step, WIDE_HEADS[layers], True, HALF)
+
+
+@pytest.mark.parametrize("step", STEPS if GPU else ["ragged", "split"])
+@pytest.mark.parametrize(
+    "heads",
+    [heads_of(8, 2, 128), heads_of(2, 1, 256, sliding_window=64, softcap=0.7, gated=True)],
+    ids=["plain", "wide"],
+)
+def test_attention_to_fp8_kv_matches_torch(step, heads):
+    check_layer(step, [heads], True, HALF, fp8_scales=(0.6, 0.02))
+
+
+@pytest.mark.parametrize("step", FAR_STEPS)
+@pytest.mark.parametrize(
+    ("heads", "fp8_scales"),
+    [
+        (heads_of(10, 2, 128), None),
+        (heads_of(4, 2, 64), (0.6, 0.02)),
+        (heads_of(6, 1, 256, rotated=64, gated=True), None),
+    ],
+)
+def test_far_keys_go_to_the_library_and_the_result_is_the_same(
+    step, heads, fp8_scales, monkeypatch
+):
+    if GPU and not far_keys.has_fast_cudnn_attention(DEVICE):
+        pytest.skip("needs a Hopper")
+    library = mock.Mock(wraps=far_keys.library_attention if GPU else attention_on_a_cpu)
+    monkeypatch.setattr(far_keys, "library_attention", library)
+    monkeypatch.setattr(far_keys.FarKeys, "_plan", lambda *_: None)
+    if not GPU:
+        monkeypatch.setattr(far_keys, "has_fast_cudnn_attention", lambda _: True)
+        small = {"LEAST_FAR_KEYS": 32, "KEY_RUNS": (64, 32, 16), "QUERY_BLOCK": 8}
+        for name, value in (small | {"QUERY_COUNTS": range(8, 33, 8)}).items():
+            monkeypatch.setattr(far_keys, name, value)
+    check_layer(step, [heads], True, HALF, fp8_scales)
+    assert library.call_count > 2
+
+
+def attention_on_a_cpu(queries, kv, scale):
+    keys, values = kv.float().repeat_interleave(queries.shape[1] // kv.shape[2], 2).unbind(1)
+    scores = torch.einsum("qhd,khd->hqk", queries.float(), keys) * scale
+    out = torch.einsum("hqk,khd->qhd", scores.softmax(2), values)
+    return out.to(queries.dtype).contiguous(), scores.logsumexp(2).contiguous()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])

@@ -10,33 +10,21 @@ from spectre.engine.device.states import TARGET_RING
 from spectre.engine.sequence import Row, Sequence
 from spectre.kernels.layout import BRANCHING_RING, Shape, States, Tables
 from spectre.kernels.reference.ops import TorchOps
-from spectre.kernels.weights import FP8, DeltaHeads, DeltaNet, Experts, Fp8Linear, Linear, Mlp
+from spectre.kernels.weights import DeltaHeads, DeltaNet, Experts, Fp8Linear, Linear, Mlp
 from spectre.protocol.messages import Sampling
 from tests.support.fp8 import NarrowingOps
 from tests.support.kinds import errors_of
 from tests.support.steps import DEVICE, Tree, assert_close, batch_of, random_tensor, size_of
 
 pytest.importorskip("triton")
-from triton.runtime import interpreter
-
 from spectre.kernels.cuda.ops import TritonOps
 
 GPU = DEVICE.type == "cuda"
 HALF = torch.bfloat16 if GPU else torch.float16  # the interpreter has no bfloat16
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-@pytest.fixture(autouse=True)
-def _exact_fp8_in_the_interpreter(monkeypatch):
-    """Its own rounding loses the carry into the exponent, which halves some values."""
-    convert = interpreter._convert_float
-
-    def exact(values, old, new, rounding):
-        if not new.is_fp8():
-            return convert(values, old, new, rounding)
-        return torch.tensor(values).to(FP8).view(torch.uint8).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", exact)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+    pytest.mark.usefixtures("_exact_fp8_in_the_interpreter"),
+]
 
 
 def delta_steps(branches):

@@ -12,7 +12,17 @@ from spectre.engine.device.batch import Room
 from spectre.engine.device.runner import rounds_for
 from spectre.engine.step import Decodes, Kind, Spans
 from spectre.kernels import Memory
-from spectre.kernels.layout import FOLDED, LENGTH, PAGE, HeadStates, Rows, Shape, States, Tables
+from spectre.kernels.layout import (
+    FOLDED,
+    LENGTH,
+    PAGE,
+    Cache,
+    HeadStates,
+    Rows,
+    Shape,
+    States,
+    Tables,
+)
 from spectre.kernels.reference.ops import TorchOps
 from spectre.kernels.weights import Attention, DeltaHeads, DeltaNet
 from spectre.speculation.arrays import MAX_NODES, Branches, Lattice, Offer, Origin, Proposal
@@ -30,7 +40,7 @@ def memory_on(device, lengths, heads=None, delta=None, dtype=torch.float32):
     torch.manual_seed(0)
     tables, heads = Tables(LANES, 128, device), heads or heads_of(2, 1, 4)
     pages = 1 + torch.randperm(LANES * PAGES_EACH)
-    tables.pages[:LANES, :PAGES_EACH] = pages.view(LANES, -1)
+    tables.pages[0][:LANES, :PAGES_EACH] = pages.view(LANES, -1)
     tables.all[:LANES, LENGTH] = torch.tensor(lengths)
     tables.all[:LANES, FOLDED] = torch.tensor(lengths) - torch.tensor([3, 9, 12])
     cache = torch.randn((1 + len(pages)) * PAGE, 2, heads.kv, heads.width).to(device, dtype)
@@ -40,7 +50,7 @@ def memory_on(device, lengths, heads=None, delta=None, dtype=torch.float32):
     own.decays.abs_().neg_()
     angles = torch.randn(256, heads.rotated // 2).to(device)
     head = HeadStates((), None, *(torch.randn(rows, 300).to(device) for rows in (200, LANES + 1)))
-    return Memory(tables, [cache], [torch.stack([angles.cos(), angles.sin()], 1)], own, head)
+    return Memory(tables, [Cache(cache)], [torch.stack([angles.cos(), angles.sin()], 1)], own, head)
 
 
 def random_offers(rng, rows, with_lattice):
@@ -100,7 +110,7 @@ def test_trees_grow_and_are_committed_as_in_numpy(seed):
         memories[0].tables.all[:, FOLDED] = memories[1].tables.all[:, FOLDED].cpu()
         if most[0] < MAX_NODES:  # a ring has room for no more
             assert torch.equal(memories[1].states.all.cpu(), memories[0].states.all)
-        assert torch.equal(memories[1].caches[0].cpu(), memories[0].caches[0])
+        assert torch.equal(memories[1].caches[0].kv.cpu(), memories[0].caches[0].kv)
         assert torch.equal(memories[1].head.last.cpu(), memories[0].head.last)
 
 

@@ -24,6 +24,7 @@ from spectre.kernels.cuda.ops import TritonOps
 from spectre.kernels.layout import (
     BRANCHING_RING,
     PAGE,
+    Cache,
     HeadStates,
     Shape,
     StateRows,
@@ -80,11 +81,11 @@ def storages(ops, wanted):
     return wanted if ops.has_fp8 else ["16 bits"]
 
 
-def attend(heads, spans, dtype=DTYPE, trees=False):
+def attend(heads, spans, dtype=DTYPE, trees=False, kv_dtype=None):
     ops = TritonOps(size_of(heads), DEVICE, dtype)
     batch, tables, pages, _ = make_step(spans, ops)
-    cache = empty(pages * PAGE, 2, heads.kv, heads.width, dtype=dtype)
-    memory = Memory(tables, [cache], [floats(WINDOW, 2, heads.rotated // 2)])
+    cache = empty(pages * PAGE, 2, heads.kv, heads.width, dtype=kv_dtype or dtype)
+    memory = Memory(tables, [Cache(cache)], [floats(WINDOW, 2, heads.rotated // 2)])
     layer = Attention(heads, floats(heads.queries + heads.kv, heads.width), 0, 0)
     batch = batch._replace(shape=batch.shape._replace(trees=trees))
     ops.attention(batch, memory)(empty(batch.shape.tokens, heads.inputs, dtype=dtype), layer)
@@ -121,7 +122,7 @@ def scan_and_sample(width=128, vocab=151_936, trees=False):
 
 def run_a_round():
     head = HeadStates((), None, empty(2, 8), empty(2, 8))
-    memory = Memory(Tables(1, WINDOW, DEVICE), [empty(PAGE, 8)], [], None, head)
+    memory = Memory(Tables(1, WINDOW, DEVICE), [Cache(empty(PAGE, 8))], [], None, head)
     rounds, one = CudaRounds(memory, 512), np.ones(1, np.int64)
     branches = Branches(one[None], one[None, None], np.ones((1, 1, 1)))
     offer = Offer(0 * one, one, branches, 1, None, awaited=Awaited(None, 0))
@@ -155,6 +156,9 @@ def all_variants():
         attend(heads, VERIFICATION)
         attend(heads, VERIFICATION, trees=True)
         attend(heads, PREFILL)
+        if devices.has_fp8_casts(torch.device("cuda")):
+            attend(heads, VERIFICATION, kv_dtype=FP8)
+            attend(heads, PREFILL, kv_dtype=FP8)
     attend(HEADS[0], PREFILL, torch.float32)
     attend(heads_of(32, 32, 96, rotated=0), VERIFICATION)  # transformers' code has rotated these
     attend(heads_of(8, 4, 256, rotated=0, softcap=50.0), VERIFICATION)

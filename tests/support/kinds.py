@@ -75,7 +75,7 @@ def step_logits(runner, step):
 def logits_of(runner, prompt=PROMPT, chunks=(37, 1, 1, 5, 20, 1, 10)):
     """At each of the prompt's positions, from steps of these sizes."""
     sequence = Sequence(list(prompt), Sampling(), 0, b"")
-    assert PagePool(runner.capacity.pages, 1, caching=False).admit(sequence)
+    assert PagePool(runner.capacity, caching=False).admit(sequence)
     rows = zip(itertools.accumulate(chunks, initial=0), chunks, strict=False)
     return torch.cat([step_logits(runner, Step(rows=[Row(sequence, at, n, n)])) for at, n in rows])
 

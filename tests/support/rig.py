@@ -81,7 +81,7 @@ class LaggingRunner:
         if self._behind_the_mailbox is None:
             self._runner.add_pages(sequences)
         else:
-            self._behind_the_mailbox += (_as_it_is_now(s) for s in sequences if s.uploaded_pages)
+            self._behind_the_mailbox += (_as_it_is_now(s) for s in sequences if s.uploaded)
 
     def deliver(self, lagging, branches):
         step, self.deliveries = lagging.step, self.deliveries + 1
@@ -101,7 +101,7 @@ class LaggingRunner:
 
 def _as_it_is_now(sequence):
     """A GPU's runner reads a sequence in the call, though the work on it comes later."""
-    frozen, sequence.uploaded_pages = copy.deepcopy(sequence), len(sequence.pages)
+    frozen, sequence.uploaded = copy.deepcopy(sequence), sequence.page_counts
     return frozen
 
 
@@ -128,14 +128,15 @@ class Rig:
         self._ids, self._lagging, self._base = itertools.count(), lagging, base
 
     def add(self, name, checkpoint, pages=None, draft=None, trust=None, runner=None, **changes):
-        """`pages` sets the size of the KV pool, and `runner` reuses loaded weights."""
+        """`pages` is the pool's size for each cache group, and `runner` reuses loaded weights."""
         settings = dataclasses.replace(self._base, **changes)
         if draft:
             settings = dataclasses.replace(settings, draft_model=draft.name)
         runner, private = (runner, None) if runner else load_runners(settings, checkpoint, draft)
         if pages:
             window = min(runner.capacity.window, pages * 16)
-            runner = Runner(runner.model, runner.capacity._replace(pages=pages + 1, window=window))
+            pages = 1 + pages * runner.capacity.groups
+            runner = Runner(runner.model, runner.capacity._replace(pages=pages, window=window))
             if isinstance(private, Passes):
                 states = private.memory.states
                 private = beside(runner, private.model, states.recent if states else 0)

@@ -1,6 +1,7 @@
 """Steps made by hand, for comparing kernels with plain torch."""
 
 import random
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,14 @@ from spectre.engine.device.runner import rounds_for
 from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import Kind, Spans
 from spectre.kernels import Memory
-from spectre.kernels.layout import FORKS, PAGE, Shape, Tables, pages_for
+from spectre.kernels.layout import FORKS, KEPT_PAST_WINDOW, PAGE, Cache, Shape, Tables, pages_for
 from spectre.kernels.reference.ops import TorchOps
-from spectre.kernels.weights import Attention, Dimensions, Heads
+from spectre.kernels.weights import FP8, Attention, Dimensions, Heads
 from spectre.protocol.messages import Sampling
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WINDOW = 1200
+FP8_STEP = 1 / 8  # between two neighbouring values, as a share of the smaller
 
 
 def heads_of(queries, kv, width, **changes):
@@ -69,9 +71,9 @@ def batch_of(rows, trees, shape, tables, workers=1, folded=None):
     return batches.view(described, shape, places), picks
 
 
-def make_step(spans, ops, padding=0, samplings=None):
+def make_step(spans, ops, padding=0, samplings=None, window=WINDOW):
     """Rows of (start, size, tree) on shuffled pages."""
-    tables, rng = Tables(len(spans), WINDOW, DEVICE), random.Random(0)
+    tables, rng = Tables(len(spans), window, DEVICE), random.Random(0)
     total = sum(pages_for(start + size) for start, size, _ in spans)
     free, rows = rng.sample(range(1, total + 1), total), []
     for lane, (start, size, _) in enumerate(spans):
@@ -97,31 +99,42 @@ STEPS = {
 }
 
 
-def check_attention(ops, size, spans, normed, dtype, padding=0):
+def check_attention(ops, size, spans, normed, dtype, padding=0, fp8_scales=None):
     """Compares the last layer's outputs and stored KV, and returns a call that repeats it."""
-    batch, tables, pages, _ = make_step(spans, ops, padding)
+    window = max(WINDOW, *(start + count for start, count, _ in spans))
+    batch, tables, pages, _ = make_step(spans, ops, padding, window=window)
     heads, real = size.heads[-1], batch.shape.tokens - padding
-    angles = random_tensor(WINDOW, heads.rotated // 2)
+    angles = random_tensor(window, heads.rotated // 2)
     rotary = torch.stack([angles.cos(), angles.sin()], dim=1)
-    cache = random_tensor(pages * PAGE, 2, heads.kv, heads.width, dtype=dtype)
+    # Another layer's KV lies between one slot and the next.
+    both = random_tensor(pages * PAGE, 2, 2, heads.kv, heads.width, dtype=dtype)
     for lane, start, count in batch.spans:
         written = start if heads.stores else start + count
         # What was never written must never be read, nor what is far behind a sliding window.
         position = int(batch.position[batch.lane == lane].min())
-        behind = position - heads.sliding_window - 128 if heads.sliding_window else 0
+        behind = position - heads.sliding_window - KEPT_PAST_WINDOW if heads.sliding_window else 0
         for slot in (*range(behind), *range(written, pages_for(written) * PAGE)):
-            cache[tables.pages[lane, slot // PAGE] * PAGE + slot % PAGE] = torch.nan
+            both[tables.pages[0][lane, slot // PAGE] * PAGE + slot % PAGE] = torch.nan
+    cache = Cache(both.to(FP8)[:, 1], 0, fp8_scales) if fp8_scales else Cache(both[:, 1])
+    scales = torch.tensor(cache.scales, device=DEVICE)[:, None, None]
     qkv = random_tensor(batch.shape.tokens, heads.inputs, dtype=dtype)
     norm = 1 + random_tensor(heads.queries + heads.kv * heads.stores, heads.width) / 4
     layer = Attention(heads, norm if normed else None, 0, 0)
+    plain_batch, *_ = make_step(spans, ops, window=window)
 
-    plain_cache = cache.float().clone()
-    plain_batch, *_ = make_step(spans, ops)
-    attend = TorchOps(size).attention(plain_batch, Memory(tables, [plain_cache], [rotary]))
-    expected = attend(qkv[:real].float().clone(), layer)
+    def plain(kv, inputs, layer):
+        return TorchOps(size).attention(plain_batch, Memory(tables, [Cache(kv)], [rotary]))(
+            inputs[:real].float().clone(), layer
+        )
 
+    expected = plain(expected_kv := cache.kv.float() * scales, qkv, layer)
     attend = ops.attention(batch, Memory(tables, [cache], [rotary]))
-    got = attend(qkv.clone(), layer)[:real]
+    got, got_kv = attend(qkv.clone(), layer)[:real], cache.kv.float() * scales
+    stored = (kv[PAGE:].nan_to_num(1) for kv in (got_kv.to(dtype), expected_kv))
+    assert_close(*stored, limit=FP8_STEP if fp8_scales else None)
+    if fp8_scales:  # then attention must be as exact as ever, to the KV that was stored
+        reading = replace(heads, stores=False)
+        layer_that_reads = Attention(reading, norm[: heads.queries] if normed else None, 0, 0)
+        expected = plain(got_kv, qkv[:, : reading.inputs], layer_that_reads)
     assert_close(got, expected)
-    assert_close(cache[PAGE:].nan_to_num(1), plain_cache[PAGE:].nan_to_num(1))
     return lambda: attend(qkv.clone(), layer)[:real]

@@ -20,7 +20,6 @@ from spectre.engine.lending.private import PrivateLink
 from spectre.engine.proposers.draft_model import DraftModel
 from spectre.engine.proposers.head import DraftHead
 from spectre.engine.schedule.pages import PagePool
-from spectre.kernels.layout import PAGE
 from spectre.link import address
 from spectre.link.drafter import DrafterLink, Listener
 from spectre.link.keys import load_key
@@ -84,7 +83,7 @@ def make_lender(
         device=runner.uuid if runner.overlaps else wire.CPU,
     )  # fmt: skip
     sessions = min(settings.lend_max_sessions, capacity.lanes)
-    return Lender(welcome, terms, sessions, (capacity.pages - 1) * PAGE, others)
+    return Lender(welcome, terms, sessions, capacity.tokens, others)
 
 
 def assemble(
@@ -109,9 +108,7 @@ def assemble(
     """
 
     def pool_for(device: Device) -> PagePool:
-        capacity = device.capacity
-        kinds = {"caching": settings.enable_prefix_caching, "recurrent": bool(capacity.recent)}
-        return make_pool(capacity.pages, capacity.lanes, **kinds)
+        return make_pool(device.capacity, caching=settings.enable_prefix_caching)
 
     others = others or OtherTokenizers.load(settings, checkpoint, private[0] if private else None)
     speculator = private_link = None
@@ -194,7 +191,8 @@ def build_engine(
     if model.draft_head and checkpoint.head:
         log.info("Drafting with the %s head of %s", model.draft_head.kind, checkpoint.head.name)
     log.info(
-        "Loaded %s: %s on %s, window %d, KV cache of %d tokens",
-        checkpoint.name, model.dtype, model.device, capacity.window, (capacity.pages - 1) * PAGE,
+        "Loaded %s: %s on %s, window %d, KV cache of %d tokens (%.1f whole windows)",
+        checkpoint.name, model.dtype, model.device, capacity.window, capacity.tokens,
+        (capacity.pages - 1) / capacity.pages_to_hold(capacity.window),
     )  # fmt: skip
     return engine

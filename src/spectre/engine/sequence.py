@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from spectre.kernels.layout import PAGE
 from spectre.protocol.messages import Sampling
 
 
@@ -20,11 +21,13 @@ class Sequence:
     answer_start: int
     salt: bytes  # sequences share cached pages only under the same salt
     lane: int = -1  # its row in the device's tables
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # of the first cache group
+    sliding: list[list[int]] = field(default_factory=list)  # the pages of each other group
+    dropped: int = 0  # so many of their first pages are behind the window, and no longer its own
     hashes: list[bytes] = field(default_factory=list)  # of the pages offered to the prefix cache
     computed: int = 0  # tokens whose KV is written, or will be by a step under way
     epoch: int = 0  # changes when the steps under way no longer apply
-    uploaded_pages: int = 0  # 0 until its first step
+    uploaded: tuple[int, ...] = ()  # each group's pages on the device; empty until its first step
     settled: int | None = None  # of a session: no rewind goes below this
     omitted: int = 0  # of a session: tokens that its target cut out, which an emulation needs
     # Only for a model with recurrent state:
@@ -36,6 +39,15 @@ class Sequence:
     def lent(self) -> bool:
         """Whether it is a session's, so that its samples are only drafts."""
         return self.settled is not None
+
+    @property
+    def page_counts(self) -> tuple[int, ...]:
+        return len(self.pages), *map(len, self.sliding)
+
+    @property
+    def room(self) -> int:
+        """How many tokens it has pages for, in every group."""
+        return PAGE * len(self.sliding[0] if self.sliding else self.pages)
 
     @property
     def behind(self) -> int:

@@ -46,6 +46,7 @@ EQUIVALENTS: dict[str, dict[str, str | Switch]] = {
         "enforce_eager": Switch("--enforce-eager", "--no-enforce-eager"),
         "generation_defaults": Switch("--generation-config auto", "--generation-config vllm"),
         "gpu_memory_utilization": "--gpu-memory-utilization",
+        "kv_cache_dtype": "--kv-cache-dtype",
         "kv_cache_memory_bytes": "--kv-cache-memory-bytes",
         "log_level": "--log-level",
         "max_model_len": "--max-model-len",

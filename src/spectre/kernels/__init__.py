@@ -6,8 +6,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from spectre.kernels.layout import Batch, HeadStates, Rows, States, Tables
+from spectre.kernels.layout import Batch, Cache, HeadStates, Rows, States, Tables
 from spectre.kernels.weights import Attention, DeltaNet, Dimensions, Experts, Linear, Mlp
+from spectre.speculation.arrays import Ints
 
 Attend = Callable[[Tensor, Attention], Tensor]
 
@@ -16,7 +17,7 @@ class Memory(NamedTuple):
     """The tensors that stay on the device from one step to the next."""
 
     tables: Tables
-    caches: list[Tensor]  # each is [page * PAGE + offset, key or value, KV head, head]
+    caches: list[Cache]
     rotaries: list[Tensor]  # each is [position, cos or sin, half of the rotated values]
     states: States | None = None
     head: HeadStates | None = None
@@ -30,6 +31,9 @@ class Ops(Protocol):
 
     def tile(self, tokens: int, rows: Rows) -> int:
         """How many queries of a row attention takes together, in a step of this size."""
+
+    def takes_library(self, starts: Ints, sizes: Ints) -> bool:
+        """Whether a library would take part of these rows' attention, in a pass with no graph."""
 
     def prepare(self, linear: Linear, experts: int = 1) -> None:
         """Rearranges a weight, once, into the layout that multiplies fastest."""

@@ -41,6 +41,15 @@ def is_hopper(device: torch.device) -> bool:
     return capability(device)[0] in (9, 10)
 
 
+def has_fp8_casts(device: torch.device) -> bool:
+    return device.type == "cpu" or capability(device) >= (8, 9)
+
+
+def has_fast_cudnn_attention(device: torch.device) -> bool:
+    """Whether it has been measured to beat `paged_attention` there."""
+    return capability(device) == (9, 0)
+
+
 def has_block_scaled_gemm(device: torch.device) -> bool:
     """Whether PyTorch can multiply FP8 weights that have a scale for each block."""
     return capability(device) == (9, 0)

@@ -17,7 +17,7 @@ SETTINGS = 8
 # The next two: a decoding request's committed tokens, and how many its recurrent state holds.
 LENGTH, FOLDED = SETTINGS, SETTINGS + 1
 FORKS = 16  # from this column: how many of a session's tokens each of its branches sees
-PAGES = FORKS + MAX_BRANCHES  # the page table's first column
+PAGES = FORKS + MAX_BRANCHES  # the first page table's first column
 FIELDS = 10  # of a `Batch`, that have an entry for each token
 # Writing a matrix costs as much as reading it, so settled tokens wait until there are this many.
 FOLD_EVERY = 8
@@ -25,6 +25,11 @@ TAIL = (MAX_BRANCHES + 1) * (MAX_DEPTH + 1)  # room past the window for drafts a
 PAGE = 16  # tokens in a page of the KV cache
 # A draft model or a head may run this far past a request's pages, and writes to page 0 there.
 SPARE_PAGES = 4
+# Attention reads whole blocks of keys, so a sliding group keeps this many tokens past its window.
+KEPT_PAST_WINDOW = 128
+# A library takes a chunk's attention to the earlier keys of its prompt, if there are enough to pay
+# for a copy. It takes whole blocks of queries, and up to so many keys at a time.
+LEAST_FAR_KEYS, MOST_FAR_KEYS, QUERY_BLOCK = 4096, 16_384, 512
 # What sampling reports, in place of whether a token agreed, for logits that hold NaN or overflow.
 NOT_FINITE = -1
 # Places in a ring of recurrent state that has room for a session's drafts and branches.
@@ -36,16 +41,17 @@ def pages_for(tokens: int) -> int:
 
 
 class Tables:
-    """What stays on the device for each lane: sampling settings, lengths, page table and tokens.
+    """What stays on the device for each lane: sampling settings, lengths, page tables and tokens.
 
     A lane is the row that one running sequence has here. The tables are columns of one
     tensor, so that one scatter applies a step's changes. The last lane is for the dummy tokens
     that pad a step to the size of a CUDA graph.
     """
 
-    def __init__(self, lanes: int, window: int, device: torch.device) -> None:
-        self.padding_lane = lanes
-        self.tokens_at = PAGES + pages_for(window + TAIL) + SPARE_PAGES
+    def __init__(self, lanes: int, window: int, device: torch.device, groups: int = 1) -> None:
+        self.padding_lane, pages = lanes, pages_for(window + TAIL) + SPARE_PAGES
+        self.pages_at = [PAGES + group * pages for group in range(groups)]  # for each cache group
+        self.tokens_at = PAGES + groups * pages
         self.width = self.tokens_at + window + TAIL
         shape = (lanes + 1, self.width)
         # numpy's zeros take no memory until they are written.
@@ -55,8 +61,16 @@ class Tables:
             else torch.zeros(shape, dtype=torch.int32, device=device)
         )
         self.settings = self.all[:, :SETTINGS]
-        self.pages = self.all[:, PAGES : self.tokens_at]
+        self.pages = [self.all[:, at : at + pages] for at in self.pages_at]
         self.tokens = self.all[:, self.tokens_at :]
+
+
+class Cache(NamedTuple):
+    """One layer's KV."""
+
+    kv: Tensor  # [page * PAGE + offset, key or value, KV head, head]; other layers' may lie between
+    group: int = 0  # whose page table it follows
+    scales: tuple[float, float] = (1.0, 1.0)  # a true key, or value, is the stored one times this
 
 
 class States:
@@ -159,3 +173,4 @@ class Batch(NamedTuple):
     ancestors: Tensor  # in a tree, bit j says that it sees slot `visible + j`; it sees itself
     splits: Tensor  # into how many parts attention cuts each tile's KV
     rows: StateRows | None = None
+    spans_at: int = 0  # the first token of `spans`. Only the device knows the rows before it

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import sys
 from pkgutil import resolve_name
 
 import torch
@@ -11,9 +12,11 @@ from transformers import PreTrainedConfig
 
 from spectre.errors import SetupError
 from spectre.kernels import Memory, Ops, ops_for
-from spectre.kernels.layout import PAGE, TAIL, Batch, HeadStates, States, Tables
-from spectre.kernels.weights import Dimensions, Fp8Linear
+from spectre.kernels.devices import has_fp8_casts
+from spectre.kernels.layout import TAIL, Batch, HeadStates, States, Tables
+from spectre.kernels.weights import FP8, Dimensions, Fp8Linear
 from spectre.models import families
+from spectre.models.caches import CacheLayout
 from spectre.models.checkpoint import Checkpoint
 from spectre.models.families import support
 from spectre.models.families.network import Needs, Network, Step
@@ -45,12 +48,15 @@ class Model:
         dtype: torch.dtype,
         *,
         fp8: bool = False,
+        fp8_kv: bool = False,
         drafts: bool = False,
     ) -> None:
         """With `fp8`, weights that are stored in 16 bits are narrowed as they load.
 
         A model that only `drafts` gives no one an answer, so it may take short cuts.
         """
+        if fp8_kv and not has_fp8_casts(device):
+            raise SetupError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or more")
         self.config = config = checkpoint.config
         family = _family_of(config)
         self.size = family.dimensions(config)
@@ -64,11 +70,19 @@ class Model:
         self.needs = Needs(config)
         self.network = family(config, weights, self.needs)
         weights.check_none_is_left()
+        self.kv_dtype = FP8 if fp8_kv else dtype
+        self._kv_scales = self._read_kv_scales(weights) if fp8_kv else []
         self.head = self.network.head
         self.likely: LikelyHead | None = None
         self.draft_head: Head | None = None
         if fp8 and drafts and self.ops.has_fp8 and not isinstance(self.head, Fp8Linear):
             self.head = Fp8Linear.narrowed(self.head)
+
+    def _read_kv_scales(self, weights: Weights) -> list[tuple[float, float]]:
+        """For each layer that has a cache."""
+        kinds = getattr(self.config, "layer_types", None) or [""] * self.config.num_hidden_layers
+        layers = [index for index, kind in enumerate(kinds) if kind != "linear_attention"]
+        return list(map(weights.kv_scales, layers[: len(self.needs.caches)]))
 
     def load_draft_head(self, saved: SavedHead, *, fp8: bool, vocab: int) -> None:
         """Its KV is kept with the model's own, under the same page numbers."""
@@ -93,9 +107,10 @@ class Model:
         cut.likely, cut.head = likely, likely.linear
         return cut
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return sum(2 * heads.kv * heads.width for heads in self.needs.caches) * self.dtype.itemsize
+    def cache_layout(self, longest: int = 0) -> CacheLayout:
+        """With no `longest`, every layer keeps the whole text."""
+        # A snapshot of recurrent state would be useless without the window of KV before it.
+        return CacheLayout(self.needs.caches, self.kv_dtype, 0 if self.needs.states else longest)
 
     def _states(self, lanes: int, recent: int, device: torch.device) -> States | None:
         if not (layers := self.needs.states):
@@ -116,17 +131,22 @@ class Model:
         return HeadStates(head.layers, *tensors)
 
     def new_memory(
-        self, tables: Tables, window: int, pages: int, recent: int, step_tokens: int
+        self,
+        tables: Tables,
+        window: int,
+        pages: int,
+        recent: int,
+        step_tokens: int,
+        *,
+        slides: bool = False,
     ) -> Memory:
         rotaries = [
             rotary_table(config, layer_type, rotated, window + TAIL, self.device)
             for config, layer_type, rotated in self.needs.rotaries
         ]
-        # One allocation, because the allocator would round each layer's up.
-        shapes = [(pages * PAGE, 2, heads.kv, heads.width) for heads in self.needs.caches]
-        sizes = [torch.Size(shape).numel() for shape in shapes]
-        parts = torch.empty(sum(sizes), dtype=self.dtype, device=self.device).split(sizes)
-        caches = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        caches = self.cache_layout(sys.maxsize if slides else 0).allocate(pages, self.device)
+        for index, scales in enumerate(self._kv_scales):
+            caches[index] = caches[index]._replace(scales=scales)
         lanes = tables.padding_lane
         states, head = (
             self._states(lanes, recent, self.device),

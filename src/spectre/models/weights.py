@@ -22,11 +22,13 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _PREFIX = re.compile(r"(model\.)?(language_model\.)?(model\.)?")
 _DECODER = "embed_tokens", "layers.", "norm.", "per_layer_"
 _OF_A_MATRIX = ".weight", ".bias", "_scale", "_scale_inv"
+# Each maker of FP8 checkpoints keeps these under another part of the layer.
+_KV_SCALE = re.compile(r"model\.layers\.(\d+)\..*\.(k|v|kv)(?:_|_proj\.output_)scale")
 _NOT_NEEDED = re.compile(
     # Encoders of images and sound, and a draft head, which is loaded apart.
     r"(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mtp)\..*"
-    # Spectre scales FP8 inputs as they come, and keeps KV in 16 bits.
-    r"|.*[._]((input|output|prob|[qkv])_scale|activation_scale|input_scale_ub|weight_zero_point)"
+    # Spectre scales FP8 inputs as they come. The scales of KV are noted apart.
+    r"|.*[._]((input|output|prob|[qkv]|kv)_scale|activation_scale|input_scale_ub|weight_zero_point)"
     # Older releases of transformers stored what `rotary_table` works out.
     r"|.*inv_freq"
 )
@@ -54,12 +56,15 @@ class Weights:
         self.device, self.dtype = device, dtype
         # Those passed over on the way to another. They are mapped files, and take no memory.
         self._waiting: dict[str, Tensor] = {}
+        self._kv_scales: dict[tuple[int, str], tuple[str, Tensor]] = {}  # by layer, and k, v or kv
 
     def find(self, *names: str) -> str | None:
         """One of these that the checkpoint has. It reads no further than it must."""
         while not (found := next((name for name in names if name in self._waiting), None)):
             if (entry := next(self._unread, None)) is None:
                 return None
+            if scale := _KV_SCALE.fullmatch(_usual_name(entry[0])):
+                self._kv_scales[int(scale[1]), scale[2]] = entry
             if not _NOT_NEEDED.fullmatch(entry[0]):
                 self._waiting[_usual_name(entry[0])] = entry[1]
         return found
@@ -198,6 +203,18 @@ class Weights:
         """For tensors that makers save though the model does not use them."""
         self.find()
         self._waiting = {k: v for k, v in self._waiting.items() if not k.startswith(prefixes)}
+
+    def kv_scales(self, layer: int) -> tuple[float, float]:
+        """Of that layer's keys and values in FP8. As in vLLM, a lone scale is for both."""
+        self.find()
+        found = [self._kv_scales.get((layer, kind)) for kind in ("k", "kv", "v")]
+        scales = []
+        for name, tensor in filter(None, found):
+            # If each head has a scale, the largest keeps all of them in range.
+            if not 0 < (scale := float(tensor.max())) < math.inf:
+                raise SetupError(f"{name} is {scale}, and a scale must be a positive number")
+            scales.append(scale)
+        return (scales[0], scales[-1]) if scales else (1.0, 1.0)
 
     def check_none_is_left(self) -> None:
         self.find()

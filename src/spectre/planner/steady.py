@@ -53,6 +53,7 @@ class HeadStartPool(PagePool):
         if (admitted := super().admit(sequence, spare)) and self._head_starts:
             sequence.computed = len(sequence.tokens) - 1
             self._head_starts -= 1
+            self.reserve(sequence, len(sequence.tokens))
         return admitted
 
 

@@ -1,5 +1,7 @@
 """A worker extension that logs each step which is prepared before its branches have come."""
 
+from triton.runtime.autotuner import Autotuner
+
 from spectre.integrations.adapter import Adapter
 
 stock_receive = Adapter.receive
@@ -17,3 +19,5 @@ class Extension:
 
 
 Adapter.receive = receive
+# vLLM would take minutes to tune its kernels for recurrent state, and no test needs their speed.
+Autotuner.prune_configs = lambda tuner, _: tuner.configs[:1]

@@ -75,6 +75,10 @@ _LOG = "Spectre logs one line for each request, with no text, at --log-level inf
 
 TRANSLATED = (
     Row("--dtype", WORD, "half is float16, and float is float32", translate=values.dtype),
+    Row(
+        "--kv-cache-dtype", WORD, "Spectre's engine has auto, and fp8 or fp8_e4m3",
+        translate=values.kv_cache_dtype,
+    ),
     _amount("max_model_len", "Sizes too, such as 8k. With -1 or auto, as much as fits"),
     Row(
         "--quantization -q", WORD,
@@ -109,7 +113,6 @@ CHECKED = (
     Row("--nnodes -n", WORD, _ONE_DEVICE, ("1",)),
     Row("--node-rank -r", WORD, _ONE_DEVICE, ("0",)),
     Row("--distributed-executor-backend", WORD, _ONE_DEVICE, ("mp", "uni")),
-    Row("--kv-cache-dtype", WORD, "Spectre's KV cache has the type of --dtype", ("auto",)),
     Row("--cpu-offload-gb", WORD, "Spectre's engine keeps all weights on its device", ("0",)),
     Row("--enable-lora", SWITCH, "Spectre's engine has no adapters", (False,)),
     Row("--hf-overrides", WORD, "Spectre's engine reads config.json as it is", ("{}",)),

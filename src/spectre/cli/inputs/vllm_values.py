@@ -61,6 +61,10 @@ def quantization(name: str, text: str) -> Meaning | None:
     return Meaning({name: text}) if text == "fp8" else None
 
 
+def kv_cache_dtype(name: str, text: str) -> Meaning | None:
+    return Meaning({name: text}) if text in ("auto", "fp8", "fp8_e4m3") else None
+
+
 def log_level(_: str, text: str) -> Meaning:
     return Meaning({"log_level": _LEVELS.get(text.lower(), text.lower())})
 

@@ -14,7 +14,6 @@ from spectre.kernels.layout import (
     FORKS,
     LENGTH,
     PAGE,
-    PAGES,
     SPARE_PAGES,
     Batch,
     Rows,
@@ -60,7 +59,7 @@ def changes_for(tables: Tables, rows: list[Row], folded: Ints) -> Changes:
         values.extend(new)
 
     for sequence, start, size, sampled, *_ in rows:
-        lane, have = sequence.lane * tables.width, sequence.uploaded_pages
+        lane, have = sequence.lane * tables.width, sequence.uploaded
         if not have:
             put(lane, _settings(sequence))
         first = start if have else 0
@@ -68,9 +67,10 @@ def changes_for(tables: Tables, rows: list[Row], folded: Ints) -> Changes:
         put(lane + tables.tokens_at + first, sequence.tokens[first : start + size + 1])
         if sampled:  # from here on, the device keeps the request's length
             put(lane + LENGTH, [start + size + 1, int(folded[sequence.lane])])
-        if have < len(sequence.pages):
-            put(lane + PAGES + have, sequence.pages[have:] + [0] * SPARE_PAGES)
-            sequence.uploaded_pages = len(sequence.pages)
+        for group, pages in enumerate([sequence.pages, *sequence.sliding]):
+            if (known := have[group] if have else 0) < len(pages):
+                put(lane + tables.pages_at[group] + known, pages[known:] + [0] * SPARE_PAGES)
+        sequence.uploaded = sequence.page_counts
     return Changes(np.array(places, np.int64), np.array(values, np.int64))
 
 
@@ -118,11 +118,13 @@ def described_size(shape: Shape) -> int:
     return (FIELDS + len(StateRows._fields) * shape.recurrent) * shape.tokens + 1
 
 
-def view(described: Tensor, shape: Shape, spans: list[tuple[int, int, int]]) -> Batch:
+def view(
+    described: Tensor, shape: Shape, spans: list[tuple[int, int, int]], spans_at: int = 0
+) -> Batch:
     fields = described[: FIELDS * shape.tokens].view(FIELDS, shape.tokens).unbind()
     splits, rest = described[FIELDS * shape.tokens :].tensor_split([1])
     by_row = StateRows(*rest.view(-1, shape.tokens)) if shape.recurrent else None
-    return Batch._make([shape, spans, *fields, splits, by_row])
+    return Batch._make([shape, spans, *fields, splits, by_row, spans_at])
 
 
 def describe(

@@ -37,14 +37,19 @@ def _flat(branches: Branches) -> list[Any]:
     return rest if starts is None else [starts.ravel(), *rest]
 
 
+def _words_apart(tensor: Tensor) -> int:
+    return tensor.stride(0) * tensor.itemsize // 4
+
+
 def _stores(memory: Memory) -> list[tuple[int, ...]]:
     """All that has an entry for each slot, as `trees.move` takes it."""
     stores: list[tuple[int, ...]] = [
-        (cache.data_ptr(), cache[0].nbytes // 4, 0, 0) for cache in memory.caches
+        (kv.data_ptr(), kv[0].nbytes // 4, _words_apart(kv), 0, memory.tables.pages_at[group])
+        for kv, group, _ in memory.caches
     ]
     for ring in chain.from_iterable(memory.states.rings if memory.states else ()):
-        lane_words = ring.stride(0) * ring.itemsize // 4
-        stores.append((ring.data_ptr(), ring[0, 0].nbytes // 4, ring.shape[1], lane_words))
+        entry_words = ring[0, 0].nbytes // 4
+        stores.append((ring.data_ptr(), entry_words, _words_apart(ring), ring.shape[1], 0))
     return stores
 
 

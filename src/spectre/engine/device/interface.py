@@ -7,6 +7,7 @@ from torch import Tensor
 
 from spectre.engine.sequence import Sequence
 from spectre.engine.step import Result, Step
+from spectre.kernels.layout import PAGE, pages_for
 from spectre.speculation.arrays import Branches, Selection
 
 
@@ -18,6 +19,18 @@ class Capacity(NamedTuple):
     step_samples: int  # most tokens of a step's decodes and draft rows, which each need logits
     recent: int = 0  # places in the ring of a lane's recurrent state; 0 if the model has none
     tree_depth: int = 0  # the most drafts on a path of a tree; 0 if it verifies only chains
+    groups: int = 1  # cache groups, of which all but the first slide
+    kept: int = 0  # how many of a sequence's last tokens a sliding group keeps
+
+    @property
+    def tokens(self) -> int:
+        """That the KV cache holds of short sequences. With sliding groups, more of long ones."""
+        return (self.pages - 1) // self.groups * PAGE
+
+    def pages_to_hold(self, tokens: int, ahead: int = 0) -> int:
+        """For a sequence of so many tokens, whose sliding groups have room for `ahead` more."""
+        sliding = pages_for(min(tokens, self.kept + ahead))
+        return pages_for(tokens) + (self.groups - 1) * sliding
 
 
 class Hooks(Protocol):

@@ -28,7 +28,8 @@ def load_runners(
     device = sizing.choose_device(settings.device)
     try:
         dtype = sizing.choose_dtype(settings.dtype, checkpoint, device)
-        model = Model(checkpoint, device, dtype, fp8=settings.quantization == "fp8")
+        fp8, fp8_kv = settings.quantization == "fp8", settings.has_fp8_kv
+        model = Model(checkpoint, device, dtype, fp8=fp8, fp8_kv=fp8_kv)
         if checkpoint.head:
             _load_head(settings, model, checkpoint.head)
         cheaper = _for_drafts(settings, checkpoint, device, model) if settings.lend else model
@@ -78,5 +79,5 @@ def _for_drafts(
         large = checkpoint.config.hidden_size >= FP8_DRAFTER_HIDDEN
         fp8 = large and is_hopper(device) and dtype is not torch.float32
     if loaded is None or (fp8 and loaded.ops.has_fp8):
-        loaded = Model(checkpoint, device, dtype, fp8=fp8, drafts=True)
+        loaded = Model(checkpoint, device, dtype, fp8=fp8, fp8_kv=settings.has_fp8_kv, drafts=True)
     return loaded.with_likely_head(settings.draft_vocab) if settings.draft_vocab else loaded

@@ -125,13 +125,16 @@ class Passes:
         if likely := (self._cheaper or self.model).likely:
             for sequence, start, size, *_ in rows:
                 if sequence.lent:
-                    first = start if sequence.uploaded_pages else 0
+                    first = start if sequence.uploaded else 0
                     likely.notice(sequence.tokens[first : start + size])
             for each in spans:
                 if each.tokens is not None:
                     likely.notice(each.tokens[TokenRows(each.sizes, each.tokens).present])
         tokens = room.rows + room.drafts + sum(int(each.sizes.sum()) for each in spans)
-        shape = self._shape(self._padded(tokens), kind := batches.kind_of(spans, room))
+        # Only an eager pass can hand keys to a library, because only the host knows how many.
+        eager = any(self.model.ops.takes_library(each.starts, each.sizes) for each in spans)
+        kind = Rows.LONG if eager else batches.kind_of(spans, room)
+        shape = self._shape(self._padded(tokens), kind)
         shape = shape._replace(trees=room.trees)
         is_small = shape.tokens <= CHEAPER_TOKENS and kind is not Rows.LONG
         if self._cheaper and only_drafts and is_small:
@@ -139,7 +142,7 @@ class Passes:
         described, picks = self._describe(spans, rows, shape, room)
         changes = batches.changes_for(tables, rows, self.folded)
         changes, model = batches.with_tokens(changes, tables, spans), self._model_for(shape)
-        if graph := self._graphs.get(shape):
+        if not eager and (graph := self._graphs.get(shape)):
             graph.load(described, picks, changes)
             return Pass(model, graph.described, graph.batch, graph.picks, len(picks), rows, graph)
         batches.apply_changes(tables, changes)
@@ -148,7 +151,8 @@ class Passes:
         sizes = np.concatenate([each.sizes for each in spans] or [picks[:0]])
         firsts = room.rows + room.drafts + sizes.cumsum() - sizes
         columns = np.array([described[firsts], described[shape.tokens + firsts], sizes])
-        batch = batches.view(uploaded, shape, list(zip(*columns.tolist(), strict=True)))
+        places = list(zip(*columns.tolist(), strict=True))
+        batch = batches.view(uploaded, shape, places, room.rows + room.drafts)
         return Pass(model, uploaded, batch, upload(picks, device), len(picks), rows, None)
 
     def forward(self, prepared: Pass) -> None:

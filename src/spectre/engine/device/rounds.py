@@ -14,7 +14,7 @@ from torch import Tensor
 
 from spectre.engine.step import Decodes, Kind, Spans
 from spectre.kernels import Memory
-from spectre.kernels.layout import FIELDS, FORKS, LENGTH, NOT_FINITE, PAGE, PAGES
+from spectre.kernels.layout import FIELDS, FORKS, LENGTH, NOT_FINITE, PAGE
 from spectre.speculation.arrays import Branches, Ints, Selection, TokenRows
 from spectre.speculation.drafter.outcomes import likeliest_outcomes
 from spectre.speculation.selection import select, select_trees
@@ -86,7 +86,8 @@ def _as_bytes(tensor: Tensor) -> NDArray[np.uint8]:
 class HostRounds:
     def __init__(self, memory: Memory, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._caches = list(map(_as_bytes, memory.caches))
+        self._caches = [(_as_bytes(each.kv), each.group) for each in memory.caches]
+        self._pages = [each.numpy() for each in memory.tables.pages]
         self._rings = list(map(_as_bytes, memory.states.rings if memory.states else ()))
         self._head = memory.head and (_as_bytes(memory.head.of_step), _as_bytes(memory.head.last))
         self._tables, self._tokens = memory.tables.all.numpy(), memory.tables.tokens.numpy()
@@ -134,8 +135,9 @@ class HostRounds:
     def _move_entries(self, spans: Spans, paths: TokenRows) -> None:
         row, rank = (paths.present & (paths.tokens != np.arange(paths.tokens.shape[1]))).nonzero()
         lanes, slots = spans.lanes[row], spans.starts[row] + [paths.tokens[row, rank], rank]
-        source, to = self._tables[lanes, PAGES + slots // PAGE] * PAGE + slots % PAGE
-        for cache in self._caches:
+        places = [pages[lanes, slots // PAGE] * PAGE + slots % PAGE for pages in self._pages]
+        for cache, group in self._caches:
+            source, to = places[group]
             cache[to] = cache[source]
         for ring in self._rings:
             source, to = slots % ring.shape[2]

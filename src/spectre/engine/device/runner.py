@@ -99,9 +99,9 @@ class Runner:
         """
         self.model, self.capacity, self.vocab_size = model, capacity, model.size.vocab
         device = model.device
-        tables = Tables(capacity.lanes, capacity.window, device)
+        tables = Tables(capacity.lanes, capacity.window, device, capacity.groups)
         sizes = capacity.window, capacity.pages, capacity.recent, bucket_for(capacity.step_tokens)
-        self.memory = model.new_memory(tables, *sizes)
+        self.memory = model.new_memory(tables, *sizes, slides=capacity.groups > 1)
         self.overlaps = device.type == "cuda" if kernels is None else kernels
         self.rounds = rounds_for(self.memory, self.vocab_size, kernels=self.overlaps)
         self.passes = Passes(model, self.memory, capacity, self.rounds.rebase, cheaper)
@@ -135,7 +135,7 @@ class Runner:
         return Mark(self._stream)
 
     def add_pages(self, sequences: list[Sequence]) -> None:
-        if known := [Row(s, 0, 0, 0) for s in sequences if 0 < s.uploaded_pages < len(s.pages)]:
+        if known := [Row(s, 0, 0, 0) for s in sequences if s.uploaded not in ((), s.page_counts)]:
             tables = self.memory.tables
             with self.on_stream():
                 batches.apply_changes(

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from bisect import bisect_right
 
 import torch
 
@@ -10,7 +11,7 @@ from spectre.engine.device.states import TARGET_RING
 from spectre.errors import SetupError
 from spectre.kernels.cpu.ops import compiled_ops
 from spectre.kernels.devices import find_device
-from spectre.kernels.layout import BRANCHING_RING, PAGE, pages_for
+from spectre.kernels.layout import BRANCHING_RING, MOST_FAR_KEYS, PAGE, TAIL, pages_for
 from spectre.kernels.reference.ops import cpu_has_bfloat16
 from spectre.models.checkpoint import Checkpoint
 from spectre.models.decoder import Model, dimensions_of
@@ -63,7 +64,9 @@ def _step_bytes(model: Model, tokens: int, samples: int, lanes: int, window: int
         logits += 2 * size.vocab
     tables = 13 * lanes * window  # tokens and pages, and the penalties' tokens as they are regrown
     tables += 4 * window * sum(rotated for *_, rotated in model.needs.rotaries)
-    return tokens * 2 * widest * model.dtype.itemsize + samples * logits + tables + GIB // 2
+    gathered = min(window, MOST_FAR_KEYS) * 2 * max(heads.kv * heads.width for heads in size.heads)
+    values = tokens * 2 * widest + gathered
+    return values * model.dtype.itemsize + samples * logits + tables + GIB // 2
 
 
 def _free_memory(settings: Settings, device: torch.device, needed: int) -> int:
@@ -109,18 +112,33 @@ def plan_capacity(settings: Settings, model: Model, drafter: Model | None) -> Ca
         if fitting < lanes:
             log.warning("There is memory for the recurrent state of only %d sequences", fitting)
         lanes, memory = fitting, memory - fitting * lane_bytes
-    page_bytes = PAGE * sum(each.kv_bytes_per_token for each in models)
+    layout = model.cache_layout(window)
+    page_bytes = layout.page_bytes + (drafter.cache_layout().page_bytes if drafter else 0)
     # Twice what the lanes can hold leaves the prefix cache something to keep.
-    pages = min(memory // page_bytes, 2 * lanes * pages_for(window) + 64)
-    if (fits := max(pages - 1, 0) * PAGE) < window:
+    pages = min(memory // page_bytes, layout.groups * (2 * lanes * pages_for(window) + 64))
+    capacity = Capacity(
+        window, pages, lanes, tokens, samples, recent, _tree_depth(settings, model),
+        layout.groups, layout.kept,
+    )  # fmt: skip
+    if (fits := _longest_that_fits(capacity)) < window:
         if settings.max_model_len or fits < PAGE:
             raise SetupError(
                 f"The KV cache holds {fits} tokens, and one request may need {window}. Lower "
                 "--max-model-len, or raise --gpu-memory-utilization or --kv-cache-memory-bytes"
             )
         log.warning("The KV cache holds only %d tokens, so that is the window", fits)
-        window = fits
-    return Capacity(window, pages, lanes, tokens, samples, recent, _tree_depth(settings, model))
+        return capacity._replace(window=fits)
+    return capacity
+
+
+def _longest_that_fits(capacity: Capacity) -> int:
+    """A lone sequence may hold a window from the prefix cache, beside its own and its drafts."""
+    ahead = capacity.kept + capacity.step_tokens + TAIL
+    lengths = range(PAGE, capacity.pages * PAGE, PAGE)
+    fitting = bisect_right(
+        lengths, capacity.pages - 1, key=lambda length: capacity.pages_to_hold(length, ahead)
+    )
+    return fitting * PAGE
 
 
 def _tree_depth(settings: Settings, model: Model) -> int:
@@ -136,4 +154,4 @@ def private_capacity(settings: Settings, target: Capacity, drafter: Model) -> Ca
     window = min(drafter.size.window, target.window + 2 * MAX_DEPTH + 2)
     recent = _ring(drafter, lends=True)
     lanes = target.lanes if recent else min(target.lanes, settings.max_num_seqs)
-    return target._replace(window=window, lanes=lanes, recent=recent, tree_depth=0)
+    return target._replace(window=window, lanes=lanes, recent=recent, tree_depth=0, groups=1)

@@ -16,7 +16,7 @@ TARGET_RING = RING_OVERHEAD + 1 + MAX_DRAFTS  # has room for the deepest verific
 def restore(states: States, rows: list[Row], folded: Ints) -> None:
     """Gives each sequence that is in its first step the state that it begins from."""
     for sequence, start, *_ in rows:
-        if not sequence.uploaded_pages:
+        if not sequence.uploaded:
             folded[sequence.lane] = start
             if sequence.begins_from is not None:
                 states.all[sequence.lane] = states.all[sequence.begins_from]

@@ -6,12 +6,13 @@ from torch import Tensor
 
 from spectre.engine.device.batch import Room
 from spectre.engine.device.graphs import cuda_recorder
-from spectre.engine.device.interface import Hooks
+from spectre.engine.device.interface import Capacity, Hooks
 from spectre.engine.device.passes import BUCKETS, Passes
 from spectre.engine.device.runner import Runner
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import Decodes, Kind, Spans, Step
+from spectre.kernels.layout import LEAST_FAR_KEYS, QUERY_BLOCK
 from spectre.protocol.messages import Sampling
 from spectre.speculation.arrays import MAX_DRAFTS, Awaited, Branches, Offer, Proposal
 from spectre.speculation.drafter.outcomes import CANDIDATES
@@ -54,6 +55,7 @@ def warm_up(runner: Runner, draft_model: Passes | None = None, *, graphs: bool) 
             measured[tokens] = min(runs)
     if on_gpu:
         _compile_the_rest(runner, draft_model)
+        _read_far_into_a_prompt(runner, draft_model)
     return CostCurve(measured, runner.passes.padded_to)
 
 
@@ -78,10 +80,31 @@ def _compile_the_rest(runner: Runner, draft_model: Passes | None) -> None:
             draft_model.sample(prepared)
 
 
+def _pool_for(capacity: Capacity, tokens: int) -> PagePool:
+    """A small one, since a pool of all the pages takes a while to make."""
+    pages = min(capacity.pages, 1 + tokens * capacity.groups)
+    return PagePool(capacity._replace(pages=pages), caching=False)
+
+
+def _read_far_into_a_prompt(runner: Runner, draft_model: Passes | None) -> None:
+    """The library that takes a long prompt's earlier keys prepares itself on its first use."""
+    capacity, length = runner.capacity, LEAST_FAR_KEYS + QUERY_BLOCK
+    sequence = Sequence([0] * length, Sampling(), 0, b"")
+    if capacity.window < length or capacity.step_tokens < QUERY_BLOCK:
+        return
+    pool = _pool_for(capacity, length)
+    if pool.admit(sequence) and pool.reserve(sequence, length):
+        rows = [Row(sequence, LEAST_FAR_KEYS, QUERY_BLOCK, 0)]
+        seconds_for(runner, Step(rows=rows))
+        if draft_model:
+            with runner.on_stream():
+                draft_model.forward(draft_model.prepare([Spans.of(rows)], [], Room()))
+
+
 def _rows(runner: Runner, tokens: int) -> list[Row]:
     """A verification of `tokens` tokens with no context, or nothing if it cannot fit."""
     capacity = runner.capacity
-    pool = PagePool(min(capacity.pages, tokens + 1), capacity.lanes, caching=False)
+    pool = _pool_for(capacity, tokens)
     each = min(max(ROW_TOKENS, -(-tokens // capacity.lanes)), capacity.window)
     if each * capacity.lanes < tokens:
         return []

@@ -30,7 +30,7 @@ class SessionMemory:
         return np.where(tokens < self._device.vocab_size, tokens, 0)
 
     def admit(self, row: int) -> bool:
-        """Finds a new session's cached prefix. False if there is no room for its tokens."""
+        """Finds a new session's cached prefix. False if there is no room for its prefill."""
         table = self._table
         if row not in self.sequences:
             session = table.open[row]
@@ -41,8 +41,7 @@ class SessionMemory:
             if not self._pool.admit(sequence):
                 return False
             self.sequences[row], table.computed[row] = sequence, sequence.computed
-        rows = np.array([row])
-        return not self.reserve(rows, table.committed[rows])
+        return self._pool.can_read_on(self._synced(row))
 
     def reserve(self, rows: Ints, tokens: Ints) -> list[int]:
         """Grows each row to hold its `tokens`. Returns the rows for which there was no room."""
@@ -54,7 +53,7 @@ class SessionMemory:
                     failed.append(row)
                 elif self.lanes[row] != NOT_STARTED:
                     grown.append(sequence)
-                self._reserved[row] = len(sequence.pages) * PAGE
+                self._reserved[row] = sequence.room
             self._device.add_pages(grown)
         return failed
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from spectre.engine.schedule.request import Request
 from spectre.engine.step import Result
-from spectre.kernels.layout import PAGE
 from spectre.speculation.arrays import Bools, Ints, Selection, TokenRows
 
 
@@ -62,7 +61,7 @@ class Lanes:
         sequence = request.sequence
         self.decoding[sequence.lane] = True
         self.length[sequence.lane] = self.longest[sequence.lane] = len(sequence.tokens)
-        self.reserved[sequence.lane] = len(sequence.pages) * PAGE
+        self.reserved[sequence.lane] = sequence.room
 
     def ready(self) -> Ints:
         """Those that may still need a row after the step under way."""

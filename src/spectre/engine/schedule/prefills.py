@@ -55,8 +55,12 @@ class Prefills:
             self._lanes.begin_decoding(request)
         return Chunk(request, row, sequence.epoch)
 
+    def _readable(self) -> list[Request]:
+        """One may have to wait for sliding pages, if a later request has shared those it frees."""
+        return [each for each in self.under_way.values() if self._pool.can_read_on(each.sequence)]
+
     def _first_prefill(self) -> Request | None:
-        first = min(self.under_way.values(), key=priority_of, default=None)
+        first = min(self._readable(), key=priority_of, default=None)
         head = next(self._waiting.heads(), None)
         if head and (first is None or priority_of(head) < priority_of(first)) and self._admit(head):
             return head
@@ -66,7 +70,7 @@ class Prefills:
         """The prompt with least left to read, if it has less than `first` and can be admitted."""
         candidates = [
             request
-            for request in (*self.under_way.values(), *self._waiting.heads())
+            for request in (*self._readable(), *self._waiting.heads())
             if priority_of(request) <= priority_of(first) and request.group != first.group
         ]
         shortest = min(candidates, key=self._unread, default=first)
@@ -80,5 +84,5 @@ class Prefills:
         if request.submit.id in self.under_way:
             return sequence.behind
         if request.cached is None:
-            request.cached = PAGE * len(self._pool.cached_pages(sequence)[0])
+            request.cached = PAGE * len(self._pool.cached_hashes(sequence))
         return len(sequence.tokens) - request.cached

@@ -18,7 +18,7 @@ from spectre.engine.schedule.queue import Queue
 from spectre.engine.schedule.request import NOT_FINITE_ERROR, Request, priority_of
 from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import NO_DECODES, Decodes, Result
-from spectre.kernels.layout import PAGE, pages_for
+from spectre.kernels.layout import PAGE
 from spectre.speculation import journal
 from spectre.speculation.arrays import (
     MAX_DRAFTS,
@@ -144,7 +144,7 @@ class Scheduler:
     def _reserve(self, request: Request, tokens: int) -> bool:
         sequence = request.sequence
         enough = self._pool.reserve(sequence, tokens)
-        self.lanes.reserved[sequence.lane] = len(sequence.pages) * PAGE
+        self.lanes.reserved[sequence.lane] = sequence.room
         return enough
 
     def fit(self, decodes: Decodes, budget: int) -> Decodes:
@@ -287,7 +287,8 @@ class Scheduler:
         self._make_a_place()
         table = self.lanes
         # When pages are scarce, a request takes one only as it needs it.
-        spare = (self._pool.free // max(len(self.running), 1) - 1) * PAGE
+        growing = max(len(self.running), 1) * self._device.capacity.groups
+        spare = (self._pool.free // growing - 1) * PAGE
         # It needs room for the step under way, and then for the next. Even near its end, the nodes
         # of a tree and the passes of a head take more than the tokens that it has left.
         wanted = table.length + min(2 + MAX_DRAFTS + self._most_drafts, spare)
@@ -304,7 +305,9 @@ class Scheduler:
         head = next((each for each in heads if each.group not in self._group_sizes), None)
         if not (head and self.running):
             return
-        pages = pages_for(len(head.sequence.tokens)) + len(self.running)
+        capacity, tokens = self._device.capacity, len(head.sequence.tokens)
+        pages = capacity.pages_to_hold(tokens, capacity.step_tokens)
+        pages += len(self.running) * capacity.groups
         has_place = len(self.running) < self._max_running and self._pool.has_lane
         if has_place and pages <= self._pool.free:
             return

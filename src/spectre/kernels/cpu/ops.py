@@ -18,7 +18,7 @@ from torch import Tensor
 from spectre.kernels import Attend, Memory
 from spectre.kernels.layout import Batch, Rows
 from spectre.kernels.reference.ops import TorchOps
-from spectre.kernels.weights import Attention, Dimensions, Heads, Linear
+from spectre.kernels.weights import FP8, Attention, Dimensions, Heads, Linear
 
 log = logging.getLogger(__name__)
 
@@ -62,14 +62,15 @@ def load_kernels(instructions: tuple[str, ...]) -> ctypes.CDLL | None:
         log.info("The CPU will be slower, as Spectre's kernels could not be built: %s", error)
         return None
     kernels.linear.argtypes = [c_void_p] * 5 + [c_long] * 3 + [c_float] + [c_int] * 3
-    kernels.attention.argtypes = [*map(ctypes.POINTER, (_Step, _Heads)), *[c_void_p] * 5, c_int]
+    structures = map(ctypes.POINTER, (_Step, _Heads))
+    kernels.attention.argtypes = [*structures, *[c_void_p] * 6, c_long, c_int]
     return kernels
 
 
 class _Step(ctypes.Structure):
     """`Step` in attention.c."""
 
-    _fields_ = (("arrays", c_void_p * 9), ("sizes", c_long * 3), ("epsilon", c_float))
+    _fields_ = (("arrays", c_void_p * 8), ("sizes", c_long * 3), ("epsilon", c_float))
 
 
 class _Heads(ctypes.Structure):
@@ -183,22 +184,23 @@ class CompiledOps(TorchOps):
         return self._product(update, linear, onto=x)
 
     def attention(self, batch: Batch, memory: Memory) -> Attend:
+        if memory.caches[0].kv.dtype is FP8:
+            return super().attention(batch, memory)
         tables, tokens, trees = memory.tables, batch.shape.tokens, batch.shape.trees
         arrays = batch.lane, batch.slot, batch.position, batch.visible, batch.stride
         tiles, ancestors = (batch.tile_first, batch.tile_size), batch.ancestors
         step = _Step(
-            tuple(map(_address, (*arrays, *tiles, ancestors if trees else None, tables.pages))),
+            tuple(map(_address, (*arrays, *tiles, ancestors if trees else None))),
             (tables.width, tokens, int(batch.tile_size.count_nonzero())),
             self._size.epsilon,
         )
 
         def attend(qkv: Tensor, layer: Attention) -> Tensor:
             out = qkv.new_empty(tokens, layer.heads.queries * layer.heads.width)
-            cache, rotary = memory.caches[layer.cache], memory.rotaries[layer.rotary]
-            pointers = map(_address, (out, qkv, cache, layer.qk_norm, rotary))
-            self._kernels.attention(
-                step, _for_c(layer.heads), *pointers, self._threads or torch.get_num_threads()
-            )
+            (kv, group, _), rotary = memory.caches[layer.cache], memory.rotaries[layer.rotary]
+            pointers = map(_address, (out, qkv, kv, tables.pages[group], layer.qk_norm, rotary))
+            threads = self._threads or torch.get_num_threads()
+            self._kernels.attention(step, _for_c(layer.heads), *pointers, kv.stride(0), threads)
             return out
 
         return attend

@@ -7,10 +7,11 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from spectre.kernels import Attend, Memory
+from spectre.kernels.cuda.far_keys import FarKeys
 from spectre.kernels.cuda.programs.attention import paged_attention
 from spectre.kernels.cuda.programs.fused import rotate_and_store
 from spectre.kernels.layout import PAGE, Batch, Rows, Shape
-from spectre.kernels.weights import Attention, Dimensions, Heads
+from spectre.kernels.weights import FP8, Attention, Dimensions, Heads
 
 LONG_STEP = 192  # tokens; a smaller step would have too few long tiles to fill the GPU
 SHORT_TILE = 8  # tokens; most verifications fit in one such tile
@@ -32,6 +33,7 @@ class _Blocks(NamedTuple):
     stages: int  # of its pipeline
     warps: int
     registers: int | None = None  # the most for a thread
+    two_loops: bool = False  # a second loop takes time to start, which only many keys repay
 
 
 def _block_d(heads: Heads) -> int:
@@ -46,6 +48,7 @@ class CudaAttention:
         # Tiles suit the commonest layers. Any other takes a tile in several programs if need be.
         self._usual = usual = max(size.heads, key=size.heads.count)
         self.workers = max(PROGRAMS // usual.kv, 1)
+        self.far_keys = FarKeys(size, device, dtype)
         # Where the parts of a split tile leave their sums, and count how many have finished.
         largest = self.tile(LONG_STEP, Rows.LONG)
         rows = self.workers * max(
@@ -82,7 +85,7 @@ class CudaAttention:
         if block_m > PREFILL_BLOCK_M:
             # With so few registers two programs share a multiprocessor, and one's softmax runs
             # beside the other's products.
-            return _Blocks(64, 3, 8, 128 if self._hopper else None)
+            return _Blocks(64, 3, 8, 128 if self._hopper else None, two_loops=True)
         if shape.tile == 1 and shape.tokens >= MANY_DECODES and block_m == MIN_BLOCK:
             return _Blocks(64, 3, 2)
         if shape.tokens <= FEW_TOKENS and block_m == MIN_BLOCK:
@@ -94,18 +97,20 @@ class CudaAttention:
         # The most tiles that a step of this shape can have: each lane may end in a partial one.
         tiles = min(tokens, tables.padding_lane + tokens // tile)
         ancestors = batch.ancestors if batch.shape.trees else None
+        far = self.far_keys.for_step(batch, memory)
 
         def attend(qkv: Tensor, layer: Attention) -> Tensor:
             heads, cache, block_d = layer.heads, memory.caches[layer.cache], _block_d(layer.heads)
-            queries = tile * heads.group
+            queries, pages = tile * heads.group, tables.pages[cache.group]
+            form = *cache.scales, cache.kv.stride(0)
             block_m = min(max(next_power_of_2(queries), MIN_BLOCK), self._most_queries(heads))
             blocks, shares = self._blocks(heads, batch.shape, block_m), cdiv(queries, block_m)
             # Overlapping saves a few microseconds, which is nothing to a prefill.
             overlap = self._hopper and block_m <= PREFILL_BLOCK_M
             new_kv, block_heads = heads.kv * heads.stores, min(ROTATE_VALUES // block_d, 16)
             rotate_and_store[tokens, cdiv(heads.queries + 2 * new_kv, block_heads)](
-                qkv, cache, layer.qk_norm, memory.rotaries[layer.rotary], tables.pages,
-                batch.lane, batch.slot, batch.position, tables.width, self._epsilon,
+                qkv, cache.kv, layer.qk_norm, memory.rotaries[layer.rotary], pages,
+                batch.lane, batch.slot, batch.position, tables.width, *form, self._epsilon,
                 heads.queries, new_kv, heads.width, heads.rotated, heads.query_stride,
                 heads.normed_values, PAGE, block_heads, block_d // 2, overlap,
                 launch_pdl=overlap,
@@ -113,14 +118,16 @@ class CudaAttention:
             out = qkv.new_empty(tokens, heads.queries * heads.width)
             if not heads.queries:
                 return out
+            far_sums = far(out, qkv, layer) if far else (None, None)
             paged_attention[heads.kv * shares, max(tiles, workers)](
-                out, qkv, cache, tables.pages,
+                out, qkv, cache.kv, pages,
                 batch.lane, batch.slot, batch.position, batch.visible, batch.stride,
                 ancestors, batch.tile_first, batch.tile_size, batch.splits,
-                self._partial, self._partial_sums, self._arrivals, tables.width, tiles,
+                self._partial, self._partial_sums, self._arrivals, *far_sums,
+                tables.width, tiles, *form,
                 heads.sliding_window, heads.scale, heads.softcap, heads.queries, heads.kv,
                 heads.width, heads.inputs, heads.gated, PAGE, shares, block_m, blocks.keys,
-                block_d, overlap,
+                block_d, blocks.two_loops or cache.kv.dtype is FP8, overlap,
                 num_warps=blocks.warps, num_stages=blocks.stages, maxnreg=blocks.registers,
                 launch_pdl=overlap,
             )  # fmt: skip

@@ -21,6 +21,7 @@ from spectre.kernels.cuda.tiled import TiledProducts, scales_of
 from spectre.kernels.devices import has_block_scaled_gemm, is_hopper
 from spectre.kernels.layout import Batch, Rows, States, Tables
 from spectre.kernels.weights import DeltaNet, Dimensions, Experts, Fp8Linear, Linear, Mlp
+from spectre.speculation.arrays import Ints
 from spectre.speculation.drafter.outcomes import CANDIDATES
 
 GATE_BLOCK = 1024  # values in a program of `gate`
@@ -51,6 +52,9 @@ class TritonOps:
 
     def tile(self, tokens: int, rows: Rows) -> int:
         return self._attention.tile(tokens, rows)
+
+    def takes_library(self, starts: Ints, sizes: Ints) -> bool:
+        return self._attention.far_keys.takes(starts, sizes)
 
     def prepare(self, linear: Linear, experts: int = 1) -> None:
         """Weights are taken as they are stored."""

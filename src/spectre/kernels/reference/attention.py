@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spectre.kernels import Memory
-from spectre.kernels.layout import PAGE, Batch, pages_for
-from spectre.kernels.weights import Attention, Heads
+from spectre.kernels.layout import PAGE, Batch, Cache, pages_for
+from spectre.kernels.weights import FP8, FP8_LARGEST, Attention, Heads
 
 
 class _Row(NamedTuple):
@@ -22,17 +22,24 @@ class StepAttention:
 
     def __init__(self, batch: Batch, memory: Memory, epsilon: float) -> None:
         self._batch, self._memory, self._epsilon = batch, memory, epsilon
-        self._dtype = memory.caches[0].dtype
-        own_pages = memory.tables.pages[batch.lane, batch.slot // PAGE]
-        self._own_places = (own_pages * PAGE + batch.slot % PAGE).long()
-        self._angles = []
-        for rotary in memory.rotaries:
-            cos, sin = rotary[batch.position, :, None].to(self._dtype).unbind(1)
-            self._angles.append((torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)))
-        self._rows: dict[int, list[_Row]] = {}  # for each sliding window
+        self._own_places = [
+            (pages[batch.lane, batch.slot // PAGE] * PAGE + batch.slot % PAGE).long()
+            for pages in memory.tables.pages
+        ]
+        self._angles: dict[int, tuple[Tensor, Tensor]] = {}  # by rotary table
+        self._rows: dict[tuple[int, int], list[_Row]] = {}  # by sliding window and cache group
 
-    def _rows_for(self, window: int) -> list[_Row]:
-        batch, pages = self._batch, self._memory.tables.pages
+    def _angles_for(self, rotary: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        if rotary not in self._angles:
+            table = self._memory.rotaries[rotary]
+            cos, sin = table[self._batch.position, :, None].to(dtype).unbind(1)
+            self._angles[rotary] = torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
+        return self._angles[rotary]
+
+    def _rows_for(self, window: int, group: int, dtype: torch.dtype) -> list[_Row]:
+        if (window, group) in self._rows:
+            return self._rows[window, group]
+        batch, pages = self._batch, self._memory.tables.pages[group]
         rows, first = [], 0
         for lane, _, count in batch.spans:
             tokens = slice(first, first := first + count)
@@ -47,7 +54,8 @@ class StepAttention:
             seen = sees(batch, tokens, keys)
             if window:
                 seen &= keys > batch.position[tokens, None] - window
-            rows.append(_Row(tokens, places, torch.where(seen, 0.0, -torch.inf).to(self._dtype)))
+            rows.append(_Row(tokens, places, torch.where(seen, 0.0, -torch.inf).to(dtype)))
+        self._rows[window, group] = rows
         return rows
 
     def _norm(self, heads: Tensor) -> Tensor:
@@ -63,27 +71,44 @@ class StepAttention:
         qk = all_heads[:, : heads.queries + heads.kv]
         if layer.qk_norm is not None:
             qk.copy_(self._norm(qk) * layer.qk_norm)
-        part, (cos, sin) = qk[:, :, : heads.rotated], self._angles[layer.rotary]
+        part, (cos, sin) = qk[:, :, : heads.rotated], self._angles_for(layer.rotary, qkv.dtype)
         torch.addcmul(part * cos, part.roll(heads.rotated // 2, 2), sin, out=part)
         if heads.stores:
             kv = all_heads[:, heads.queries :].unflatten(1, (2, -1))
             if heads.normed_values:
                 kv[:, 1] = self._norm(kv[:, 1])
-            cache.index_copy_(0, self._own_places, kv)
+            _store(cache, self._own_places[cache.group], kv)
         if not heads.queries:
             return qkv[:, :0]
 
-        if heads.sliding_window not in self._rows:
-            self._rows[heads.sliding_window] = self._rows_for(heads.sliding_window)
         queries = all_heads[None, :, : heads.queries].transpose(1, 2)
         parts = []
-        for tokens, places, mask in self._rows[heads.sliding_window]:
-            keys, values = cache.index_select(0, places).permute(1, 2, 0, 3).chunk(2)
+        for tokens, places, mask in self._rows_for(heads.sliding_window, cache.group, qkv.dtype):
+            keys, values = _load(cache, places, qkv.dtype).permute(1, 2, 0, 3).chunk(2)
             # A lone bfloat16 query takes a path in torch that is four times slower than two.
             padded = queries[:, :, tokens].expand(-1, -1, max(len(mask), 2), -1)
             parts.append(attention_of(padded, keys, values, mask, heads)[0, :, : len(mask)])
         out = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).transpose(0, 1)
         return (out if gates is None else out * gates.sigmoid()).reshape(len(qkv), -1)
+
+
+def _scales(cache: Cache) -> Tensor:
+    return torch.tensor(cache.scales, device=cache.kv.device)[:, None, None]
+
+
+def _store(cache: Cache, places: Tensor, kv: Tensor) -> None:
+    if cache.kv.dtype is FP8:  # which torch can index only as bytes
+        stored = (kv / _scales(cache)).clamp_(-FP8_LARGEST, FP8_LARGEST).to(FP8)
+        cache.kv.view(torch.uint8).index_copy_(0, places, stored.view(torch.uint8))
+    else:
+        cache.kv.index_copy_(0, places, kv)
+
+
+def _load(cache: Cache, places: Tensor, dtype: torch.dtype) -> Tensor:
+    if cache.kv.dtype is FP8:
+        stored = cache.kv.view(torch.uint8).index_select(0, places).view(FP8)
+        return (stored.float() * _scales(cache)).to(dtype)
+    return cache.kv.index_select(0, places)
 
 
 def attention_of(

@@ -12,6 +12,7 @@ from spectre.kernels.reference.attention import StepAttention
 from spectre.kernels.reference.delta import delta_net
 from spectre.kernels.reference.draw import draw
 from spectre.kernels.weights import DeltaNet, Dimensions, Experts, Linear, Mlp
+from spectre.speculation.arrays import Ints
 from spectre.speculation.drafter.outcomes import CANDIDATES
 
 SMALL_WEIGHT = 1 << 16  # values; for fewer, a call into oneDNN costs more than it saves
@@ -32,6 +33,9 @@ class TorchOps:
 
     def tile(self, tokens: int, rows: Rows) -> int:
         return tokens
+
+    def takes_library(self, starts: Ints, sizes: Ints) -> bool:
+        return False
 
     def prepare(self, linear: Linear, experts: int = 1) -> None:
         # oneDNN multiplies by a weight that it has packed twice as fast as F.linear does.

@@ -12,7 +12,6 @@ enum { PAGE = 16 };
 typedef struct {
     const int64_t *lane, *slot, *position, *visible, *stride, *tile_first, *tile_size;
     const int64_t *ancestors;  // NULL unless the rows are trees
-    const int32_t *pages;
     long lane_stride, tokens, tiles;
     float epsilon;
 } Step;
@@ -28,13 +27,15 @@ typedef struct {
     const Step *step;
     const Heads *heads;
     bf16 *out, *qkv, *cache;
+    const int32_t *pages;
+    long slot_stride;  // in the cache
 } Call;
 
 // Where a token's keys, then its values, are stored.
 static inline bf16 *stored(const Call *call, long token, long slot) {
     const Step *step = call->step;
-    long page = step->pages[step->lane[token] * step->lane_stride + slot / PAGE];
-    return call->cache + (page * PAGE + slot % PAGE) * 2 * call->heads->kv * call->heads->width;
+    long page = call->pages[step->lane[token] * step->lane_stride + slot / PAGE];
+    return call->cache + (page * PAGE + slot % PAGE) * call->slot_stride;
 }
 
 static void norm_head(bf16 *x, const float *gain, long size, float epsilon) {
@@ -205,8 +206,9 @@ static void attend(const void *context, long item) {
 }
 
 void attention(const Step *step, const Heads *heads, bf16 *out, bf16 *qkv, bf16 *cache,
-               const float *norm, const float *rotary, int threads) {
-    Call call = {step, heads, out, qkv, cache};
+               const int32_t *pages, const float *norm, const float *rotary, long slot_stride,
+               int threads) {
+    Call call = {step, heads, out, qkv, cache, pages, slot_stride};
     for (long token = 0; token < step->tokens; token++)
         rotate_and_store(&call, norm, rotary, token);
     if (heads->queries) in_parallel(attend, &call, step->tiles * heads->kv, threads);

@@ -103,6 +103,9 @@ def rotate_and_store(
     slots: tensor,
     positions: tensor,
     lane_stride: tensor,
+    key_scale: tensor,
+    value_scale: tensor,
+    SLOT_STRIDE: constexpr,
     EPSILON: constexpr,
     HEADS: constexpr,
     KV_HEADS: constexpr,
@@ -150,6 +153,10 @@ def rotate_and_store(
 
     tl.store(source + low_at, low, inside & (head < HEADS))
     tl.store(source + high_at, high, inside & (head < HEADS))
-    place = cache + ((page.to(tl.int64) * PAGE + slot % PAGE) * 2 * KV_HEADS + head - HEADS) * HEAD
+    if cache.dtype.element_ty.is_fp8():
+        divisor = tl.where(rotates, key_scale, value_scale)
+        low = tl.clamp(low / divisor, -FP8_LARGEST, FP8_LARGEST, tl.PropagateNan.ALL)
+        high = tl.clamp(high / divisor, -FP8_LARGEST, FP8_LARGEST, tl.PropagateNan.ALL)
+    place = cache + (page.to(tl.int64) * PAGE + slot % PAGE) * SLOT_STRIDE + (head - HEADS) * HEAD
     tl.store(place + low_at, low, inside & (head >= HEADS))
     tl.store(place + high_at, high, inside & (head >= HEADS))

@@ -18,7 +18,7 @@ from spectre.kernels.cuda.programs.rounds import (
 )
 from spectre.speculation import arrays
 
-PAGE, PAGES = constexpr(layout.PAGE), constexpr(layout.PAGES)
+PAGE = constexpr(layout.PAGE)
 NOT_FINITE, CHAINS = constexpr(layout.NOT_FINITE), constexpr(arrays.MAX_CHAINS)
 # A node has a place for a child from each of the lattice's candidates, and from each chain.
 CHILDREN = constexpr(8)
@@ -177,25 +177,26 @@ def move(
 ) -> None:
     """Moves what the accepted nodes have stored to the slots that they would have had in a chain.
 
-    Each program takes a block of one store: the address of its first entry, the words in an entry,
-    and for a ring, its places and the words from one lane to the next.
+    Each program takes a block of one store. That is five numbers: the address of its first entry,
+    the words in an entry, the words from one slot of a cache or one lane of a ring to the next,
+    a ring's places, and the column of a cache's page table.
     """
-    row, store = tl.program_id(0), stores + 4 * tl.program_id(1)
-    words, ring = tl.load(store + 1), tl.load(store + 2)
+    row, store = tl.program_id(0), stores + 5 * tl.program_id(1)
+    words, apart, ring = tl.load(store + 1), tl.load(store + 2), tl.load(store + 3)
     at = tl.program_id(2) * 4 * BLOCK + tl.arange(0, 4 * BLOCK)
     number = tl.load(requests + 3 * row).to(tl.int64)
     lane, committed = tables + number * lane_stride, tl.load(verdicts + row * RECORD)
     length = tl.load(lane + LENGTH) - committed
-    entries = tl.load(store).to(tl.pointer_type(tl.int32)) + number * tl.load(store + 3) + at
+    entries = tl.load(store).to(tl.pointer_type(tl.int32)) + at
+    pages = lane + tl.load(store + 4)
     # No node moves to a later slot, so in this order none is overwritten before it has moved.
     for rank in range(committed - 1):
         source, to = length + tl.load(paths + row * NODES + rank), length + rank
         if source != to:
             if ring > 0:
-                source, to = (source % ring).to(tl.int32), (to % ring).to(tl.int32)
+                old = number * apart + source % ring * words
+                new = number * apart + to % ring * words
             else:
-                source = tl.load(lane + PAGES + source // PAGE) * PAGE + source % PAGE
-                to = tl.load(lane + PAGES + to // PAGE) * PAGE + to % PAGE
-            tl.store(
-                entries + to * words, tl.load(entries + source * words, at < words), at < words
-            )
+                old = (tl.load(pages + source // PAGE) * PAGE + source % PAGE) * apart
+                new = (tl.load(pages + to // PAGE) * PAGE + to % PAGE) * apart
+            tl.store(entries + new, tl.load(entries + old, at < words), at < words)
