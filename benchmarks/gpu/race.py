@@ -223,7 +223,9 @@ def main() -> None:
     parser.add_argument("--context", type=int, help="its mean in a batch, in place of a load's own")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of each steady stretch")
-    parser.add_argument("--cache-gib", type=float, help="needed for recurrent state")
+    parser.add_argument(
+        "--cache-gib", type=float, help="needed for recurrent state; inf takes the whole GPU"
+    )
     parser.add_argument("--profile", nargs="+", default=[], help="time these servers' kernels")
     parser.add_argument("--vllm-flags", default="", help="added to every vLLM's command")
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")

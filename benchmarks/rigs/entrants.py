@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import shlex
 import sys
 import tempfile
@@ -31,6 +32,7 @@ from spectre.planner.profile import load_profile
 # requests than this, its steps that hold a prompt would go without one.
 MOST_REQUESTS = 256
 LEAST_WINDOW = 2048
+WHOLE_CARD = 0.9  # the share of the GPU for a server that sizes its own KV cache
 # A request's context length stays within this many tokens of the batch's mean.
 CONTEXT_SPREAD = 640
 # Each server gets KV memory for this many tokens a request beyond that mean, so that none is
@@ -104,10 +106,13 @@ class Entrant:
             "max_model_len": self._window,
             "max_num_seqs": MOST_REQUESTS,
             "enable_prefix_caching": self._caches,
-            "kv_cache_memory_bytes": self._kv_bytes(),
             "kv_cache_dtype": self._kv_dtype,
             "log_level": "warning",
         }
+        if self._args.cache_gib == math.inf:
+            settings |= {"gpu_memory_utilization": WHOLE_CARD, "log_level": "info"}
+        else:
+            settings["kv_cache_memory_bytes"] = self._kv_bytes()
         if self._emulated:
             settings["drafter"] = [self._emulated.address]
         if self._own_drafter:
@@ -124,9 +129,13 @@ class Entrant:
         command += ["--worker-extension-cls", "benchmarks.rigs.synthetic_vllm.Extension"]
         command += ["--max-model-len", self._window, "--max-num-seqs", MOST_REQUESTS]
         command += ["--no-enable-prefix-caching"] * (not self._caches)
-        command += ["--kv-cache-memory-bytes", self._kv_bytes(), "--kv-cache-dtype", self._kv_dtype]
-        # vLLM will not start unless this share is free, even though it is told its KV memory.
-        command += ["--gpu-memory-utilization", 0.01]
+        command += ["--kv-cache-dtype", self._kv_dtype]
+        if self._args.cache_gib == math.inf:
+            command += ["--gpu-memory-utilization", WHOLE_CARD]
+        else:
+            command += ["--kv-cache-memory-bytes", self._kv_bytes()]
+            # vLLM will not start unless this share is free, even though it is told its KV memory.
+            command += ["--gpu-memory-utilization", 0.01]
         if self.name == "vllm-fp8":
             command += ["--quantization", "fp8"]
         if self._own_drafter:

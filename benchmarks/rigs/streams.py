@@ -127,12 +127,15 @@ class Users:
         return self._tokens
 
     async def decoding(self, work: Workload, readings: Readings) -> Speed:
-        """The prompts are first put in the prefix cache, so that all begin to decode at once."""
+        """The prompts are first put in the prefix cache, so that all begin to decode at once.
+
+        The speed is that of the median step, since a few at each end have a smaller batch.
+        """
         await self.together(work.batch, work.context, 1, lambda: None)
         readings.start()
         self._started = 0
         await self.together(work.batch, work.context, DECODED_TOKENS, lambda: None)
-        speed = self._speed()
+        speed = self._speed()._replace(tokens_a_second=work.batch / statistics.median(self._gaps))
         readings.stop()
         return speed
 

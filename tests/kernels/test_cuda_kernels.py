@@ -59,7 +59,7 @@ FAR_STEPS = {
 def check_layer(step, layers, normed, dtype, fp8_scales=None):
     torch.manual_seed(0)
     size = size_of(*layers)
-    ops = TritonOps(size, DEVICE, dtype)
+    ops = TritonOps(size, DEVICE, dtype, fp8_kv=bool(fp8_scales))
     ops.workers = ops.workers if GPU else 8
     again = check_attention(
         ops, size, STEPS.get(step) or FAR_STEPS[step], normed, dtype, 3, fp8_scales

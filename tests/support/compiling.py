@@ -82,7 +82,7 @@ def storages(ops, wanted):
 
 
 def attend(heads, spans, dtype=DTYPE, trees=False, kv_dtype=None):
-    ops = TritonOps(size_of(heads), DEVICE, dtype)
+    ops = TritonOps(size_of(heads), DEVICE, dtype, fp8_kv=kv_dtype is FP8)
     batch, tables, pages, _ = make_step(spans, ops)
     cache = empty(pages * PAGE, 2, heads.kv, heads.width, dtype=kv_dtype or dtype)
     memory = Memory(tables, [Cache(cache)], [floats(WINDOW, 2, heads.rotated // 2)])
@@ -157,8 +157,8 @@ def all_variants():
         attend(heads, VERIFICATION, trees=True)
         attend(heads, PREFILL)
         if devices.has_fp8_casts(torch.device("cuda")):
-            attend(heads, VERIFICATION, kv_dtype=FP8)
-            attend(heads, PREFILL, kv_dtype=FP8)
+            for spans in [(100, 1, None)], VERIFICATION, PREFILL:
+                attend(heads, spans, kv_dtype=FP8)
     attend(HEADS[0], PREFILL, torch.float32)
     attend(heads_of(32, 32, 96, rotated=0), VERIFICATION)  # transformers' code has rotated these
     attend(heads_of(8, 4, 256, rotated=0, softcap=50.0), VERIFICATION)

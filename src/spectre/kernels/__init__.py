@@ -97,13 +97,17 @@ class Ops(Protocol):
 
 
 def ops_for(
-    size: Dimensions, device: torch.device, dtype: torch.dtype, drafts: bool = False
+    size: Dimensions,
+    device: torch.device,
+    dtype: torch.dtype,
+    drafts: bool = False,
+    fp8_kv: bool = False,
 ) -> Ops:
     """A model that only `drafts` may round a token differently in steps of different sizes."""
     if device.type == "cuda":
         from spectre.kernels.cuda.ops import TritonOps  # a CPU install has no Triton
 
-        return TritonOps(size, device, dtype, drafts)
+        return TritonOps(size, device, dtype, drafts, fp8_kv)
     from spectre.kernels.cpu.ops import compiled_ops
     from spectre.kernels.reference.ops import TorchOps
 

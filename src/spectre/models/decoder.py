@@ -61,7 +61,7 @@ class Model:
         family = _family_of(config)
         self.size = family.dimensions(config)
         self.device, self.dtype, self._drafts = device, dtype, drafts
-        self.ops: Ops = ops_for(self.size, device, dtype, drafts)
+        self.ops: Ops = ops_for(self.size, device, dtype, drafts, fp8_kv)
         self.ops.has_fp8 &= family.takes_fp8
         if (fp8 or checkpoint.fp8) and not self.ops.has_fp8:
             lacks = "a Hopper GPU and a 16-bit --dtype" if family.takes_fp8 else "a family's code"
@@ -87,7 +87,8 @@ class Model:
     def load_draft_head(self, saved: SavedHead, *, fp8: bool, vocab: int) -> None:
         """Its KV is kept with the model's own, under the same page numbers."""
         kind: type[Head] = resolve_name(saved.network)
-        ops = ops_for(kind.dimensions(saved), self.device, self.dtype, drafts=True)
+        size, fp8_kv = kind.dimensions(saved), self.kv_dtype is FP8
+        ops = ops_for(size, self.device, self.dtype, drafts=True, fp8_kv=fp8_kv)
         weights = Weights(saved.tensors(), ops, self.device, self.dtype, narrows=fp8)
         own = self.needs
         needs = Needs(saved.config, [*own.caches], [*own.rotaries], own.states)

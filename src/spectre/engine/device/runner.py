@@ -163,11 +163,11 @@ class Runner:
             # An idle device waits while the host prepares, which is no part of the step's cost.
             selected = self.mark()
             ticket = Ticket(step, chosen, proposing, selected, prepared)
-            if self.overlaps:
+            # A kernel that is not in a graph may have to be loaded, which waits for the stream.
+            # Behind a mailbox that would last until the device gave up, so it is held back.
+            if self.overlaps and (prepared.graph or not chosen.deliver):
                 ticket.verifying = selected
                 self.passes.forward(prepared)
-                # A kernel that is not in a graph may have to be loaded, which waits for the stream.
-                # Behind a mailbox that would last until the device gave up, so it is held back.
                 is_long = step.rows or prepared.batch.shape.tokens > MOST_SAMPLED
                 if not (step.hooked or (chosen.deliver and is_long)):
                     self._finish(ticket, None)

@@ -11,7 +11,7 @@ from spectre.kernels.cuda.far_keys import FarKeys
 from spectre.kernels.cuda.programs.attention import paged_attention
 from spectre.kernels.cuda.programs.fused import rotate_and_store
 from spectre.kernels.layout import PAGE, Batch, Rows, Shape
-from spectre.kernels.weights import FP8, Attention, Dimensions, Heads
+from spectre.kernels.weights import Attention, Dimensions, Heads
 
 LONG_STEP = 192  # tokens; a smaller step would have too few long tiles to fill the GPU
 SHORT_TILE = 8  # tokens; most verifications fit in one such tile
@@ -42,9 +42,16 @@ def _block_d(heads: Heads) -> int:
 
 class CudaAttention:
     def __init__(
-        self, size: Dimensions, device: torch.device, dtype: torch.dtype, *, hopper: bool
+        self,
+        size: Dimensions,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        hopper: bool,
+        fp8_kv: bool,
     ) -> None:
         self._epsilon, self._dtype, self._hopper = size.epsilon, dtype, hopper
+        self._tuned_for_fp8 = fp8_kv and hopper and dtype.itemsize == 2
         # Tiles suit the commonest layers. Any other takes a tile in several programs if need be.
         self._usual = usual = max(size.heads, key=size.heads.count)
         self.workers = max(PROGRAMS // usual.kv, 1)
@@ -70,7 +77,7 @@ class CudaAttention:
         most = max(self._most_queries(self._usual) // self._usual.group, 1)
         if rows is Rows.LONG and tokens >= LONG_STEP:
             return most
-        if rows is Rows.SINGLE and tokens >= MANY_DECODES:
+        if rows is Rows.SINGLE and (tokens >= MANY_DECODES or self._tuned_for_fp8):
             return 1
         return min(SHORT_TILE, most, tokens)
 
@@ -82,6 +89,10 @@ class CudaAttention:
             return _Blocks(32, 2, 4) if heads.width <= 256 else _Blocks(16, 3, 8)
         if self._is_wide(heads):
             return _Blocks(64, 3, 8) if block_m > PREFILL_BLOCK_M else _Blocks(32, 5, 8)
+        if self._tuned_for_fp8:
+            # Here a program is bound by its instructions, and larger blocks need fewer for a key.
+            stages, warps = 5 if block_m == MIN_BLOCK else 3, 8 if block_m > PREFILL_BLOCK_M else 4
+            return _Blocks(128, stages, warps, two_loops=True)
         if block_m > PREFILL_BLOCK_M:
             # With so few registers two programs share a multiprocessor, and one's softmax runs
             # beside the other's products.
@@ -127,7 +138,7 @@ class CudaAttention:
                 tables.width, tiles, *form,
                 heads.sliding_window, heads.scale, heads.softcap, heads.queries, heads.kv,
                 heads.width, heads.inputs, heads.gated, PAGE, shares, block_m, blocks.keys,
-                block_d, blocks.two_loops or cache.kv.dtype is FP8, overlap,
+                block_d, blocks.two_loops, overlap,
                 num_warps=blocks.warps, num_stages=blocks.stages, maxnreg=blocks.registers,
                 launch_pdl=overlap,
             )  # fmt: skip

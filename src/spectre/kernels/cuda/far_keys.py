@@ -1,8 +1,8 @@
 """A chunk's attention to the far keys of its prompt, by cuDNN's kernel in PyTorch.
 
-Far keys come before the chunk, so all of its queries see them, and there that kernel is a third
-faster than `paged_attention`. It knows no pages, and plans each new shape for a tenth of a second.
-So it gets copies in a few fixed shapes, and `paged_attention` takes the other keys.
+Far keys come before the chunk, so all of its queries see them. There that kernel takes a third less
+time than `paged_attention`. But it knows no pages, and takes a tenth of a second to plan for each
+new shape. So it gets copies of those keys in a few fixed shapes, and the rest stay with ours.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv
 
@@ -64,6 +65,13 @@ def _pieces(batch: Batch) -> Iterator[_Piece]:
         first += size
 
 
+def _queries(qkv: Tensor, heads: Heads) -> Tensor:
+    with_gates: Tensor = qkv[:, : heads.queries * heads.query_stride].unflatten(
+        1, (heads.queries, -1)
+    )
+    return with_gates[:, :, : heads.width]
+
+
 def _suits(heads: Heads) -> bool:
     is_plain = not (heads.sliding_window or heads.softcap)
     return is_plain and heads.queries > 0 and heads.width in HEAD_WIDTHS
@@ -104,7 +112,7 @@ class FarKeys:
         """Runs each shape once, so that no later step waits for its plan."""
         self._planned.add(heads)
         for count, run in product(QUERY_COUNTS, (run for run in KEY_RUNS if run < most_keys)):
-            queries = like.new_empty(count, heads.queries, heads.width)
+            queries = _queries(like.new_empty(count, heads.inputs), heads)
             library_attention(queries, like.new_empty(run, 2, heads.kv, heads.width), heads.scale)
 
 
@@ -112,10 +120,12 @@ def _attend(
     out: Tensor, peaks: Tensor, qkv: Tensor, layer: Attention, memory: Memory, piece: _Piece
 ) -> None:
     heads, cache, tables = layer.heads, memory.caches[layer.cache], memory.tables
-    # No query's result depends on another, so the padding may hold anything.
-    queries = qkv.new_empty(cdiv(piece.size, QUERY_BLOCK) * QUERY_BLOCK, heads.queries, heads.width)
-    own = qkv[piece.first : piece.first + piece.size, : heads.queries * heads.query_stride]
-    queries[: piece.size] = own.unflatten(1, (heads.queries, -1))[:, :, : heads.width]
+    # No query's result depends on another, so the step's next tokens can fill up a block.
+    count = cdiv(piece.size, QUERY_BLOCK) * QUERY_BLOCK
+    rows = qkv[piece.first : piece.first + count]
+    queries = _queries(
+        rows if len(rows) == count else F.pad(rows, (0, 0, 0, count - len(rows))), heads
+    )
     done = 0
     while done < piece.keys:
         run = next(run for run in KEY_RUNS if done + run <= piece.keys)

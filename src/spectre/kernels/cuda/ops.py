@@ -34,7 +34,12 @@ TILED_TOKENS = 16  # in 16 bits, the library's product is as fast for more
 
 class TritonOps:
     def __init__(
-        self, size: Dimensions, device: torch.device, dtype: torch.dtype, drafts: bool = False
+        self,
+        size: Dimensions,
+        device: torch.device,
+        dtype: torch.dtype,
+        drafts: bool = False,
+        fp8_kv: bool = False,
     ) -> None:
         self._size, self._drafts = size, drafts
         self._hopper = hopper = is_hopper(device)
@@ -46,7 +51,7 @@ class TritonOps:
         self.fp8 = Fp8Products(
             size, self._tiled, overlap=hopper, library_takes_blocks=has_block_scaled_gemm(device)
         )
-        self._attention = CudaAttention(size, device, dtype, hopper=hopper)
+        self._attention = CudaAttention(size, device, dtype, hopper=hopper, fp8_kv=fp8_kv)
         self._experts = CudaExperts(size, device, self.fp8, overlap=hopper)
         self.workers = self._attention.workers
 

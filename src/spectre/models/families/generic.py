@@ -35,6 +35,7 @@ from spectre.kernels.cpu.ops import CompiledOps
 from spectre.kernels.reference.attention import attention_of
 from spectre.kernels.reference.ops import TorchOps
 from spectre.kernels.weights import Attention, Dimensions, Heads, Linear
+from spectre.models.families.generic_rope import Rope
 from spectre.models.families.network import Needs, Network, Step
 from spectre.models.families.rotary import window_of
 from spectre.models.files import one_line
@@ -280,6 +281,7 @@ class _Adapted:
         # The second half is the whole model, with a decoder that hands over the first's result.
         parts = (each for each in model.modules() if isinstance(each, PreTrainedModel))
         *_, decoder = (each for each in parts if embedding in each.modules())
+        self._rope = Rope(inspect.getmodule(type(decoder)))
         self._decode, decoder.forward = decoder.forward, self._handed_over
 
     def _take_linear(self, module: Any, place: Callable[[Tensor], Tensor]) -> Linear:
@@ -313,10 +315,11 @@ class _Adapted:
         rows, present = tokens[:, None], torch.ones_like(tokens[:, None], dtype=torch.bool)
         previous = _attend.set(attend)
         try:
-            result = self._decode(
-                input_ids=rows, position_ids=positions[:, None], attention_mask=present,
-                use_cache=False,
-            )  # fmt: skip
+            with self._rope.replaced():
+                result = self._decode(
+                    input_ids=rows, position_ids=positions[:, None], attention_mask=present,
+                    use_cache=False,
+                )  # fmt: skip
         finally:
             _attend.reset(previous)
         x: Tensor = result.last_hidden_state[:, 0]
