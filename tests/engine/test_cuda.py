@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import json
 import random
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,6 +28,7 @@ from spectre.speculation.arrays import Proposal
 from spectre.speculation.policy.plan import Plan
 from tests.support import heads
 from tests.support.decoders import DECODERS, decoder_of
+from tests.support.far_keys import watched_library
 from tests.support.fp8 import NarrowingOps, fp8_model, save_in_fp8
 from tests.support.kinds import KINDS, PROMPT, errors_of, expected_logits, logits_of, model_of
 from tests.support.models import (
@@ -76,7 +76,7 @@ def test_graphs_eager_runs_and_transformers_agree():
 
 
 def test_a_long_prompt_has_the_same_logits_with_a_library_as_without(monkeypatch):
-    far_keys = pytest.importorskip("spectre.kernels.cuda.far_keys")
+    library = watched_library(monkeypatch)
     sizes = {"head_dim": 128, "max_position_embeddings": 8192, "initializer_range": 0.1}
     model, prompt = random_model("qwen3", **sizes), random_prompt(random.Random(0), 7000)
     rig, exact = (
@@ -84,11 +84,11 @@ def test_a_long_prompt_has_the_same_logits_with_a_library_as_without(monkeypatch
         expected_logits(model, prompt),
     )
     runner = rig.add("target", checkpoint_of(model), draft=checkpoint_of(model)).runner
-    library = mock.Mock(wraps=far_keys.library_attention)
-    monkeypatch.setattr(far_keys, "library_attention", library)
+    assert library.called  # at start-up
+    library.reset_mock()
     errors = errors_of(logits_of(runner, prompt, (2040, 2040, 20, 2000, 900)), exact)
     assert errors[4100:].mean() < 1.3 * errors[2000:4100].mean() < 0.05
-    assert library.called == far_keys.has_fast_cudnn_attention(runner.model.device)
+    assert library.called
     # Now it follows another request's decoding in each step, whose rows only the device knows.
     rig.submit(prompt[::-1][:50], 200)
     request = rig.submit(prompt, 1)

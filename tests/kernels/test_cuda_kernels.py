@@ -1,7 +1,6 @@
 """The Triton kernels against plain torch: on the GPU if there is one, else in the interpreter."""
 
 import copy
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from spectre.kernels.weights import Linear, Mlp
 from spectre.protocol import noise
 from spectre.protocol.messages import Sampling
 from spectre.speculation.drafter.outcomes import CANDIDATES
+from tests.support.far_keys import watched_library
 from tests.support.nans import check_nan_key_is_not_hidden
 from tests.support.steps import (
     DEVICE,
@@ -118,25 +118,33 @@ def test_attention_to_fp8_kv_matches_torch(step, heads):
 def test_far_keys_go_to_the_library_and_the_result_is_the_same(
     step, heads, fp8_scales, monkeypatch
 ):
-    if GPU and not far_keys.has_fast_cudnn_attention(DEVICE):
-        pytest.skip("needs a Hopper")
-    library = mock.Mock(wraps=far_keys.library_attention if GPU else attention_on_a_cpu)
-    monkeypatch.setattr(far_keys, "library_attention", library)
-    monkeypatch.setattr(far_keys.FarKeys, "_plan", lambda *_: None)
-    if not GPU:
-        monkeypatch.setattr(far_keys, "has_fast_cudnn_attention", lambda _: True)
-        small = {"LEAST_FAR_KEYS": 32, "KEY_RUNS": (64, 32, 16), "QUERY_BLOCK": 8}
-        for name, value in (small | {"QUERY_COUNTS": range(8, 33, 8)}).items():
-            monkeypatch.setattr(far_keys, name, value)
+    library = watched_library(monkeypatch)
     check_layer(step, [heads], True, HALF, fp8_scales)
     assert library.call_count > 2
 
 
-def attention_on_a_cpu(queries, kv, scale):
-    keys, values = kv.float().repeat_interleave(queries.shape[1] // kv.shape[2], 2).unbind(1)
-    scores = torch.einsum("qhd,khd->hqk", queries.float(), keys) * scale
-    out = torch.einsum("hqk,khd->qhd", scores.softmax(2), values)
-    return out.to(queries.dtype).contiguous(), scores.logsumexp(2).contiguous()
+def test_the_library_takes_only_steps_that_outlast_their_launches(monkeypatch):
+    monkeypatch.setattr(far_keys, "has_fast_cudnn_attention", lambda _: True)
+
+    def takes(hidden, heads, start, size):
+        ops = TritonOps(
+            size_of(heads_of(heads, 8, 128), hidden=hidden, inner=3 * hidden), DEVICE, HALF
+        )
+        return ops.takes_library(np.array([start]), np.array([size]))
+
+    assert takes(4096, 32, 4096, 2048) and takes(4096, 32, 6144, 1856) and takes(4096, 32, 0, 8192)
+    assert not takes(4096, 32, 2048, 2048) and not takes(4096, 32, 4096, 512)
+    assert takes(1024, 16, 60_000, 2048) and not takes(1024, 16, 8192, 2048)
+
+
+def test_long_contexts_are_cut_into_as_many_parts_as_there_is_room_for(monkeypatch):
+    monkeypatch.setattr("spectre.engine.device.batch.LONG_SPLIT", 64)
+    size, spans = size_of(heads_of(4, 2, 32)), [(700, 12, None), (30, 3, None), (400, 5, None)]
+    ops = TritonOps(size, DEVICE, HALF)
+    ops.workers = ops._attention.workers = 4  # which is one for each tile
+    batch, *_ = make_step(spans, ops, padding=60)
+    assert batch.splits == ops.most_parts(batch.shape, len(spans)) // 4 == 3
+    check_attention(ops, size, spans, True, HALF, padding=60)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])

@@ -58,9 +58,11 @@ def spans_of(row, tree, tables):
     return Spans.of([row])._replace(kind=Kind.BRANCHES, width=row.size, step=tree.step)
 
 
-def batch_of(rows, trees, shape, tables, workers=1, folded=None):
+def batch_of(rows, trees, shape, tables, workers=1, folded=None, most_parts=0):
     spans = [spans_of(row, tree, tables) for row, tree in zip(rows, trees, strict=True)]
-    described, picks = batches.describe(spans, shape, tables.padding_lane, workers, Room())
+    described, picks = batches.describe(
+        spans, shape, tables.padding_lane, workers, Room(), most_parts
+    )
     if shape.recurrent:
         described = np.append(described, states.describe(spans, rows, shape, Room(), folded))
     described = torch.from_numpy(described).to(DEVICE)
@@ -85,7 +87,8 @@ def make_step(spans, ops, padding=0, samplings=None, window=WINDOW):
     tokens = sum(row.size for row in rows) + padding
     shape = Shape(tokens, ops.tile(tokens, batches.kind_of([Spans.of(rows)], Room())))
     batches.apply_changes(tables, batches.changes_for(tables, rows, np.zeros(len(rows))))
-    batch, picks = batch_of(rows, [tree for *_, tree in spans], shape, tables, ops.workers)
+    trees, most_parts = [tree for *_, tree in spans], ops.most_parts(shape, len(spans))
+    batch, picks = batch_of(rows, trees, shape, tables, ops.workers, most_parts=most_parts)
     return batch, tables, total + 1, torch.tensor(picks, device=DEVICE)
 
 

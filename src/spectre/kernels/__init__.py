@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from spectre.kernels.layout import Batch, Cache, HeadStates, Rows, States, Tables
+from spectre.kernels.layout import Batch, Cache, HeadStates, Rows, Shape, States, Tables
 from spectre.kernels.weights import Attention, DeltaNet, Dimensions, Experts, Linear, Mlp
 from spectre.speculation.arrays import Ints
 
@@ -31,6 +31,9 @@ class Ops(Protocol):
 
     def tile(self, tokens: int, rows: Rows) -> int:
         """How many queries of a row attention takes together, in a step of this size."""
+
+    def most_parts(self, shape: Shape, lanes: int) -> int:
+        """Into how many parts attention can cut the KV of all of a step's tiles together."""
 
     def takes_library(self, starts: Ints, sizes: Ints) -> bool:
         """Whether a library would take part of these rows' attention, in a pass with no graph."""

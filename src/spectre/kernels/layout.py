@@ -27,9 +27,7 @@ PAGE = 16  # tokens in a page of the KV cache
 SPARE_PAGES = 4
 # Attention reads whole blocks of keys, so a sliding group keeps this many tokens past its window.
 KEPT_PAST_WINDOW = 128
-# A library takes a chunk's attention to the earlier keys of its prompt, if there are enough to pay
-# for a copy. It takes whole blocks of queries, and up to so many keys at a time.
-LEAST_FAR_KEYS, MOST_FAR_KEYS, QUERY_BLOCK = 4096, 16_384, 512
+MOST_FAR_KEYS = 16_384  # that are copied out of the cache at a time, for a library's attention
 # What sampling reports, in place of whether a token agreed, for logits that hold NaN or overflow.
 NOT_FINITE = -1
 # Places in a ring of recurrent state that has room for a session's drafts and branches.

@@ -27,6 +27,9 @@ from spectre.speculation.arrays import NO_ROWS, Ints, TokenRows
 GREEDY_BELOW = 1e-5  # a temperature
 LONG_ROW = 48  # tokens, from which a row's attention is compute-bound
 LEAST_SPLIT = 4 * PAGE  # attention cuts KV into parts of at least this many tokens
+# A step lasts as long as its longest part. With parts of about this many tokens, those of a long
+# context are spread over the GPU, and merging them still costs little.
+LONG_SPLIT = 1024
 
 
 class Room(NamedTuple):
@@ -128,11 +131,16 @@ def view(
 
 
 def describe(
-    spans: list[Spans], shape: Shape, padding_lane: int, workers: int, room: Room
+    spans: list[Spans],
+    shape: Shape,
+    padding_lane: int,
+    workers: int,
+    room: Room,
+    most_parts: int = 0,
 ) -> tuple[Ints, Ints]:
     """The fields of a `Batch` up to `splits` as one array, and which of its tokens need a sample.
 
-    Attention would like at least `workers` parts to work on at once.
+    Attention would like at least `workers` parts to work on at once, and can take `most_parts`.
     """
     described = np.zeros(FIELDS * shape.tokens + 1, np.int64)
     fields = described[:-1].reshape(FIELDS, shape.tokens)
@@ -165,5 +173,7 @@ def describe(
         fields[7:9, tiles : tiles + len(firsts)] = at + firsts, np.minimum(left[firsts], shape.tile)
         at, tiles = at + count, tiles + len(firsts)
         longest = max(longest, (each.settled if each.kind is Kind.RELATIVE else slot).max() + 1)
-    described[-1] = max(1, min(workers // max(tiles, 1), longest // LEAST_SPLIT))
+    to_fill_the_gpu = min(workers // max(tiles, 1), longest // LEAST_SPLIT)
+    to_even_out = min(most_parts // max(tiles, 1), longest // LONG_SPLIT)
+    described[-1] = max(1, to_fill_the_gpu, to_even_out)
     return described, np.concatenate(picks)

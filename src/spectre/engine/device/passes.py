@@ -86,8 +86,9 @@ class Passes:
     def _describe(
         self, spans: list[Spans], rows: list[Row], shape: Shape, room: Room
     ) -> tuple[Ints, Ints]:
-        padding_lane, workers = self.memory.tables.padding_lane, self.model.ops.workers
-        described, picks = batches.describe(spans, shape, padding_lane, workers, room)
+        lanes, ops = self.memory.tables.padding_lane, self.model.ops
+        most_parts = ops.most_parts(shape, lanes)
+        described, picks = batches.describe(spans, shape, lanes, ops.workers, room, most_parts)
         if shape.recurrent:
             described = np.append(described, states.describe(spans, rows, shape, room, self.folded))
         return described, picks

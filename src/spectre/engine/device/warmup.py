@@ -6,13 +6,13 @@ from torch import Tensor
 
 from spectre.engine.device.batch import Room
 from spectre.engine.device.graphs import cuda_recorder
-from spectre.engine.device.interface import Capacity, Hooks
+from spectre.engine.device.interface import Hooks
 from spectre.engine.device.passes import BUCKETS, Passes
 from spectre.engine.device.runner import Runner
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import Decodes, Kind, Spans, Step
-from spectre.kernels.layout import LEAST_FAR_KEYS, QUERY_BLOCK
+from spectre.kernels.layout import pages_for
 from spectre.protocol.messages import Sampling
 from spectre.speculation.arrays import MAX_DRAFTS, Awaited, Branches, Offer, Proposal
 from spectre.speculation.drafter.outcomes import CANDIDATES
@@ -80,31 +80,29 @@ def _compile_the_rest(runner: Runner, draft_model: Passes | None) -> None:
             draft_model.sample(prepared)
 
 
-def _pool_for(capacity: Capacity, tokens: int) -> PagePool:
-    """A small one, since a pool of all the pages takes a while to make."""
-    pages = min(capacity.pages, 1 + tokens * capacity.groups)
-    return PagePool(capacity._replace(pages=pages), caching=False)
-
-
 def _read_far_into_a_prompt(runner: Runner, draft_model: Passes | None) -> None:
-    """The library that takes a long prompt's earlier keys prepares itself on its first use."""
-    capacity, length = runner.capacity, LEAST_FAR_KEYS + QUERY_BLOCK
-    sequence = Sequence([0] * length, Sampling(), 0, b"")
-    if capacity.window < length or capacity.step_tokens < QUERY_BLOCK:
-        return
-    pool = _pool_for(capacity, length)
-    if pool.admit(sequence) and pool.reserve(sequence, length):
-        rows = [Row(sequence, LEAST_FAR_KEYS, QUERY_BLOCK, 0)]
-        seconds_for(runner, Step(rows=rows))
-        if draft_model:
+    """The library that takes a long prompt's far keys prepares itself on its first use.
+
+    If it would take any chunk, it takes the last of the longest prompt. No result is needed, so
+    all of that prompt's KV is in the page for padding.
+    """
+    length = runner.capacity.window
+    size, pages = min(runner.capacity.step_tokens, BUCKETS[-1], length), [0] * pages_for(length)
+    for passes in filter(None, (runner.passes, draft_model)):
+        sliding = [pages] * (runner.capacity.groups - 1)
+        sequence = Sequence([0] * length, Sampling(), 0, b"", 0, pages, sliding)
+        spans = Spans.of(rows := [Row(sequence, length - size, size, 0)])
+        if passes.model.ops.takes_library(spans.starts, spans.sizes):
             with runner.on_stream():
-                draft_model.forward(draft_model.prepare([Spans.of(rows)], [], Room()))
+                passes.forward(prepared := passes.prepare([spans], rows, Room()))
+                passes.absorb(prepared)
 
 
 def _rows(runner: Runner, tokens: int) -> list[Row]:
     """A verification of `tokens` tokens with no context, or nothing if it cannot fit."""
     capacity = runner.capacity
-    pool = _pool_for(capacity, tokens)
+    pages = min(capacity.pages, 1 + tokens * capacity.groups)
+    pool = PagePool(capacity._replace(pages=pages), caching=False)
     each = min(max(ROW_TOKENS, -(-tokens // capacity.lanes)), capacity.window)
     if each * capacity.lanes < tokens:
         return []

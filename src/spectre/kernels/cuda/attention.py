@@ -40,6 +40,11 @@ def _block_d(heads: Heads) -> int:
     return max(next_power_of_2(heads.width), MIN_BLOCK)
 
 
+def _most_tiles(shape: Shape, lanes: int) -> int:
+    """Each lane may end in a partial one."""
+    return min(shape.tokens, lanes + shape.tokens // shape.tile)
+
+
 class CudaAttention:
     def __init__(
         self,
@@ -55,7 +60,7 @@ class CudaAttention:
         # Tiles suit the commonest layers. Any other takes a tile in several programs if need be.
         self._usual = usual = max(size.heads, key=size.heads.count)
         self.workers = max(PROGRAMS // usual.kv, 1)
-        self.far_keys = FarKeys(size, device, dtype)
+        self.far_keys, self._forms = FarKeys(size, device, dtype), set(size.heads)
         # Where the parts of a split tile leave their sums, and count how many have finished.
         largest = self.tile(LONG_STEP, Rows.LONG)
         rows = self.workers * max(
@@ -81,6 +86,15 @@ class CudaAttention:
             return 1
         return min(SHORT_TILE, most, tokens)
 
+    def most_parts(self, shape: Shape, lanes: int) -> int:
+        """Each part needs a program of the step's grid, and room for its sums."""
+        room = min(
+            len(self._partial)
+            // (heads.kv * max(next_power_of_2(shape.tile * heads.group), MIN_BLOCK))
+            for heads in self._forms
+        )
+        return min(max(_most_tiles(shape, lanes), self.workers), room)
+
     def _blocks(self, heads: Heads, shape: Shape, block_m: int) -> _Blocks:
         """A block needs a load of its pages and then one of its keys, so it takes five stages to
         keep two blocks in flight.
@@ -105,8 +119,7 @@ class CudaAttention:
 
     def for_step(self, batch: Batch, memory: Memory, workers: int) -> Attend:
         tables, tokens, tile = memory.tables, batch.shape.tokens, batch.shape.tile
-        # The most tiles that a step of this shape can have: each lane may end in a partial one.
-        tiles = min(tokens, tables.padding_lane + tokens // tile)
+        tiles = _most_tiles(batch.shape, tables.padding_lane)
         ancestors = batch.ancestors if batch.shape.trees else None
         far = self.far_keys.for_step(batch, memory)
 

@@ -18,13 +18,18 @@ from triton import cdiv
 from spectre.kernels import Memory
 from spectre.kernels.cuda.programs.far_keys import add_part, gather
 from spectre.kernels.devices import has_fast_cudnn_attention
-from spectre.kernels.layout import LEAST_FAR_KEYS, MOST_FAR_KEYS, PAGE, QUERY_BLOCK, Batch
+from spectre.kernels.layout import MOST_FAR_KEYS, PAGE, Batch
 from spectre.kernels.weights import Attention, Dimensions, Heads
 from spectre.speculation.arrays import Ints
 
+LEAST_FAR_KEYS = 4096  # fewer would not repay their copy
+QUERY_BLOCK = 512
 KEY_RUNS = tuple(MOST_FAR_KEYS >> halvings for halvings in range(4))
 QUERY_COUNTS = range(QUERY_BLOCK, 4 * QUERY_BLOCK + 1, QUERY_BLOCK)
 LEAST_FILL = 0.75  # with more padding among its queries, the library would be the slower
+# A pass with the library has no graph, and its host takes about a millisecond to launch a layer.
+# The GPU should have as much to do, in floating-point operations.
+LEAST_LAYER_WORK = 6e11
 HEAD_WIDTHS = (64, 128, 256)
 HEADS_A_PROGRAM = 16
 
@@ -81,15 +86,24 @@ class FarKeys:
     def __init__(self, size: Dimensions, device: torch.device, dtype: torch.dtype) -> None:
         is_faster = has_fast_cudnn_attention(device) and dtype.itemsize == 2
         self._usable = is_faster and any(map(_suits, size.heads))
+        heads = max(size.heads, key=_suits)
+        self._pair_work = 4 * heads.queries * heads.width  # for a query's token and a key's
+        matrices = 3 * size.inner + heads.inputs + heads.queries * heads.width
+        self._token_work = 2 * size.hidden * matrices
         self._planned: set[Heads] = set()
 
     def takes(self, starts: Ints, sizes: Ints) -> bool:
         # Most steps have only short rows, and this is the quickest way to tell.
-        return self._usable and sizes.max() >= LEAST_FILL * QUERY_BLOCK and _pays(starts, sizes)
+        if not self._usable or sizes.max() < LEAST_FILL * QUERY_BLOCK:
+            return False
+        work = sizes @ (self._token_work + self._pair_work * (starts + sizes / 2))
+        last_pieces = starts + (sizes - QUERY_COUNTS[-1]).clip(min=0)
+        return bool(work >= LEAST_LAYER_WORK) and _pays(last_pieces, sizes)
 
     def for_step(self, batch: Batch, memory: Memory) -> AttendFar | None:
-        if not (self._usable and (pieces := list(_pieces(batch)))):
+        if not (self._usable and batch.spans and self.takes(*np.array(batch.spans).T[1:])):
             return None
+        pieces = list(_pieces(batch))
         counts = torch.zeros(batch.shape.tokens, dtype=torch.int32, device=batch.lane.device)
         for piece in pieces:
             counts[piece.first : piece.first + piece.size] = piece.keys

@@ -19,7 +19,7 @@ from spectre.kernels.cuda.programs import fused, sampling
 from spectre.kernels.cuda.programs.product import product
 from spectre.kernels.cuda.tiled import TiledProducts, scales_of
 from spectre.kernels.devices import has_block_scaled_gemm, is_hopper
-from spectre.kernels.layout import Batch, Rows, States, Tables
+from spectre.kernels.layout import Batch, Rows, Shape, States, Tables
 from spectre.kernels.weights import DeltaNet, Dimensions, Experts, Fp8Linear, Linear, Mlp
 from spectre.speculation.arrays import Ints
 from spectre.speculation.drafter.outcomes import CANDIDATES
@@ -57,6 +57,9 @@ class TritonOps:
 
     def tile(self, tokens: int, rows: Rows) -> int:
         return self._attention.tile(tokens, rows)
+
+    def most_parts(self, shape: Shape, lanes: int) -> int:
+        return self._attention.most_parts(shape, lanes)
 
     def takes_library(self, starts: Ints, sizes: Ints) -> bool:
         return self._attention.far_keys.takes(starts, sizes)

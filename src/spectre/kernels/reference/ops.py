@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spectre.kernels import Attend, Memory
-from spectre.kernels.layout import NOT_FINITE, Batch, Rows, States, Tables
+from spectre.kernels.layout import NOT_FINITE, Batch, Rows, Shape, States, Tables
 from spectre.kernels.reference.attention import StepAttention
 from spectre.kernels.reference.delta import delta_net
 from spectre.kernels.reference.draw import draw
@@ -33,6 +33,9 @@ class TorchOps:
 
     def tile(self, tokens: int, rows: Rows) -> int:
         return tokens
+
+    def most_parts(self, shape: Shape, lanes: int) -> int:
+        return 1
 
     def takes_library(self, starts: Ints, sizes: Ints) -> bool:
         return False
