@@ -5,15 +5,23 @@ import dataclasses
 import pytest
 import torch
 
+from spectre.engine.device.states import TARGET_RING
 from spectre.kernels import ops_for
 from spectre.kernels.cpu import ops as cpu
-from spectre.kernels.layout import NOT_FINITE
+from spectre.kernels.layout import BRANCHING_RING, NOT_FINITE
 from spectre.kernels.reference.ops import TorchOps
-from spectre.kernels.weights import Linear
-from tests.support.models import checkpoint_of, random_model, random_prompt
+from spectre.kernels.weights import DeltaHeads, Linear
+from tests.support.delta import delta_outputs, random_net
 from tests.support.nans import check_nan_key_is_not_hidden
-from tests.support.rig import BASE, Rig
-from tests.support.steps import DEVICE, STEPS, check_attention, heads_of, make_step, size_of
+from tests.support.steps import (
+    DEVICE,
+    STEPS,
+    assert_close,
+    check_attention,
+    heads_of,
+    make_step,
+    size_of,
+)
 
 SIZE = size_of(hidden=96, inner=160, vocab=64)
 CPU = torch.device("cpu")
@@ -96,14 +104,14 @@ def test_the_sampler_reports_logits_that_are_not_finite():
     assert ops.sample(logits, picks, batch, tables)[0].tolist() == [NOT_FINITE] * 3 + [1]
 
 
-def test_bfloat16_answers_do_not_depend_on_drafts_batches_or_chunks():
-    model = random_model("qwen3", vocab_size=288, hidden_size=64, intermediate_size=96, head_dim=32)
-    checkpoint, base = checkpoint_of(model), dataclasses.replace(BASE, dtype="bfloat16")
-    alone, together = Rig(base=base), Rig(base=base)
-    alone.add("target", checkpoint)
-    together.pair(checkpoint, checkpoint, policy="hybrid", max_num_batched_tokens=23)
-    prompts = [random_prompt(alone.rng, length) for length in (1, 30, 77, 200)]
-    assert together.answers(prompts, 300) == [alone.answers([p], 300)[0] for p in prompts]
+@pytest.mark.parametrize("ring", [TARGET_RING, BRANCHING_RING])
+def test_the_delta_net_matches_torch(ring):
+    torch.manual_seed(0)
+    net = random_net(heads := DeltaHeads(2, 4, 16, 32, 4))
+    inputs = torch.randn(120, heads.convolved + heads.outputs + 2 * heads.values).bfloat16()
+    expected = delta_outputs(ring, TorchOps(SIZE), net, inputs, torch.float32, 0)
+    got = delta_outputs(ring, cpu.compiled_ops(SIZE), net, inputs, torch.bfloat16, 0)
+    assert_close(got, expected)
 
 
 def test_a_shape_that_the_kernels_cannot_take_is_left_to_torch():

@@ -1,20 +1,18 @@
 """The Triton kernels of delta nets, experts and FP8 against plain torch. A GPU gets real sizes."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from benchmarks.rigs.fp8 import in_blocks
 from spectre.engine.device.states import TARGET_RING
-from spectre.engine.sequence import Row, Sequence
-from spectre.kernels.layout import BRANCHING_RING, Shape, States, Tables
+from spectre.kernels.layout import BRANCHING_RING
 from spectre.kernels.reference.ops import TorchOps
-from spectre.kernels.weights import DeltaHeads, DeltaNet, Experts, Fp8Linear, Linear, Mlp
-from spectre.protocol.messages import Sampling
+from spectre.kernels.weights import DeltaHeads, Experts, Fp8Linear, Linear, Mlp
+from tests.support.delta import delta_outputs, random_net
 from tests.support.fp8 import NarrowingOps
 from tests.support.kinds import errors_of
-from tests.support.steps import DEVICE, Tree, assert_close, batch_of, random_tensor, size_of
+from tests.support.steps import DEVICE, assert_close, random_tensor, size_of
 
 pytest.importorskip("triton")
 from spectre.kernels.cuda.ops import TritonOps
@@ -27,41 +25,6 @@ pytestmark = [
 ]
 
 
-def delta_steps(branches):
-    """A prompt in chunks, a verification that is rolled back, and a session's branches."""
-    long = 700 if GPU else 20
-    own, session = (Sequence([], Sampling(), 0, b"", lane) for lane in (2, 0))
-    session.settled = 12
-    visible = [13, 15, 17]
-    steps = [
-        [(own, 0, 2, None), (session, 0, 17, None)],
-        [(session, 17, 3, Tree(visible, 0)), (own, 2, long, None)],
-        [(own, 2 + long, 19, None), (session, 20, 3, Tree(visible, 1))],
-        [(own, 20 + long, 1, None), (session, 23, 3, Tree(visible, 2))],
-        [(own, 21 + long, 1, None), (session, 14, 2, None)],
-    ]
-    for rows in steps:
-        rows = [row for row in rows if branches or row[0] is own]
-        # The row of 19 tokens is a verification, of which only the first is settled.
-        own.settled = next((start + 1 for _, start, size, _ in rows if size == 19), None)
-        yield [Row(*row[:3], 0) for row in rows], [tree for *_, tree in rows]
-
-
-def delta_outputs(ring, ops, net, inputs, dtype, padding):
-    heads = net.heads
-    states = States(heads, 2, 3, ring, DEVICE, dtype)
-    states.all.fill_(255)  # NaN, which is what was never written
-    tables, folded = Tables(3, 1, DEVICE), np.zeros(3, np.int64)
-    outputs, width = [], heads.convolved + heads.outputs
-    for rows, trees in delta_steps(states.branches):
-        tokens = sum(row.size for row in rows)
-        shape = Shape(tokens + padding, 8, recurrent=True)
-        batch, _ = batch_of(rows, trees, shape, tables, folded=folded)
-        own, inputs = inputs[: shape.tokens].to(dtype), inputs[tokens:]
-        outputs.append(ops.delta_net(own[:, :width], own[:, width:], net, batch, states)[:tokens])
-    return torch.cat(outputs)
-
-
 @pytest.mark.parametrize(("dtype", "keys"), [(torch.float32, "differ"), (HALF, "repeat")])
 @pytest.mark.parametrize("ring", [TARGET_RING, BRANCHING_RING])
 def test_the_delta_net_matches_torch(dtype, keys, ring):
@@ -69,10 +32,7 @@ def test_the_delta_net_matches_torch(dtype, keys, ring):
     heads = (
         DeltaHeads(16, 48, 128, 128, 4) if GPU and dtype is HALF else DeltaHeads(1, 2, 16, 32, 4)
     )
-    rates = random_tensor(heads.values).sub(4).exp(), random_tensor(heads.values)
-    net = DeltaNet(
-        heads, random_tensor(4, heads.convolved), *rates, random_tensor(heads.value_width), 1
-    )
+    net = random_net(heads)
     inputs = random_tensor(800, heads.convolved + heads.outputs + 2 * heads.values, dtype=dtype)
     if keys == "repeat":  # then a chunk's tokens depend on each other the most
         width = 2 * heads.keys * heads.key_width

@@ -1,6 +1,7 @@
 """Decoders that have no family: exact through transformers' code, or else refused by name."""
 
 import dataclasses
+import inspect
 import json
 import random
 
@@ -15,6 +16,7 @@ from spectre.errors import NeedsVllm, SetupError
 from spectre.kernels.cpu.ops import CompiledOps, instruction_sets
 from spectre.models.checkpoint import open_checkpoint, open_models
 from spectre.models.families import generic
+from spectre.models.families.generic_rope import Rope
 from spectre.settings import Settings
 from spectre.speculation.policy.plan import Plan
 from tests.support.decoders import DECODERS, decoder_of
@@ -97,6 +99,15 @@ def test_the_c_kernels_are_as_near_to_transformers_as_its_own_bfloat16(kind):
     assert isinstance(runner.model.ops, CompiledOps)
     ours, theirs, exact = logits_of(runner), expected_logits(model), expected_logits(model.float())
     assert errors_of(ours, exact).median() < 1.5 * errors_of(theirs, exact).median()
+
+
+@pytest.mark.parametrize(("kind", "agrees"), [("olmo2", True), ("cohere2", False)])
+def test_only_a_rope_that_agrees_is_replaced_and_only_during_a_pass(kind, agrees):
+    code = inspect.getmodule(type(decoder_of(kind)))
+    theirs = code.apply_rotary_pos_emb
+    with Rope(code).replaced():
+        assert (code.apply_rotary_pos_emb is not theirs) == agrees
+    assert code.apply_rotary_pos_emb is theirs
 
 
 @pytest.mark.long

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from spectre.kernels import Attend, Memory
-from spectre.kernels.layout import Batch, Rows
+from spectre.kernels.cpu.delta import delta_net
+from spectre.kernels.layout import Batch, Rows, States
 from spectre.kernels.reference.ops import TorchOps
-from spectre.kernels.weights import FP8, Attention, Dimensions, Heads, Linear
+from spectre.kernels.weights import FP8, Attention, DeltaNet, Dimensions, Heads, Linear
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ def compiled_ops(size: Dimensions) -> "CompiledOps | None":
 
 
 class CompiledOps(TorchOps):
-    """Products and attention in C, for bfloat16. The rest stays in torch."""
+    """Products, attention and delta nets in C, for bfloat16. The rest stays in torch."""
 
     def __init__(self, size: Dimensions, kernels: ctypes.CDLL) -> None:
         super().__init__(size)
@@ -204,3 +205,11 @@ class CompiledOps(TorchOps):
             return out
 
         return attend
+
+    def delta_net(
+        self, inputs: Tensor, rates: Tensor, net: DeltaNet, batch: Batch, states: States
+    ) -> Tensor:
+        if net.heads.key_width % self._vector or net.heads.value_width % self._vector:
+            return super().delta_net(inputs, rates, net, batch, states)
+        arguments = inputs, rates, net, batch, states, self._size.epsilon
+        return delta_net(self._kernels, *arguments, self._threads or torch.get_num_threads())

@@ -16,6 +16,17 @@ enum { LINE = 32 };  // values in a cache line
 #include "avx2.h"
 #endif
 
+static inline float as_float(bf16 value) {
+    union { uint32_t bits; float value; } widened = {(uint32_t)value << 16};
+    return widened.value;
+}
+
+static inline float sum_of(floats x) {
+    float sum = 0;
+    for (int at = 0; at < VECTOR; at++) sum += x[at];
+    return sum;
+}
+
 // 2^x, as 2^whole times a Taylor series for the rest. It is exactly 1 at 0, and exactly 0 far
 // below that. x is clamped first, so that the result cannot overflow.
 static inline floats power_of_two(floats x) {
@@ -31,9 +42,7 @@ static inline floats power_of_two(floats x) {
 static inline float norm_scale(const bf16 *x, long size, float epsilon) {
     floats squares = splat(0);
     for (long at = 0; at < size; at += VECTOR) squares += load(x + at) * load(x + at);
-    float sum = 0;
-    for (int at = 0; at < VECTOR; at++) sum += squares[at];
-    return 1 / sqrtf(sum / size + epsilon);
+    return 1 / sqrtf(sum_of(squares) / size + epsilon);
 }
 
 static inline floats sigmoid(floats x) { return 1 / (1 + power_of_two(x * -(float)M_LOG2E)); }
