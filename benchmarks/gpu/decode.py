@@ -61,7 +61,7 @@ class Bench:
             "dead": (f"tcp://127.0.0.1:{self._unused.getsockname()[1]}",),
             "private": (),
         }[case.drafter]
-        options = {"connect": connect(addresses), "policies": case.policies}
+        options = {"connect": connect(addresses)}
         private = case.drafter == "private"
         return self.pair.engine(options, private=private, drafter=addresses, **case.settings)
 

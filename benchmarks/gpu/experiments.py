@@ -1,15 +1,12 @@
 """The experiments that `benchmarks.gpu.decode` can run. Each is compared with plain decoding."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from benchmarks.rigs.steady import Workload
 from benchmarks.rigs.synthetic import with_agreement
 from benchmarks.rigs.traces import MAIN, OTHERS, load_trace
 from spectre.planner.trace import Trace
-from spectre.speculation.policy import POLICIES
-from spectre.speculation.policy.auto import auto
 
 
 @dataclass(frozen=True)
@@ -21,7 +18,6 @@ class Case:
     trace: str = MAIN
     agreement: float | None = None  # every position agrees by this chance, in place of the trace
     keep: float | None = None  # --draft-context-keep
-    outcomes: tuple[int, ...] | None = None  # the only widths that `auto` may draft ahead
 
     def __str__(self) -> str:
         changed = (
@@ -57,15 +53,9 @@ class Case:
             "draft_context_keep": keep,
         }
 
-    @property
-    def policies(self) -> dict[str, Any]:
-        if self.outcomes is None:
-            return POLICIES
-        return POLICIES | {"auto": partial(auto, outcomes=self.outcomes)}
-
 
 PLAIN, AUTO = Case("off"), Case()
-# By batch, the fastest fixed policy and depth on the main trace, from `benchmarks.cpu.policies`.
+# By batch, the fastest fixed policy and depth on the main trace, as simulated.
 BEST_FIXED = {1: ("hybrid", 8), 32: ("parallel", 5), 64: ("parallel", 3), 128: ("parallel", 1)}
 
 EXPERIMENTS: dict[str, list[tuple[Workload, list[Case]]]] = {
@@ -76,18 +66,5 @@ EXPERIMENTS: dict[str, list[tuple[Workload, list[Case]]]] = {
     "useless": [(Workload(batch), [Case(agreement=0), Case(drafter="dead")]) for batch in (1, 32)],
     "private": [(Workload(batch), [Case(drafter="private")]) for batch in (1, 32, 64)],
     "loads": [(Workload(256), [AUTO]), (Workload(16, 8000), [AUTO])],
-    "parts": [
-        (Workload(batch), [Case(outcomes=()), Case(outcomes=(1,)), AUTO]) for batch in (1, 32)
-    ],
-    "agreement": [
-        (
-            Workload(32),
-            [
-                Case(policy, agreement=agreement)
-                for agreement in (0.5, 0.7, 0.85, 0.92, 0.98)
-                for policy in ("ordinary", "parallel", "hybrid")
-            ],
-        )
-    ],
     "compression": [(Workload(16, 8000), [Case(keep=keep) for keep in (1, 0.1, 2048, 4096, None)])],
 }

@@ -47,7 +47,7 @@ def predict(profile: Profile, work: Workload, case: Case) -> tuple[float, float]
         profile = msgspec.structs.replace(profile, rank=rank, confidence=confidence)
     round_trip = case.round_trip_ms / 1000
     load = Load(work.batch, work.prompt, work.answer, 0, round_trip, case.policy, case.depth)
-    figures = simulate(profile, load, 1, policies=case.policies).target
+    figures = simulate(profile, load, 1).target
     return figures.decode, figures.overall
 
 

@@ -44,13 +44,6 @@ def connect(addresses: Sequence[str]) -> Connect:
     return links
 
 
-def emulated_target(settings: Settings, times: StepTimes, trace: Trace) -> Engine:
-    links = connect(settings.drafter)
-    engine, _ = emulated_engine(settings, times, trace, time.monotonic, spin_until, connect=links)
-    quiet_collector()
-    return engine
-
-
 class EmulatedPair:
     """Stands in for `Synthetic` with no GPU. The host's time is then this machine's own."""
 

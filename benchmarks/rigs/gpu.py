@@ -163,9 +163,7 @@ def measure_drafter(runner: Runner) -> tuple[StepTimes, float]:
 class Synthetic:
     """A target and perhaps a drafter, loaded once for any number of engines."""
 
-    def __init__(
-        self, trace: Trace, target: str, drafter: str | None, kv_bytes: int | None = None
-    ) -> None:
+    def __init__(self, trace: Trace, target: str, drafter: str | None) -> None:
         self.checkpoint = synthetic(target, trace)
         self._draft = synthetic(drafter, trace, drafter=True) if drafter else None
         self._drafter, self._trace = drafter, trace
@@ -175,7 +173,6 @@ class Synthetic:
             enable_prefix_caching=False,
             lookup=False,  # a trace repeats itself, as real answers would not
             gpu_memory_utilization=0.96,
-            kv_cache_memory_bytes=kv_bytes,
         )
         self.runner, self._draft_model = load_runners(self.settings, self.checkpoint, self._draft)
         for owner in filter(None, (self.runner, self._draft_model)):
