@@ -24,22 +24,28 @@ SLOWEST_FIRST = "test_processes", "test_simulation", "test_routes", "test_real_w
 # Files and tests that `make test-long` runs, so that `make test` stays quick. CI runs both.
 LONG = {
     "test_a_bad_link_and_little_memory_change_nothing",
+    "test_a_gated_or_unknown_model_says_what_to_do",
     "test_a_model_alone_is_compared_with_its_lookups",
     "test_a_pair_is_started_compared_in_turns_and_stopped",
+    "test_a_script_needs_no_main_guard_and_no_close",
     "test_a_server_drafts_with_a_head_and_needs_no_tuning",
     "test_a_start_up_error_names_its_cause_with_no_traceback",
     "test_another_users_drafts_are_not_counted_as_ours",
     "test_any_url_takes_each_kind_of_load_and_failures_are_counted",
+    "test_every_row_has_the_same_gpus_and_the_best_earns_most_with_them",
     "test_float32_answers_equal_transformers_under_every_policy",
     "test_freezing_killing_and_restarting_the_drafter_change_no_text",
     "test_no_asks_disturb_a_drafters_own_users",
     "test_no_child_outlives_the_server",
+    "test_no_fault_of_a_peer_at_any_stage_takes_the_other_down",
     "test_predictions",
     "test_released_peers",
     "test_seeded_answers_are_the_same_under_every_policy",
+    "test_sighup_changes_the_keys_and_loses_no_request",
     "test_sigterm_drains_until_the_timeout",
     "test_stalls",
     "test_the_demo_streams_measures_and_compares",
+    "test_too_little_memory_says_what_to_lower",
 }
 if not torch.cuda.is_available():  # Triton's interpreter is slow
     LONG |= {"test_cuda_kernels", "test_cuda_layers", "test_graphs", "test_tree_kernels"}
