@@ -39,6 +39,7 @@ LONG = {
     "test_no_child_outlives_the_server",
     "test_no_fault_of_a_peer_at_any_stage_takes_the_other_down",
     "test_predictions",
+    "test_real_bits",
     "test_released_peers",
     "test_seeded_answers_are_the_same_under_every_policy",
     "test_sighup_changes_the_keys_and_loses_no_request",
@@ -48,7 +49,13 @@ LONG = {
     "test_too_little_memory_says_what_to_lower",
 }
 if not torch.cuda.is_available():  # Triton's interpreter is slow
-    LONG |= {"test_cuda_kernels", "test_cuda_layers", "test_graphs", "test_tree_kernels"}
+    LONG |= {
+        "test_rows_alone",
+        "test_cuda_kernels",
+        "test_cuda_layers",
+        "test_graphs",
+        "test_tree_kernels",
+    }
 
 
 @pytest.hookimpl(tryfirst=True)  # before tests are selected by their marks

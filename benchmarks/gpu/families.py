@@ -38,6 +38,7 @@ CASES = {
     "batch 1, 8 each": (1, 8),
     "batch 32, 4 each": (32, 4),
     "batch 64": (64, 1),
+    "batch 64, 4 each": (64, 4),
 }
 
 
@@ -46,7 +47,7 @@ def load(case: str, layers: int | None, kv_bytes: int, window: int) -> tuple[Set
     pairs = (each.split("=") for each in text.split(",") if each)
     options = {name: json.loads(value) if value.isdecimal() else value for name, value in pairs}
     settings = Settings(
-        shape, max_model_len=window, max_num_seqs=64, max_num_batched_tokens=128,
+        shape, max_model_len=window, max_num_seqs=64, max_num_batched_tokens=256,
         enable_prefix_caching=False, kv_cache_memory_bytes=kv_bytes, **options,
     )  # fmt: skip
     trace, changes = load_trace(), {"num_hidden_layers": layers} if layers else {}

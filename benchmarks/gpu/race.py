@@ -9,6 +9,7 @@ must fit in the GPU's memory. vLLM must be installed beside Spectre. The servers
   vllm           as it comes
   vllm-fp8       with weights that it quantises as they load
   vllm-fp8kv     with its KV cache in FP8; likewise spectre-fp8kv
+  vllm-invariant in its batch-invariant mode; likewise plugin-invariant
   vllm-draft:N   with its own draft_model, and N drafts
   vllm-dflash:N  with a DFlash head, and N drafts; likewise vllm-eagle3:N and vllm-mtp:N
   plugin         vLLM with Spectre's plugin

@@ -47,7 +47,7 @@ PATIENT = {"VLLM_ENGINE_READY_TIMEOUT_S": "3600"}
 
 WITH_A_DEPTH = "vllm-draft", *(f"vllm-{method}" for method in heads.METHODS)
 WITHOUT_A_DEPTH = "vllm", "vllm-fp8", "plugin", "spectre", "spectre-draft"
-WITHOUT_A_DEPTH += "vllm-fp8kv", "spectre-fp8kv"
+WITHOUT_A_DEPTH += "vllm-fp8kv", "spectre-fp8kv", "vllm-invariant", "plugin-invariant"
 WITH_A_HEAD = tuple(f"{own}-{method}" for own in ("spectre", "plugin") for method in heads.METHODS)
 
 
@@ -84,6 +84,7 @@ class Entrant:
         self.controls = Controls(Path(tempfile.mkdtemp(dir=home)))
         rig = {"edits": self._has_edits, "traced_head": self._traces_head}
         environment = LOOPBACK | PATIENT | {heads.RIG_VARIABLE: json.dumps(rig)}
+        environment |= {"VLLM_BATCH_INVARIANT": "1"} if method == "invariant" else {}
         self.server = Process(args.target, command, environment | self.controls.environment)
 
     def _kv_bytes(self) -> int:

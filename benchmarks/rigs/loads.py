@@ -29,7 +29,11 @@ class Load(NamedTuple):
 
 LOADS = {
     "chat": Load("the trace's acceptance rate, with no drafter up"),
-    "remote": Load("the same, with an emulated drafter", "^(vllm|plugin|spectre)$", drafter=True),
+    "remote": Load(
+        "the same, with an emulated drafter",
+        "^(vllm|plugin|plugin-invariant|spectre)$",
+        drafter=True,
+    ),
     "chains": Load("chat, with no trees", f"^spectre{_WITH_A_HEAD}", (1,), trees=False),
     "edits": Load("the recorded edits", "^(?!vllm$)", (1, 32), context=768, edits=True),
     "faded": Load(

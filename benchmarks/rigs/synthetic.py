@@ -51,7 +51,9 @@ def synthetic(shape: str, trace: Trace, *, drafter: bool = False, **changes: obj
 def _tensors(config: PreTrainedConfig, trace: Trace, drafter: bool) -> Iterator[tuple[str, Tensor]]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(int(drafter))
-    yield from _ends(config, trace, drafter, device)
+    for entry in _ends(config, trace, drafter, device):
+        torch.cuda.empty_cache()
+        yield entry
     fp8 = hasattr(config, "quantization_config")
     with torch.device("meta"):
         names = AutoModelForCausalLM.from_config(copy.deepcopy(config)).state_dict()
@@ -63,6 +65,8 @@ def _tensors(config: PreTrainedConfig, trace: Trace, drafter: bool) -> Iterator[
                 tensor, scales = in_blocks(tensor)
                 yield f"{part}_scale_inv", scales
             yield part, tensor
+        # A real checkpoint comes from the host, and leaves no holes among the weights.
+        torch.cuda.empty_cache()
 
 
 def values_of(config: PreTrainedConfig, name: str, shape: torch.Size, device: str) -> Tensor:

@@ -103,6 +103,12 @@ class Settings:
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(
         "auto", "Engine", "fp8 halves the KV cache, and can change answers. auto is --dtype."
     )
+    same_bits: Literal["auto", "on", "off"] = option(
+        "auto",
+        "Engine",
+        "Make logits independent of drafts, batches and caches, to the bit. auto does so where "
+        "it costs little.",
+    )
     max_model_len: int | None = option(
         None,
         "Engine",

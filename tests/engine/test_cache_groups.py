@@ -17,6 +17,7 @@ from spectre.kernels.weights import FP8, FP8_LARGEST
 from spectre.models.caches import CacheLayout
 from spectre.protocol.messages import Sampling
 from spectre.speculation.policy.plan import Plan
+from tests.support.decoders import decoder_of
 from tests.support.heads import saved_pair
 from tests.support.kinds import PROMPT, errors_of, expected_logits, logits_of
 from tests.support.models import blurred, checkpoint_of, greedy_answer, random_model, random_prompt
@@ -213,6 +214,15 @@ def test_fp8_kv_takes_the_checkpoints_scales(model, maker):
     assert errors_of(expected_logits(model), expected).median() > 2e-2
     exact, _ = load_runners(SETTINGS, with_tensors(model, tensors))
     assert errors_of(logits_of(exact), expected_logits(model)).max() < 1e-3
+
+
+def test_scales_are_found_under_any_name_for_the_layers_but_not_in_an_encoder():
+    model = decoder_of("gpt2")
+    extra = {"transformer.h.1.attn.k_scale": 0.5, "vision_tower.layers.0.attn.k_scale": 0.25}
+    tensors = model.state_dict() | {name: torch.tensor(each) for name, each in extra.items()}
+    checkpoint = dataclasses.replace(checkpoint_of(model), tensors=tensors.items)
+    runner, _ = load_runners(FP8_KV, checkpoint)
+    assert [cache.scales for cache in runner.memory.caches] == [(1, 1), (0.5, 0.5)]
 
 
 @pytest.mark.parametrize("scale", [0.0, -1.0, float("nan")])

@@ -28,7 +28,6 @@ from spectre.speculation.arrays import Proposal
 from spectre.speculation.policy.plan import Plan
 from tests.support import heads
 from tests.support.decoders import DECODERS, decoder_of
-from tests.support.far_keys import watched_library
 from tests.support.fp8 import NarrowingOps, fp8_model, save_in_fp8
 from tests.support.kinds import KINDS, PROMPT, errors_of, expected_logits, logits_of, model_of
 from tests.support.models import (
@@ -75,8 +74,7 @@ def test_graphs_eager_runs_and_transformers_agree():
         rig.assert_nothing_leaked()
 
 
-def test_a_long_prompt_has_the_same_logits_with_a_library_as_without(monkeypatch):
-    library = watched_library(monkeypatch)
+def test_a_long_prompt_is_as_near_to_transformers_at_its_end_as_earlier():
     sizes = {"head_dim": 128, "max_position_embeddings": 8192, "initializer_range": 0.1}
     model, prompt = random_model("qwen3", **sizes), random_prompt(random.Random(0), 7000)
     rig, exact = (
@@ -84,11 +82,8 @@ def test_a_long_prompt_has_the_same_logits_with_a_library_as_without(monkeypatch
         expected_logits(model, prompt),
     )
     runner = rig.add("target", checkpoint_of(model), draft=checkpoint_of(model)).runner
-    assert library.called  # at start-up
-    library.reset_mock()
     errors = errors_of(logits_of(runner, prompt, (2040, 2040, 20, 2000, 900)), exact)
     assert errors[4100:].mean() < 1.3 * errors[2000:4100].mean() < 0.05
-    assert library.called
     # Now it follows another request's decoding in each step, whose rows only the device knows.
     rig.submit(prompt[::-1][:50], 200)
     request = rig.submit(prompt, 1)
@@ -167,7 +162,7 @@ def test_overlapping_kernels_match_the_library_products(fused_tokens):
     )
     runners = [load_runners(settings, checkpoint_of(model))[0] for _ in range(2)]
     runners[0].model.ops.fused_tokens = fused_tokens
-    runners[1].model.ops.fused_tokens = runners[1].model.ops.tiled_tokens = 0
+    runners[1].model.ops.fused_tokens = runners[1].model.ops.products.own_tokens = 0
     capture(runners[0])
     for batch in (1, 3, 8, 16):
         results = []

@@ -11,11 +11,9 @@ import pytest
 from spectre.engine.device.graphs import cuda_recorder
 from spectre.engine.device.loading import beside, load_runners
 from spectre.engine.device.runner import Runner
-from spectre.engine.device.warmup import _read_far_into_a_prompt
 from spectre.protocol.messages import Sampling
 from spectre.speculation.policy.plan import Plan
 from tests.support.decoders import decoder_of
-from tests.support.far_keys import watched_library
 from tests.support.heads import saved_pair
 from tests.support.models import blurred, checkpoint_of, greedy_answer, random_model, random_prompt
 from tests.support.rig import BASE, Rig, follow_plan, next_drafts
@@ -50,10 +48,8 @@ def in_graphs(settings, checkpoint, draft=None):
         model = passes.model
         if DEVICE.type == "cpu":
             model.ops = TritonOps(model.size, DEVICE, model.dtype)
-            model.ops.workers = 1
         if DEVICE.type == "cpu" and (head := model.draft_head):
             head.ops = TritonOps(head.ops._size, DEVICE, model.dtype)
-            head.ops.workers = 1
         with runner.on_stream():
             passes.capture(recorder())
     if runner.head_passes:
@@ -84,22 +80,6 @@ def test_queued_rounds_in_padded_graphs_give_the_answers_of_plain_steps(drafts, 
         found.append([each.tokens(request) for request in requests])
     assert found[1] == found[0]
     assert engine.stats.accepted_tokens > 4
-
-
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="test_cuda.py has the real library")
-def test_a_step_with_far_keys_leaves_its_graph_and_may_follow_decodes(monkeypatch):
-    library, rng = watched_library(monkeypatch), random.Random(0)
-    monkeypatch.setattr("tests.support.rig.load_runners", in_graphs)
-    model = random_model(num_hidden_layers=1, head_dim=64, num_attention_heads=2).half()
-    rig = Rig(base=dataclasses.replace(SMALL, dtype="float16"))
-    runner = rig.add("target", checkpoint_of(model)).runner
-    _read_far_into_a_prompt(runner, None)
-    assert library.called
-    library.reset_mock()
-    prompts = random_prompt(rng, 2), random_prompt(rng, 60)
-    answers = rig.answers(prompts, 11)
-    assert answers == [greedy_answer(model.float(), prompt, 11) for prompt in prompts]
-    assert library.call_count >= 3
 
 
 @pytest.mark.parametrize(("kind", "has_graphs"), [("gemma2", True), ("gpt2", False)])

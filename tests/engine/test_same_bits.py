@@ -1,4 +1,4 @@
-"""With the C kernels, a token's logits depend only on the tokens before it, to the bit."""
+"""A token's logits depend only on the tokens before it, to the bit: on a GPU, or with C kernels."""
 
 import dataclasses
 import random
@@ -7,71 +7,109 @@ import pytest
 import torch
 
 from spectre.engine.device.loading import load_runners
-from spectre.kernels.cpu.ops import CompiledOps, instruction_sets
+from spectre.errors import SetupError
+from spectre.kernels.cpu.ops import instruction_sets
+from spectre.kernels.devices import is_hopper
+from spectre.models.checkpoint import open_checkpoint
 from spectre.protocol.messages import Sampling
 from spectre.speculation.policy.plan import Plan
 from tests.support.decoders import DECODERS
+from tests.support.fp8 import save_in_fp8
 from tests.support.kinds import KINDS, logits_of
 from tests.support.models import blurred, checkpoint_of, random_model, random_prompt
-from tests.support.rig import BASE, Rig, follow_plan
+from tests.support.rig import BASE, Rig, follow_plan, tokens_and_scores
+from tests.support.steps import DEVICE
 
-pytestmark = pytest.mark.skipif(not instruction_sets(), reason="for a CPU with AVX2")
+GPU = DEVICE.type == "cuda"
+pytestmark = pytest.mark.skipif(not (GPU or instruction_sets()), reason="for a CPU with AVX2")
 
-SETTINGS = dataclasses.replace(BASE, dtype="bfloat16")
+SETTINGS = dataclasses.replace(
+    BASE, device=DEVICE.type, dtype="bfloat16", same_bits="on", kv_cache_memory_bytes=1 << 27
+)
 # Sizes that the C kernels take, with as many experts as make a whole panel of the router's.
 SIZES = {"vocab_size": 288, "hidden_size": 64, "intermediate_size": 64, "head_dim": 128}
+SIZES |= {"initializer_range": 0.1}
 DELTA = {"linear_num_key_heads": 8, "linear_num_value_heads": 16}
+# Each has a family, changes to its config, and changes to the settings.
 MODELS = {
-    "dense": ("qwen3", {}),
-    "experts": ("qwen3_moe", {"num_experts": 32}),
-    "recurrent": ("qwen3_5_text", DELTA),
-    "sliding": KINDS["gemma3"],
-    "transformers' code": ("olmo2", DECODERS["olmo2"]),
+    "dense": ("qwen3", {}, {}),
+    "experts": ("qwen3_moe", {"num_experts": 32}, {}),
+    "recurrent": ("qwen3_5_text", DELTA, {}),
+    "sliding": (*KINDS["gemma3"], {}),
+    "transformers' code": ("olmo2", DECODERS["olmo2"], {}),
 }
-PROMPTS = [random_prompt(random.Random(length), length) for length in (1, 30, 170)]
+if GPU:  # wide enough for the library's products, which need no graphs to be tried
+    SIZES |= {"hidden_size": 1024, "intermediate_size": 2048, "initializer_range": 0.04}
+    MODELS["gemma4"] = *KINDS["gemma4 experts"], {}
+    MODELS["float16"] = "llama", {}, {"dtype": "float16"}
+    MODELS["eager"] = "qwen2", {}, {"enforce_eager": True}
+if is_hopper(DEVICE):
+    MODELS["FP8 weights and KV"] = "qwen3", {}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+    MODELS["FP8 by blocks"] = (
+        "qwen3_moe",
+        {"moe_intermediate_size": 128, "mlp_only_layers": [0]},
+        {},
+    )
+LONG = 400 if GPU else 170
+PROMPTS = [random_prompt(random.Random(length), length) for length in (1, 30, LONG)]
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def model(request):
-    family, changes = MODELS[request.param]
-    return random_model(family, **SIZES | changes, initializer_range=0.1).bfloat16()
-
-
-def test_logits_do_not_depend_on_how_a_text_is_cut_into_steps(model):
-    runner, _ = load_runners(SETTINGS, checkpoint_of(model))
-    assert isinstance(runner.model.ops, CompiledOps)
-    whole = logits_of(runner, PROMPTS[2], [170])
-    for chunks in [5] * 34, [37, *[1] * 20, 5, 20, 88]:
-        assert torch.equal(logits_of(runner, PROMPTS[2], chunks), whole)
-
-
-def tokens_and_scores(rig, asked):
-    requests = [rig.submit(prompt, 40, **options) for prompt, options in asked]
-    rig.finish()
-    return [
-        (rig.tokens(each), [score for output in rig.outputs[each] for score in output.scores or ()])
-        for each in requests
-    ]
-
-
-def test_tokens_and_logprobs_do_not_depend_on_drafts_the_batch_the_cache_or_preemption(model):
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_tokens_and_logprobs_depend_on_nothing_but_the_text(name, tmp_path):
+    family, changes, options = MODELS[name]
+    model = random_model(family, **SIZES | changes).bfloat16()
     target, drafter = checkpoint_of(model), checkpoint_of(blurred(model))
-    seeded = {"sampling": Sampling(0.7, key=3)}
+    if name == "FP8 by blocks":
+        save_in_fp8(model.float(), tmp_path, "blocks")
+        target = open_checkpoint(str(tmp_path))
+    base = dataclasses.replace(SETTINGS, max_num_batched_tokens=512, **options)
+
+    alone = Rig(base=dataclasses.replace(base, enable_prefix_caching=False))
+    runner = alone.add("target", target).runner
+    whole = logits_of(runner, PROMPTS[2], [LONG])
+    for chunks in [5] * (LONG // 5), [37, *[1] * 20, 5, 20, LONG - 82]:
+        assert torch.equal(logits_of(runner, PROMPTS[2], chunks), whole)
+    seeded = {"sampling": Sampling(0.7, top_p=0.9, key=3)}
     asked = [(PROMPTS[2], {"logprobs": 3}), (PROMPTS[0], seeded | {"logprobs": 3})]
-    asked += [(PROMPTS[2][:150], {"logprobs": 3}), (PROMPTS[1], seeded)]
-    alone = Rig(base=dataclasses.replace(SETTINGS, enable_prefix_caching=False))
-    alone.add("target", target)
-    expected = [tokens_and_scores(alone, [each])[0] for each in asked]
+    asked += [(PROMPTS[2][:-20], {"logprobs": 3, "logit_bias": {5: 1.0}}), (PROMPTS[1], seeded)]
+    expected = [tokens_and_scores(alone, [each], 40)[0] for each in asked]
     assert len(expected[0][1]) == 40
 
-    remote, beside = Rig(base=SETTINGS), Rig(base=SETTINGS)
-    crowded = remote.pair(target, drafter, pages=17, max_num_batched_tokens=23, lookup=True)
-    assert tokens_and_scores(remote, asked) == expected
+    remote, beside = Rig(base=dataclasses.replace(base, max_num_batched_tokens=23)), Rig(base=base)
+    crowded = remote.pair(target, drafter, pages=LONG // 16 + 7, lookup=True, policy="parallel")
+    assert tokens_and_scores(remote, asked, 40) == expected
     assert crowded.stats.accepted_tokens and crowded.stats.preemptions
 
     # A request with logprobs has chains, and the last one gets trees.
     engine = beside.add("target", target, draft=drafter)
-    follow_plan(engine, Plan(in_round_requests=9, in_round_depth=4, trees=True))
+    trees = engine.runner.capacity.tree_depth > 0
+    follow_plan(engine, Plan(in_round_requests=9, in_round_depth=4, trees=trees))
     for index in 0, 0, 3:
-        assert tokens_and_scores(beside, [asked[index]]) == [expected[index]]
+        assert tokens_and_scores(beside, [asked[index]], 40) == [expected[index]]
     assert engine.stats.accepted_tokens and engine.stats.cached_tokens
+
+
+@pytest.mark.parametrize("changes", [{"dtype": "float32"}, {"kv_cache_dtype": "fp8"}], ids=str)
+def test_a_cpu_refuses_to_promise_what_it_cannot_keep(changes):
+    settings = dataclasses.replace(SETTINGS, device="cpu", **changes)
+    with pytest.raises(SetupError, match="--same-bits on needs the C kernels"):
+        load_runners(settings, checkpoint_of(random_model("qwen3", **SIZES)))
+
+
+@pytest.mark.skipif(not is_hopper(DEVICE), reason="the default is off on other GPUs")
+@pytest.mark.parametrize(
+    ("family", "hidden", "changes", "expected"),
+    [
+        ("qwen3", 2048, {}, True),
+        ("qwen3_moe", 2048, {}, True),
+        ("qwen3", 2048, {"same_bits": "off"}, False),
+        ("qwen3", 2048, {"quantization": "fp8"}, False),
+        ("qwen3", 2048, {"kv_cache_dtype": "fp8"}, False),
+        ("qwen3", 1024, {}, False),
+        ("qwen3_5_text", 2048, {}, False),
+    ],
+)
+def test_it_is_the_default_where_it_costs_little(family, hidden, changes, expected):
+    settings = dataclasses.replace(SETTINGS, **{"same_bits": "auto"} | changes)
+    runner, _ = load_runners(settings, checkpoint_of(random_model(family, hidden_size=hidden)))
+    assert runner.model.ops.same_bits == expected

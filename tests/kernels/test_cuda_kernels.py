@@ -12,10 +12,11 @@ from spectre.kernels.weights import Linear, Mlp
 from spectre.protocol import noise
 from spectre.protocol.messages import Sampling
 from spectre.speculation.drafter.outcomes import CANDIDATES
-from tests.support.far_keys import watched_library
 from tests.support.nans import check_nan_key_is_not_hidden
 from tests.support.steps import (
+    BRANCHES,
     DEVICE,
+    HALF,
     STEPS,
     assert_close,
     check_attention,
@@ -28,12 +29,10 @@ from tests.support.steps import (
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from spectre.kernels.cuda import far_keys  # noqa: E402
 from spectre.kernels.cuda.ops import FUSED_TOKENS, SAMPLE_BLOCK, TritonOps  # noqa: E402
 from spectre.kernels.cuda.programs.sampling import uniform, vllm_uniform  # noqa: E402
 
 GPU = DEVICE.type == "cuda"
-HALF = torch.bfloat16 if GPU else torch.float16  # the interpreter has no bfloat16
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
@@ -45,25 +44,15 @@ if GPU:
     STEPS["long prefill"] = [(100, 1000, None), (511, 1, None)]
     STEPS["crowd of decodes"] = [(5 * row, 1, None) for row in range(150)]
     STEPS["crowd"] = [(5 * row, 1 + row % 4, None) for row in range(150)]
-
-# With a CPU's small blocks, or the real ones. A row may need several runs of keys, be too short or
-# too near its start for the library, or be cut into pieces.
-FAR_STEPS = {
-    "several runs": [(30, 1, None), (14_400, 1000, None) if GPU else (120, 14, None)],
-    "several rows": [(4100, 400, None), (5000, 40, None), (99, 512, None), (20_000, 2100, None)]
-    if GPU
-    else [(40, 7, None), (50, 3, None), (9, 8, None), (70, 57, None)],
-}
+    STEPS["prompts and decodes"] = [(9000, 1, None), (14_400, 1000, None), (20_000, 5, None)]
+    STEPS["short chunk far in"] = [(20_000, 200, None), (75, 3, BRANCHES)]
 
 
-def check_layer(step, layers, normed, dtype, fp8_scales=None):
+def check_layer(step, layers, normed, dtype, fp8_scales=None, same_bits=False):
     torch.manual_seed(0)
     size = size_of(*layers)
-    ops = TritonOps(size, DEVICE, dtype, fp8_kv=bool(fp8_scales))
-    ops.workers = ops.workers if GPU else 8
-    again = check_attention(
-        ops, size, STEPS.get(step) or FAR_STEPS[step], normed, dtype, 3, fp8_scales
-    )
+    ops = TritonOps(size, DEVICE, dtype, fp8_kv=bool(fp8_scales), same_bits=same_bits)
+    again = check_attention(ops, size, STEPS[step], normed, dtype, 3, fp8_scales)
     first = again()
     for _ in range(20 if GPU else 1):  # a race between splits would show as a changing result
         assert torch.equal(again(), first)
@@ -80,6 +69,13 @@ def check_layer(step, layers, normed, dtype, fp8_scales=None):
 )
 def test_attention_matches_torch(step, heads, normed, dtype):
     check_layer(step, [heads], normed, dtype)
+
+
+@pytest.mark.parametrize("step", STEPS if GPU else ["ragged", "split"])
+@pytest.mark.parametrize("room", [40, 8192])
+def test_attention_by_segments_matches_torch_however_little_room_it_has(step, room, monkeypatch):
+    monkeypatch.setattr("spectre.kernels.cuda.attention.launch.ROOM_TOKENS", room)
+    check_layer(step, [heads_of(16, 2, 128)], True, HALF, same_bits=True)
 
 
 GEMMA = heads_of(8, 4, 256, scale=0.1, sliding_window=64, normed_values=True)
@@ -104,47 +100,6 @@ def test_attention_with_wide_heads_matches_torch(step, layers):
 )
 def test_attention_to_fp8_kv_matches_torch(step, heads):
     check_layer(step, [heads], True, HALF, fp8_scales=(0.6, 0.02))
-
-
-@pytest.mark.parametrize("step", FAR_STEPS)
-@pytest.mark.parametrize(
-    ("heads", "fp8_scales"),
-    [
-        (heads_of(10, 2, 128), None),
-        (heads_of(4, 2, 64), (0.6, 0.02)),
-        (heads_of(6, 1, 256, rotated=64, gated=True), None),
-    ],
-)
-def test_far_keys_go_to_the_library_and_the_result_is_the_same(
-    step, heads, fp8_scales, monkeypatch
-):
-    library = watched_library(monkeypatch)
-    check_layer(step, [heads], True, HALF, fp8_scales)
-    assert library.call_count > 2
-
-
-def test_the_library_takes_only_steps_that_outlast_their_launches(monkeypatch):
-    monkeypatch.setattr(far_keys, "has_fast_cudnn_attention", lambda _: True)
-
-    def takes(hidden, heads, start, size):
-        ops = TritonOps(
-            size_of(heads_of(heads, 8, 128), hidden=hidden, inner=3 * hidden), DEVICE, HALF
-        )
-        return ops.takes_library(np.array([start]), np.array([size]))
-
-    assert takes(4096, 32, 4096, 2048) and takes(4096, 32, 6144, 1856) and takes(4096, 32, 0, 8192)
-    assert not takes(4096, 32, 2048, 2048) and not takes(4096, 32, 4096, 512)
-    assert takes(1024, 16, 60_000, 2048) and not takes(1024, 16, 8192, 2048)
-
-
-def test_long_contexts_are_cut_into_as_many_parts_as_there_is_room_for(monkeypatch):
-    monkeypatch.setattr("spectre.engine.device.batch.LONG_SPLIT", 64)
-    size, spans = size_of(heads_of(4, 2, 32)), [(700, 12, None), (30, 3, None), (400, 5, None)]
-    ops = TritonOps(size, DEVICE, HALF)
-    ops.workers = ops._attention.workers = 4  # which is one for each tile
-    batch, *_ = make_step(spans, ops, padding=60)
-    assert batch.splits == ops.most_parts(batch.shape, len(spans)) // 4 == 3
-    check_attention(ops, size, spans, True, HALF, padding=60)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
@@ -280,7 +235,6 @@ def test_logits_that_are_not_finite_are_reported(dtype, sampling):
 def test_attention_does_not_hide_a_nan(step):
     size = size_of(heads_of(2, 2, 64))
     ops = TritonOps(size, DEVICE, HALF)
-    ops.workers = ops.workers if GPU else 2
     check_nan_key_is_not_hidden(ops, size, STEPS[step], HALF)
 
 

@@ -4,21 +4,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.rigs.fp8 import in_blocks
 from spectre.engine.device.states import TARGET_RING
 from spectre.kernels.layout import BRANCHING_RING
 from spectre.kernels.reference.ops import TorchOps
-from spectre.kernels.weights import DeltaHeads, Experts, Fp8Linear, Linear, Mlp
+from spectre.kernels.weights import DeltaHeads, Experts, Linear, Mlp
 from tests.support.delta import delta_outputs, random_net
-from tests.support.fp8 import NarrowingOps
+from tests.support.fp8 import NarrowingOps, random_linear
 from tests.support.kinds import errors_of
-from tests.support.steps import DEVICE, assert_close, random_tensor, size_of
+from tests.support.steps import DEVICE, HALF, assert_close, random_tensor, size_of
 
 pytest.importorskip("triton")
 from spectre.kernels.cuda.ops import TritonOps
 
 GPU = DEVICE.type == "cuda"
-HALF = torch.bfloat16 if GPU else torch.float16  # the interpreter has no bfloat16
 pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
     pytest.mark.usefixtures("_exact_fp8_in_the_interpreter"),
@@ -27,7 +25,8 @@ pytestmark = [
 
 @pytest.mark.parametrize(("dtype", "keys"), [(torch.float32, "differ"), (HALF, "repeat")])
 @pytest.mark.parametrize("ring", [TARGET_RING, BRANCHING_RING])
-def test_the_delta_net_matches_torch(dtype, keys, ring):
+@pytest.mark.parametrize("same_bits", [False, True])
+def test_the_delta_net_matches_torch(dtype, keys, ring, same_bits):
     torch.manual_seed(0)
     heads = (
         DeltaHeads(16, 48, 128, 128, 4) if GPU and dtype is HALF else DeltaHeads(1, 2, 16, 32, 4)
@@ -38,21 +37,10 @@ def test_the_delta_net_matches_torch(dtype, keys, ring):
         width = 2 * heads.keys * heads.key_width
         inputs[:, :width] = inputs[0, :width].abs()
     expected = delta_outputs(ring, TorchOps(size_of()), net, inputs, torch.float32, 0)
-    ops = TritonOps(size_of(), DEVICE, dtype)
+    ops = TritonOps(size_of(), DEVICE, dtype, same_bits=same_bits)
     assert_close(got := delta_outputs(ring, ops, net, inputs, dtype, 3), expected)
     for _ in range(10 * GPU):  # a race would show as a changing result
         assert torch.equal(delta_outputs(ring, ops, net, inputs, dtype, 3), got)
-
-
-def random_linear(rows, columns, storage, biased=False):
-    # Rows and blocks differ in size, so that a scale in the wrong place shows.
-    weight = random_tensor(rows, columns) * random_tensor(rows, 1).mul(0.5).exp() / columns**0.5
-    weight[:, columns // 2 :] /= 3
-    linear = Linear(weight.to(HALF), random_tensor(rows, dtype=HALF) if biased else None)
-    if storage == "blocks":
-        weight, scales = in_blocks(weight)
-        return Fp8Linear(weight, linear.bias, scales=scales, blocked=True)
-    return Fp8Linear.narrowed(linear) if storage == "rows" else linear
 
 
 @pytest.mark.parametrize("tokens", [1, 7, 16, 32, 64, 128, 130, 512] if GPU else [3])
@@ -81,7 +69,7 @@ def test_fp8_products_match_torch(storage, tokens):
 def test_a_token_in_16_bits_gets_the_same_product_alone_as_in_a_verification(rows, columns):
     torch.manual_seed(0)
     ops = TritonOps(size_of(hidden=2048), DEVICE, HALF)
-    ops.tiled_tokens = 16
+    ops.products.own_tokens = 16
     linear = random_linear(rows, columns, "16 bits", biased=True)
     x, update = random_tensor(13, rows, dtype=HALF), random_tensor(13, columns, dtype=HALF)
     got = ops.add_linear(x.clone(), update, linear)

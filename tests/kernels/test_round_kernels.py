@@ -112,7 +112,7 @@ def check_a_round(rng, offers, tables, host, device):
     for rounds, own in zip((host, device), tables, strict=True):
         chosen, folded = rounds.select(decodes), own.all[:, FOLDED].cpu().numpy().copy()
         room = Room(chosen.rows, chosen.drafts)
-        described, picks = batches.describe(chosen.spans, shape, LANES, 1, room)
+        described, picks = batches.describe(chosen.spans, shape, LANES, room)
         described = np.append(described, states.describe(chosen.spans, [], shape, room, folded))
         described, picks = (
             torch.from_numpy(each).to(own.all.device) for each in (described, picks)
@@ -145,7 +145,7 @@ def test_a_fork_begins_the_same_branches_as_numpy(width):
             survey.following().following(),
             Spans(*np.array([[6], [-1], [1], [1], [0]]), Kind.RELATIVE),
         ]
-        described, _ = batches.describe(spans, shape, LANES, 1, Room())
+        described, _ = batches.describe(spans, shape, LANES, Room())
         rounds.rebase(described := torch.from_numpy(described).to(own.all.device), shape.tokens)
         stored = own.tokens.cpu().numpy()[
             lanes[:, None], (12 + lanes + sampled)[:, None] + np.arange(width)

@@ -23,7 +23,7 @@ SHARED_KIB = {
 IN_EVERY_GPU = {
     "rotate_and_store", "paged_attention", "rms_norm", "gate", "route", "expert_product", "gather",
     "convolve", "scan", "finish", "sample", "receive", "match", "lay_out", "commit", "fork",
-    "rebase",
+    "rebase", "plan_parts", "tiled_product", "scan_by_token",
 }  # fmt: skip
 
 
@@ -45,6 +45,7 @@ def test_the_kernels_compile_and_fit_in_shared_memory():
         assert names >= IN_EVERY_GPU, capability
         assert [each for each in launches if each[1] > limit] == [], capability
         assert ("library GEMM by blocks" in names) == (capability == (9, 0)), capability
+        assert ("prompt_attention" in names) == (capability == (9, 0)), capability
 
 
 @pytest.mark.parametrize(

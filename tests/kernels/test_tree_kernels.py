@@ -117,7 +117,7 @@ def test_trees_grow_and_are_committed_as_in_numpy(seed):
 def a_round(rounds, memory, decodes, shape, samples):
     tables, chosen = memory.tables, rounds.select(decodes)
     room, folded = Room(chosen.rows, chosen.drafts), tables.all[:, FOLDED].cpu().numpy().copy()
-    described, picks = batches.describe(chosen.spans, shape, LANES, 1, room)
+    described, picks = batches.describe(chosen.spans, shape, LANES, room)
     described = np.append(described, states.describe(chosen.spans, [], shape, room, folded))
     described, picks = (torch.from_numpy(each).to(tables.all.device) for each in (described, picks))
     batch = batches.view(described, shape, [])
@@ -145,8 +145,8 @@ def random_trees(lengths, sizes, ops, padding):
     lanes, starts, sizes = np.arange(LANES), np.array(lengths) - 1, 1 + np.array(sizes)
     spans = [Spans(lanes, starts, sizes, sizes, starts, Kind.TREE, ancestors=ancestors)]
     tokens = int(sizes.sum()) + padding
-    shape = Shape(tokens, ops.tile(tokens, Rows.SHORT), recurrent=True, trees=True)
-    described, _ = batches.describe(spans, shape, LANES, ops.workers, Room())
+    shape = Shape(tokens, ops.tile(tokens, Rows.TREES), recurrent=True, trees=True)
+    described, _ = batches.describe(spans, shape, LANES, Room())
     folded = np.array(lengths) - [3, 9, 12]
     described = np.append(described, states.describe(spans, [], shape, Room(), folded))
     places = list(zip(lanes.tolist(), starts.tolist(), sizes.tolist(), strict=True))
@@ -162,7 +162,6 @@ def test_attention_over_trees_matches_torch(window):
         (TorchOps(size_of(heads)), torch.float32, 0),
         (TritonOps(size_of(heads), DEVICE, dtype), dtype, 5),
     ]:
-        ops.workers = ops.workers if GPU else 1
         batch = random_trees(lengths, sizes, ops, padding)
         attend = ops.attention(batch, memory_on(DEVICE, lengths, heads, dtype=kind))
         found.append(attend(qkv[: 75 + padding].to(kind, copy=True), Attention(heads, None, 0, 0)))

@@ -81,8 +81,8 @@ def storages(ops, wanted):
     return wanted if ops.has_fp8 else ["16 bits"]
 
 
-def attend(heads, spans, dtype=DTYPE, trees=False, kv_dtype=None):
-    ops = TritonOps(size_of(heads), DEVICE, dtype, fp8_kv=kv_dtype is FP8)
+def attend(heads, spans, dtype=DTYPE, trees=False, kv_dtype=None, same_bits=False):
+    ops = TritonOps(size_of(heads), DEVICE, dtype, fp8_kv=kv_dtype is FP8, same_bits=same_bits)
     batch, tables, pages, _ = make_step(spans, ops)
     cache = empty(pages * PAGE, 2, heads.kv, heads.width, dtype=kv_dtype or dtype)
     memory = Memory(tables, [Cache(cache)], [floats(WINDOW, 2, heads.rotated // 2)])
@@ -91,8 +91,8 @@ def attend(heads, spans, dtype=DTYPE, trees=False, kv_dtype=None):
     ops.attention(batch, memory)(empty(batch.shape.tokens, heads.inputs, dtype=dtype), layer)
 
 
-def multiply(hidden, tokens, wanted=STORAGES):
-    ops = TritonOps(size_of(hidden=hidden), DEVICE, DTYPE)
+def multiply(hidden, tokens, wanted=STORAGES, same_bits=False):
+    ops = TritonOps(size_of(hidden=hidden), DEVICE, DTYPE, same_bits=same_bits)
     for storage in storages(ops, wanted):
         mlp = Mlp(linear_of(2 * hidden, hidden, storage), linear_of(hidden, hidden, storage))
         ops.add_mlp(empty(tokens, hidden), floats(hidden), mlp)
@@ -106,8 +106,9 @@ def route(tokens, wanted=STORAGES, hidden=1024, count=16):
         ops.add_experts(x, x, empty(tokens, count), Experts(count, 2, True, gate_up, down), real)
 
 
-def scan_and_sample(width=128, vocab=151_936, trees=False):
-    ops, heads = TritonOps(size_of(), DEVICE, DTYPE), DeltaHeads(16, 48, width, width, 4)
+def scan_and_sample(width=128, vocab=151_936, trees=False, same_bits=False):
+    ops = TritonOps(size_of(), DEVICE, DTYPE, same_bits=same_bits)
+    heads = DeltaHeads(16, 48, width, width, 4)
     batch, tables, _, picks = make_step(VERIFICATION, ops)
     tokens = batch.shape.tokens
     ops.sample(empty(tokens, vocab), picks, batch, tables)
@@ -141,21 +142,25 @@ def nearest_variants():
     """Every kernel. Attention and the GEMMs are in their variants with the most shared memory."""
     if devices.is_hopper(DEVICE):
         attend(HEADS[1], PREFILL)
+        attend(HEADS[1], VERIFICATION, same_bits=True)
+        multiply(4096, 32, ["16 bits"])
         multiply(1024, 16, ["16 bits", "blocks"])
     else:
         attend(HEADS[0], VERIFICATION)
+        multiply(2048, 16, ["16 bits"], same_bits=True)
     multiply(2048, 128, ["16 bits", "blocks"])  # only some GPUs leave these blocks to the library
     route(64, ["16 bits"])
     # At real sizes these are slow to compile, and need under a third of any GPU's limit.
-    scan_and_sample(width=32, vocab=512)
+    scan_and_sample(width=32, vocab=512, same_bits=True)
     run_a_round()
 
 
 def all_variants():
     for heads in HEADS:
-        attend(heads, VERIFICATION)
-        attend(heads, VERIFICATION, trees=True)
-        attend(heads, PREFILL)
+        for same_bits in False, True:
+            attend(heads, VERIFICATION, same_bits=same_bits)
+            attend(heads, VERIFICATION, trees=True, same_bits=same_bits)
+            attend(heads, PREFILL, same_bits=same_bits)
         if devices.has_fp8_casts(torch.device("cuda")):
             for spans in [(100, 1, None)], VERIFICATION, PREFILL:
                 attend(heads, spans, kv_dtype=FP8)
@@ -165,6 +170,7 @@ def all_variants():
     multiply(1024, 16)  # a small model's, which are fused
     for tokens in (8, 64, 128):
         multiply(2048, tokens)
+        multiply(4096, tokens, same_bits=True)
     for tokens in (8, 64, 512):
         route(tokens)
     scan_and_sample()

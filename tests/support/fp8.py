@@ -13,8 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.rigs.fp8 import in_blocks, narrowed
 from spectre.kernels.reference.ops import TorchOps
-from spectre.kernels.weights import Fp8Linear
+from spectre.kernels.weights import Fp8Linear, Linear
 from tests.support.models import random_model, save
+from tests.support.steps import HALF, random_tensor
 
 
 class NarrowingOps(TorchOps):
@@ -111,3 +112,14 @@ def save_in_fp8(model, folder, form):
     else:
         (folder / "hf_quant_config.json").write_text(json.dumps(config))
     return widened
+
+
+def random_linear(rows, columns, storage, biased=False):
+    # Rows and blocks differ in size, so that a scale in the wrong place shows.
+    weight = random_tensor(rows, columns) * random_tensor(rows, 1).mul(0.5).exp() / columns**0.5
+    weight[:, columns // 2 :] /= 3
+    linear = Linear(weight.to(HALF), random_tensor(rows, dtype=HALF) if biased else None)
+    if storage == "blocks":
+        weight, scales = in_blocks(weight)
+        return Fp8Linear(weight, linear.bias, scales=scales, blocked=True)
+    return Fp8Linear.narrowed(linear) if storage == "rows" else linear

@@ -59,16 +59,22 @@ def saved_pair(kind, folder, *, few_tokens=False, **sizes):
     if family == "assistant":
         _assistant(model.config, keep, clusters=bool(form)).save_pretrained(folder / "head")
         return Pair(model, target, str(folder / "head"))
-    make = {"eagle3": _eagle3, "dflash": _dflash, "dspark": _dspark}[family]
-    config, tensors = make(model.config, form)
+    return Pair(model, target, save_head(kind, model.config, folder / "head", keep))
+
+
+def save_head(kind, target, folder, keep=lambda matrix, ids: matrix):
+    """One of a kind that has its own checkpoint. `target` is a config."""
+    family, _, form = kind.partition("-")
+    config, tensors = {"eagle3": _eagle3, "dflash": _dflash, "dspark": _dspark}[family](
+        target, form
+    )
     if "lm_head.weight" in tensors:
         keep(tensors["lm_head.weight"], tensors["d2t"] + torch.arange(DRAFT_VOCAB))
-    (head := folder / "head").mkdir()
-    (head / "config.json").write_text(json.dumps(config))
-    save_file(
-        {name: each.contiguous() for name, each in tensors.items()}, head / "model.safetensors"
-    )
-    return Pair(model, target, str(head))
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {name: each.contiguous() for name, each in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
+    return str(folder)
 
 
 def _keep_few(matrix, ids=None):

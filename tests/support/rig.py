@@ -209,6 +209,16 @@ class Rig:
             assert (stats.kv_usage, stats.lent_sessions, stats.borrowed_sessions) == (0, 0, 0)
 
 
+def tokens_and_scores(rig, asked, count):
+    """For each prompt and its options, all asked at once."""
+    requests = [rig.submit(prompt, count, **options) for prompt, options in asked]
+    rig.finish(limit=400_000)
+    return [
+        (rig.tokens(each), [score for output in rig.outputs[each] for score in output.scores or ()])
+        for each in requests
+    ]
+
+
 @dataclasses.dataclass
 class Branch:
     start: int  # the position of its first token

@@ -20,6 +20,7 @@ from spectre.kernels.weights import FP8, Attention, Dimensions, Heads
 from spectre.protocol.messages import Sampling
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # the interpreter has no bfloat16
 WINDOW = 1200
 FP8_STEP = 1 / 8  # between two neighbouring values, as a share of the smaller
 
@@ -58,11 +59,9 @@ def spans_of(row, tree, tables):
     return Spans.of([row])._replace(kind=Kind.BRANCHES, width=row.size, step=tree.step)
 
 
-def batch_of(rows, trees, shape, tables, workers=1, folded=None, most_parts=0):
+def batch_of(rows, trees, shape, tables, folded=None):
     spans = [spans_of(row, tree, tables) for row, tree in zip(rows, trees, strict=True)]
-    described, picks = batches.describe(
-        spans, shape, tables.padding_lane, workers, Room(), most_parts
-    )
+    described, picks = batches.describe(spans, shape, tables.padding_lane, Room())
     if shape.recurrent:
         described = np.append(described, states.describe(spans, rows, shape, Room(), folded))
     described = torch.from_numpy(described).to(DEVICE)
@@ -87,8 +86,7 @@ def make_step(spans, ops, padding=0, samplings=None, window=WINDOW):
     tokens = sum(row.size for row in rows) + padding
     shape = Shape(tokens, ops.tile(tokens, batches.kind_of([Spans.of(rows)], Room())))
     batches.apply_changes(tables, batches.changes_for(tables, rows, np.zeros(len(rows))))
-    trees, most_parts = [tree for *_, tree in spans], ops.most_parts(shape, len(spans))
-    batch, picks = batch_of(rows, trees, shape, tables, ops.workers, most_parts=most_parts)
+    batch, picks = batch_of(rows, [tree for *_, tree in spans], shape, tables)
     return batch, tables, total + 1, torch.tensor(picks, device=DEVICE)
 
 

@@ -6,9 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from spectre.kernels.layout import Batch, Cache, HeadStates, Rows, Shape, States, Tables
+from spectre.kernels.layout import Batch, Cache, HeadStates, Rows, States, Tables
 from spectre.kernels.weights import Attention, DeltaNet, Dimensions, Experts, Linear, Mlp
-from spectre.speculation.arrays import Ints
 
 Attend = Callable[[Tensor, Attention], Tensor]
 
@@ -26,17 +25,11 @@ class Memory(NamedTuple):
 class Ops(Protocol):
     """A norm's gains are always in float32."""
 
-    workers: int  # how many parts attention can work on at once
+    same_bits: bool  # whether a token's results depend only on the tokens before it
     has_fp8: bool  # whether it can multiply by an `Fp8Linear`
 
     def tile(self, tokens: int, rows: Rows) -> int:
         """How many queries of a row attention takes together, in a step of this size."""
-
-    def most_parts(self, shape: Shape, lanes: int) -> int:
-        """Into how many parts attention can cut the KV of all of a step's tiles together."""
-
-    def takes_library(self, starts: Ints, sizes: Ints) -> bool:
-        """Whether a library would take part of these rows' attention, in a pass with no graph."""
 
     def prepare(self, linear: Linear, experts: int = 1) -> None:
         """Rearranges a weight, once, into the layout that multiplies fastest."""
@@ -105,12 +98,13 @@ def ops_for(
     dtype: torch.dtype,
     drafts: bool = False,
     fp8_kv: bool = False,
+    same_bits: bool = False,
 ) -> Ops:
-    """A model that only `drafts` may round a token differently in steps of different sizes."""
+    """A model that only `drafts` may take short cuts. On a CPU, `same_bits` is not a choice."""
     if device.type == "cuda":
         from spectre.kernels.cuda.ops import TritonOps  # a CPU install has no Triton
 
-        return TritonOps(size, device, dtype, drafts, fp8_kv)
+        return TritonOps(size, device, dtype, drafts, fp8_kv, same_bits)
     from spectre.kernels.cpu.ops import compiled_ops
     from spectre.kernels.reference.ops import TorchOps
 

@@ -7,6 +7,8 @@ from spectre.errors import NeedsVllm, SetupError
 # The compute capabilities for which the tests compile the kernels. Older GPUs have no bfloat16,
 # and too little shared memory for attention.
 SUPPORTED_GPUS = ((8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1))
+# On Hopper, a model this narrow is bound by launches, so its few tokens get fused products.
+FUSED_HIDDEN = 1024
 
 
 def find_device(name: str) -> torch.device:
@@ -45,9 +47,15 @@ def has_fp8_casts(device: torch.device) -> bool:
     return device.type == "cpu" or capability(device) >= (8, 9)
 
 
-def has_fast_cudnn_attention(device: torch.device) -> bool:
-    """Whether it has been measured to beat `paged_attention` there."""
+def has_warp_groups(device: torch.device) -> bool:
+    """Whether groups of four warps multiply asynchronously. Blackwell has other instructions."""
     return capability(device) == (9, 0)
+
+
+def multiprocessors(device: torch.device) -> int:
+    """The interpreter on a CPU is slow, so it gets few."""
+    is_gpu = device.type == "cuda"
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) if is_gpu else 4
 
 
 def has_block_scaled_gemm(device: torch.device) -> bool:

@@ -27,7 +27,6 @@ PAGE = 16  # tokens in a page of the KV cache
 SPARE_PAGES = 4
 # Attention reads whole blocks of keys, so a sliding group keeps this many tokens past its window.
 KEPT_PAST_WINDOW = 128
-MOST_FAR_KEYS = 16_384  # that are copied out of the cache at a time, for a library's attention
 # What sampling reports, in place of whether a token agreed, for logits that hold NaN or overflow.
 NOT_FINITE = -1
 # Places in a ring of recurrent state that has room for a session's drafts and branches.
@@ -125,6 +124,7 @@ class Rows(Enum):
 
     SINGLE = auto()  # one token each
     SHORT = auto()  # a few tokens each, as in verification: reading KV is the cost
+    TREES = auto()  # the same, with drafts that branch
     LONG = auto()  # many tokens, as in prefill: arithmetic is the cost
 
 
@@ -150,7 +150,7 @@ class StateRows(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A step's tokens, flat. Every tensor before `splits` has one entry for each.
+    """A step's tokens, flat. Every tensor before `rows` has one entry for each.
 
     A drafter extends several branches of one sequence at once. Their tokens are stored in turn,
     so a branch's token is stored further on than its position, and sees only some of the others.
@@ -169,6 +169,4 @@ class Batch(NamedTuple):
     tile_first: Tensor  # for each tile, the index of its first token
     tile_size: Tensor  # for each tile, how many tokens it has; 0 for one that is not used
     ancestors: Tensor  # in a tree, bit j says that it sees slot `visible + j`; it sees itself
-    splits: Tensor  # into how many parts attention cuts each tile's KV
     rows: StateRows | None = None
-    spans_at: int = 0  # the first token of `spans`. Only the device knows the rows before it

@@ -50,6 +50,7 @@ class Model:
         fp8: bool = False,
         fp8_kv: bool = False,
         drafts: bool = False,
+        same_bits: bool = False,
     ) -> None:
         """With `fp8`, weights that are stored in 16 bits are narrowed as they load.
 
@@ -61,7 +62,7 @@ class Model:
         family = _family_of(config)
         self.size = family.dimensions(config)
         self.device, self.dtype, self._drafts = device, dtype, drafts
-        self.ops: Ops = ops_for(self.size, device, dtype, drafts, fp8_kv)
+        self.ops: Ops = ops_for(self.size, device, dtype, drafts, fp8_kv, same_bits)
         self.ops.has_fp8 &= family.takes_fp8
         if (fp8 or checkpoint.fp8) and not self.ops.has_fp8:
             lacks = "a Hopper GPU and a 16-bit --dtype" if family.takes_fp8 else "a family's code"

@@ -23,10 +23,13 @@ _PREFIX = re.compile(r"(model\.)?(language_model\.)?(model\.)?")
 _DECODER = "embed_tokens", "layers.", "norm.", "per_layer_"
 _OF_A_MATRIX = ".weight", ".bias", "_scale", "_scale_inv"
 # Each maker of FP8 checkpoints keeps these under another part of the layer.
-_KV_SCALE = re.compile(r"model\.layers\.(\d+)\..*\.(k|v|kv)(?:_|_proj\.output_)scale")
-_NOT_NEEDED = re.compile(
-    # Encoders of images and sound, and a draft head, which is loaded apart.
+_KV_SCALE = re.compile(r"[^\d]*\.(\d+)\..*\.(k|v|kv)(?:_|_proj\.output_)scale")
+# Encoders of images and sound, and a draft head, which is loaded apart.
+_OTHER_PARTS = (
     r"(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mtp)\..*"
+)
+_NOT_NEEDED = re.compile(
+    f"{_OTHER_PARTS}"
     # Spectre scales FP8 inputs as they come. The scales of KV are noted apart.
     r"|.*[._]((input|output|prob|[qkv]|kv)_scale|activation_scale|input_scale_ub|weight_zero_point)"
     # Older releases of transformers stored what `rotary_table` works out.
@@ -63,7 +66,7 @@ class Weights:
         while not (found := next((name for name in names if name in self._waiting), None)):
             if (entry := next(self._unread, None)) is None:
                 return None
-            if scale := _KV_SCALE.fullmatch(_usual_name(entry[0])):
+            if (scale := _KV_SCALE.fullmatch(entry[0])) and not re.match(_OTHER_PARTS, entry[0]):
                 self._kv_scales[int(scale[1]), scale[2]] = entry
             if not _NOT_NEEDED.fullmatch(entry[0]):
                 self._waiting[_usual_name(entry[0])] = entry[1]

@@ -13,7 +13,6 @@ from spectre.kernels.layout import (
     FIELDS,
     FORKS,
     LENGTH,
-    PAGE,
     SPARE_PAGES,
     Batch,
     Rows,
@@ -26,10 +25,6 @@ from spectre.speculation.arrays import NO_ROWS, Ints, TokenRows
 
 GREEDY_BELOW = 1e-5  # a temperature
 LONG_ROW = 48  # tokens, from which a row's attention is compute-bound
-LEAST_SPLIT = 4 * PAGE  # attention cuts KV into parts of at least this many tokens
-# A step lasts as long as its longest part. With parts of about this many tokens, those of a long
-# context are spread over the GPU, and merging them still costs little.
-LONG_SPLIT = 1024
 
 
 class Room(NamedTuple):
@@ -37,8 +32,7 @@ class Room(NamedTuple):
 
     rows: int = 0
     drafts: int = 0
-    context: int = 0  # the rows' lengths together, and the longest
-    longest: int = 0
+    context: int = 0  # the rows' lengths together
     trees: bool = False  # whether the step has trees, and then it has nothing else
 
 
@@ -106,7 +100,7 @@ def _settings(sequence: Sequence) -> list[int]:
 def kind_of(spans: list[Spans], room: Room) -> Rows:
     largest = max((int(each.sizes.max()) for each in spans), default=1)
     if room.trees:
-        return Rows.SHORT
+        return Rows.TREES
     if largest <= LONG_ROW:
         return Rows.SINGLE if largest == 1 and not room.drafts else Rows.SHORT
     # Each row has a say in proportion to the KV that it reads.
@@ -118,35 +112,20 @@ def kind_of(spans: list[Spans], room: Room) -> Rows:
 
 
 def described_size(shape: Shape) -> int:
-    return (FIELDS + len(StateRows._fields) * shape.recurrent) * shape.tokens + 1
+    return (FIELDS + len(StateRows._fields) * shape.recurrent) * shape.tokens
 
 
-def view(
-    described: Tensor, shape: Shape, spans: list[tuple[int, int, int]], spans_at: int = 0
-) -> Batch:
-    fields = described[: FIELDS * shape.tokens].view(FIELDS, shape.tokens).unbind()
-    splits, rest = described[FIELDS * shape.tokens :].tensor_split([1])
-    by_row = StateRows(*rest.view(-1, shape.tokens)) if shape.recurrent else None
-    return Batch._make([shape, spans, *fields, splits, by_row, spans_at])
+def view(described: Tensor, shape: Shape, spans: list[tuple[int, int, int]]) -> Batch:
+    fields = described.view(-1, shape.tokens).unbind()
+    by_row = StateRows(*fields[FIELDS:]) if shape.recurrent else None
+    return Batch._make([shape, spans, *fields[:FIELDS], by_row])
 
 
-def describe(
-    spans: list[Spans],
-    shape: Shape,
-    padding_lane: int,
-    workers: int,
-    room: Room,
-    most_parts: int = 0,
-) -> tuple[Ints, Ints]:
-    """The fields of a `Batch` up to `splits` as one array, and which of its tokens need a sample.
-
-    Attention would like at least `workers` parts to work on at once, and can take `most_parts`.
-    """
-    described = np.zeros(FIELDS * shape.tokens + 1, np.int64)
-    fields = described[:-1].reshape(FIELDS, shape.tokens)
+def describe(spans: list[Spans], shape: Shape, padding_lane: int, room: Room) -> tuple[Ints, Ints]:
+    """The fields of a `Batch` before `rows` as one array, and which of its tokens need a sample."""
+    fields = np.zeros((FIELDS, shape.tokens), np.int64)
     fields[0], fields[3], fields[5] = padding_lane, 1, 1
-    at, longest = room.rows + room.drafts, room.longest
-    tiles = room.rows + room.drafts // shape.tile
+    at, tiles = room.rows + room.drafts, room.rows + room.drafts // shape.tile
     picks = [np.full(at, -1)]
     for each in spans:
         sizes = each.sizes
@@ -172,8 +151,4 @@ def describe(
         firsts = np.flatnonzero(within % shape.tile == 0)
         fields[7:9, tiles : tiles + len(firsts)] = at + firsts, np.minimum(left[firsts], shape.tile)
         at, tiles = at + count, tiles + len(firsts)
-        longest = max(longest, (each.settled if each.kind is Kind.RELATIVE else slot).max() + 1)
-    to_fill_the_gpu = min(workers // max(tiles, 1), longest // LEAST_SPLIT)
-    to_even_out = min(most_parts // max(tiles, 1), longest // LONG_SPLIT)
-    described[-1] = max(1, to_fill_the_gpu, to_even_out)
-    return described, np.concatenate(picks)
+    return fields.ravel(), np.concatenate(picks)

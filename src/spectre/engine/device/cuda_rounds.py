@@ -158,7 +158,7 @@ class CudaRounds:
     def lay_out(self, chosen: Chosen, prepared: Pass) -> None:
         requests, top_chances, top_places, count = chosen.state
         shape = prepared.batch.shape
-        state_rows_at = (FIELDS * shape.tokens + 1) * shape.recurrent
+        state_rows_at = FIELDS * shape.tokens * shape.recurrent
         rounds.lay_out[(chosen.rows,)](
             self._chosen, self._ancestors if chosen.trees else None, requests, top_places,
             top_chances, prepared.described, prepared.picks, *self._tables, self._tokens_at, count,

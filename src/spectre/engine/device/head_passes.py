@@ -151,9 +151,8 @@ class HeadPasses:
         first = -1 if self.head.in_blocks else -2  # counted from each request's length
         starts, sizes = np.full(len(lanes), first), np.full(len(lanes), width)
         spans = [Spans(lanes, starts, sizes, sizes, lengths, Kind.RELATIVE)] if len(lanes) else []
-        padding_lane, workers = self.memory.tables.padding_lane, self.head.ops.workers
-        described, _ = batches.describe(spans, shape, padding_lane, workers, Room())
-        fields = described[:-1].reshape(FIELDS, -1)[:, : sizes.sum()]
+        described, _ = batches.describe(spans, shape, self.memory.tables.padding_lane, Room())
+        fields = described.reshape(FIELDS, -1)[:, : sizes.sum()]
         _, slot, position, visible, _, following, *_, ancestors = fields
         following[:] = 0  # a sampler has to store its token somewhere, and nothing is there yet
         if self.head.in_blocks:

@@ -8,7 +8,7 @@ from spectre.engine.device import sizing
 from spectre.engine.device.passes import Passes
 from spectre.engine.device.runner import Runner
 from spectre.errors import SetupError
-from spectre.kernels.devices import is_hopper
+from spectre.kernels.devices import FUSED_HIDDEN, has_warp_groups, is_hopper
 from spectre.models.checkpoint import Checkpoint
 from spectre.models.decoder import Model
 from spectre.models.heads.saved import SavedHead
@@ -29,7 +29,9 @@ def load_runners(
     try:
         dtype = sizing.choose_dtype(settings.dtype, checkpoint, device)
         fp8, fp8_kv = settings.quantization == "fp8", settings.has_fp8_kv
-        model = Model(checkpoint, device, dtype, fp8=fp8, fp8_kv=fp8_kv)
+        same_bits = _wants_same_bits(settings, checkpoint, device, dtype)
+        model = Model(checkpoint, device, dtype, fp8=fp8, fp8_kv=fp8_kv, same_bits=same_bits)
+        _report_same_bits(settings, model)
         if checkpoint.head:
             _load_head(settings, model, checkpoint.head)
         cheaper = _for_drafts(settings, checkpoint, device, model) if settings.lend else model
@@ -49,6 +51,31 @@ def load_runners(
         raise SetupError(
             f"{checkpoint.name} and its KV cache do not fit in the free memory of {device}"
         ) from None
+
+
+def _wants_same_bits(
+    settings: Settings, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+) -> bool:
+    """By default, only where it has been measured to cost at most 5%."""
+    if settings.same_bits != "auto":
+        return settings.same_bits == "on"
+    has_fp8 = settings.quantization == "fp8" or checkpoint.fp8 or settings.has_fp8_kv
+    recurrent = "linear_attention" in (getattr(checkpoint.config, "layer_types", None) or ())
+    is_tuned = has_warp_groups(device) and dtype.itemsize == 2
+    return is_tuned and checkpoint.config.hidden_size > FUSED_HIDDEN and not (has_fp8 or recurrent)
+
+
+def _report_same_bits(settings: Settings, model: Model) -> None:
+    on_cpu = model.device.type == "cpu"
+    if model.ops.same_bits and not (on_cpu and settings.has_fp8_kv):
+        log.info("Logits do not depend on drafts, batches or caches, to the bit")
+    elif settings.same_bits == "on":
+        raise SetupError(
+            "On a CPU, --same-bits on needs the C kernels, which take a model in bfloat16, "
+            "and no --kv-cache-dtype fp8"
+        )
+    elif settings.same_bits == "auto" and not on_cpu:
+        log.info("Rounding may depend on drafts and batches here. --same-bits on prevents that")
 
 
 def _load_head(settings: Settings, model: Model, saved: SavedHead) -> None:

@@ -78,7 +78,8 @@ class Passes:
         return bucket_for(tokens) if tokens <= self.padded_to else tokens
 
     def _shape(self, tokens: int, rows: Rows) -> Shape:
-        return Shape(tokens, self.model.ops.tile(tokens, rows), self.memory.states is not None)
+        tile, recurrent = self.model.ops.tile(tokens, rows), self.memory.states is not None
+        return Shape(tokens, tile, recurrent, trees=rows is Rows.TREES)
 
     def _model_for(self, shape: Shape) -> Model:
         return self._cheaper if shape.lent and self._cheaper else self.model
@@ -86,9 +87,7 @@ class Passes:
     def _describe(
         self, spans: list[Spans], rows: list[Row], shape: Shape, room: Room
     ) -> tuple[Ints, Ints]:
-        lanes, ops = self.memory.tables.padding_lane, self.model.ops
-        most_parts = ops.most_parts(shape, lanes)
-        described, picks = batches.describe(spans, shape, lanes, ops.workers, room, most_parts)
+        described, picks = batches.describe(spans, shape, self.memory.tables.padding_lane, room)
         if shape.recurrent:
             described = np.append(described, states.describe(spans, rows, shape, room, self.folded))
         return described, picks
@@ -106,7 +105,7 @@ class Passes:
             short |= {each._replace(lent=True) for each in short if each.tokens <= CHEAPER_TOKENS}
         if self._capacity.tree_depth:
             sizes = (size for size in buckets if 1 < size <= TREE_TOKENS)
-            short |= {self._shape(size, Rows.SHORT)._replace(trees=True) for size in sizes}
+            short |= {self._shape(size, Rows.TREES) for size in sizes}
         inputs = torch.zeros(inputs_size(buckets[-1]), dtype=torch.int64, device=self.model.device)
         for shape in sorted(shapes | short, reverse=True):
             padding, _ = self._describe([], [], shape, Room())
@@ -132,18 +131,15 @@ class Passes:
                 if each.tokens is not None:
                     likely.notice(each.tokens[TokenRows(each.sizes, each.tokens).present])
         tokens = room.rows + room.drafts + sum(int(each.sizes.sum()) for each in spans)
-        # Only an eager pass can hand keys to a library, because only the host knows how many.
-        eager = any(self.model.ops.takes_library(each.starts, each.sizes) for each in spans)
-        kind = Rows.LONG if eager else batches.kind_of(spans, room)
+        kind = batches.kind_of(spans, room)
         shape = self._shape(self._padded(tokens), kind)
-        shape = shape._replace(trees=room.trees)
         is_small = shape.tokens <= CHEAPER_TOKENS and kind is not Rows.LONG
         if self._cheaper and only_drafts and is_small:
             shape = shape._replace(lent=True)
         described, picks = self._describe(spans, rows, shape, room)
         changes = batches.changes_for(tables, rows, self.folded)
         changes, model = batches.with_tokens(changes, tables, spans), self._model_for(shape)
-        if not eager and (graph := self._graphs.get(shape)):
+        if graph := self._graphs.get(shape):
             graph.load(described, picks, changes)
             return Pass(model, graph.described, graph.batch, graph.picks, len(picks), rows, graph)
         batches.apply_changes(tables, changes)
@@ -153,7 +149,7 @@ class Passes:
         firsts = room.rows + room.drafts + sizes.cumsum() - sizes
         columns = np.array([described[firsts], described[shape.tokens + firsts], sizes])
         places = list(zip(*columns.tolist(), strict=True))
-        batch = batches.view(uploaded, shape, places, room.rows + room.drafts)
+        batch = batches.view(uploaded, shape, places)
         return Pass(model, uploaded, batch, upload(picks, device), len(picks), rows, None)
 
     def forward(self, prepared: Pass) -> None:

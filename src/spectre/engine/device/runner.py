@@ -153,8 +153,8 @@ class Runner:
             if len(decodes.lanes):
                 chosen = self.rounds.select(decodes)
                 assert not (chosen.trees and spans), "a step with trees has nothing else"
-                context = int(decodes.lengths.sum()), int(decodes.lengths.max())
-                room = Room(chosen.rows, chosen.drafts, *context) if chosen.rows else room
+                context = int(decodes.lengths.sum())
+                room = Room(chosen.rows, chosen.drafts, context) if chosen.rows else room
                 room = room._replace(trees=chosen.trees)
             lent = not len(decodes.lanes) and all(row.sequence.lent for row in step.rows)
             prepared = self.passes.prepare(chosen.spans + spans, step.rows, room, only_drafts=lent)

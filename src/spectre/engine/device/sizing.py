@@ -11,7 +11,7 @@ from spectre.engine.device.states import TARGET_RING
 from spectre.errors import SetupError
 from spectre.kernels.cpu.ops import compiled_ops
 from spectre.kernels.devices import find_device
-from spectre.kernels.layout import BRANCHING_RING, MOST_FAR_KEYS, PAGE, TAIL, pages_for
+from spectre.kernels.layout import BRANCHING_RING, PAGE, TAIL, pages_for
 from spectre.kernels.reference.ops import cpu_has_bfloat16
 from spectre.models.checkpoint import Checkpoint
 from spectre.models.decoder import Model, dimensions_of
@@ -25,6 +25,8 @@ GIB = 1 << 30
 STEP_TOKENS = {"cuda": 2048, "cpu": 512}
 # Only sampled tokens need logits, and prompts have few. Drafts past this many in a step never pay.
 STEP_SAMPLES = 2048
+# With a large vocabulary a step has fewer, or their logits would take gigabytes from the KV cache.
+STEP_LOGITS, LEAST_STEP_SAMPLES = 1 << 28, 512
 # Recurrent states may take this share of the cache's memory, and KV has the rest.
 STATE_SHARE = 0.5
 SNAPSHOT_LANES = 64  # beside those of running sequences, if there is room
@@ -64,9 +66,7 @@ def _step_bytes(model: Model, tokens: int, samples: int, lanes: int, window: int
         logits += 2 * size.vocab
     tables = 13 * lanes * window  # tokens and pages, and the penalties' tokens as they are regrown
     tables += 4 * window * sum(rotated for *_, rotated in model.needs.rotaries)
-    gathered = min(window, MOST_FAR_KEYS) * 2 * max(heads.kv * heads.width for heads in size.heads)
-    values = tokens * 2 * widest + gathered
-    return values * model.dtype.itemsize + samples * logits + tables + GIB // 2
+    return tokens * 2 * widest * model.dtype.itemsize + samples * logits + tables + GIB // 2
 
 
 def _free_memory(settings: Settings, device: torch.device, needed: int) -> int:
@@ -93,8 +93,9 @@ def plan_capacity(settings: Settings, model: Model, drafter: Model | None) -> Ca
     tokens = settings.max_num_batched_tokens or STEP_TOKENS[model.device.type]
     tokens = max(tokens, settings.max_num_seqs)  # or the last requests would never decode
     models = [model, drafter] if drafter else [model]
-    samples = min(tokens, max(STEP_SAMPLES, lanes))
     # Each prompt that ends in a step adds one sample to those of the decodes and the drafts.
+    affordable = STEP_LOGITS // model.size.vocab - settings.max_num_seqs
+    samples = min(tokens, max(min(STEP_SAMPLES, affordable), LEAST_STEP_SAMPLES, lanes))
     with_prompts = min(samples + settings.max_num_seqs, tokens)
     needed = sum(_step_bytes(each, tokens, with_prompts, lanes, window) for each in models)
     memory = settings.kv_cache_memory_bytes or _free_memory(settings, model.device, needed)
@@ -145,6 +146,8 @@ def _tree_depth(settings: Settings, model: Model) -> int:
     # A lender's steps have sessions' rows too, and a step with trees has nothing else.
     if not settings.trees or settings.lend or not (settings.borrows or model.draft_head):
         return 0
+    if model.needs.states and model.ops.same_bits and model.device.type == "cuda":
+        return 0  # `scan_by_token` takes only chains
     # Attention tells by its slot whether a key is in the window, so all of a path has to be.
     windows = [heads.sliding_window - 1 for heads in model.size.heads if heads.sliding_window]
     return min([MAX_DRAFTS, *windows])

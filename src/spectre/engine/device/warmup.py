@@ -12,7 +12,6 @@ from spectre.engine.device.runner import Runner
 from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import Decodes, Kind, Spans, Step
-from spectre.kernels.layout import pages_for
 from spectre.protocol.messages import Sampling
 from spectre.speculation.arrays import MAX_DRAFTS, Awaited, Branches, Offer, Proposal
 from spectre.speculation.drafter.outcomes import CANDIDATES
@@ -55,7 +54,6 @@ def warm_up(runner: Runner, draft_model: Passes | None = None, *, graphs: bool) 
             measured[tokens] = min(runs)
     if on_gpu:
         _compile_the_rest(runner, draft_model)
-        _read_far_into_a_prompt(runner, draft_model)
     return CostCurve(measured, runner.passes.padded_to)
 
 
@@ -78,24 +76,6 @@ def _compile_the_rest(runner: Runner, draft_model: Passes | None) -> None:
         if draft_model:
             draft_model.forward(prepared := draft_model.prepare([spans], [], Room()))
             draft_model.sample(prepared)
-
-
-def _read_far_into_a_prompt(runner: Runner, draft_model: Passes | None) -> None:
-    """The library that takes a long prompt's far keys prepares itself on its first use.
-
-    If it would take any chunk, it takes the last of the longest prompt. No result is needed, so
-    all of that prompt's KV is in the page for padding.
-    """
-    length = runner.capacity.window
-    size, pages = min(runner.capacity.step_tokens, BUCKETS[-1], length), [0] * pages_for(length)
-    for passes in filter(None, (runner.passes, draft_model)):
-        sliding = [pages] * (runner.capacity.groups - 1)
-        sequence = Sequence([0] * length, Sampling(), 0, b"", 0, pages, sliding)
-        spans = Spans.of(rows := [Row(sequence, length - size, size, 0)])
-        if passes.model.ops.takes_library(spans.starts, spans.sizes):
-            with runner.on_stream():
-                passes.forward(prepared := passes.prepare([spans], rows, Room()))
-                passes.absorb(prepared)
 
 
 def _rows(runner: Runner, tokens: int) -> list[Row]:

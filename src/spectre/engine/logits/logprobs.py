@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from spectre.engine.commands import MAX_LOGPROBS, Score, Submit
@@ -11,7 +12,7 @@ from spectre.engine.device.transfer import upload
 from spectre.engine.sequence import Row
 
 # Rows of logits that are widened together, which bounds the temporaries.
-SLICE = 128
+SLICE = 64
 # JSON has no infinity, and this is what OpenAI sends instead.
 IMPOSSIBLE = -9999.0
 
@@ -31,16 +32,30 @@ class Table(NamedTuple):
         return [Score(row[0], ids, row[1:], rank) for row, ids, rank in rows]
 
 
+def _log_softmax(logits: Tensor) -> Tensor:
+    """On a GPU the order of a row's additions depends on its alignment, so all rows get one."""
+    vocab = logits.shape[1]
+    aligned = F.pad(logits, (0, -vocab % 16), value=-torch.inf) if vocab % 16 else logits
+    return torch.log_softmax(aligned, dim=1, dtype=torch.float32)[:, :vocab]
+
+
+def _likeliest(logprobs: Tensor) -> Tensor:
+    """Of equal ones the lowest id comes first. `topk` would choose by the number of rows."""
+    ids = torch.arange(logprobs.shape[1], device=logprobs.device)
+    # No logprob is positive, so their bits with no sign are in the order of unlikeliness.
+    keys = logprobs.view(torch.int32).long().bitwise_and_(0x7FFFFFFF).bitwise_left_shift_(32)
+    return keys.add_(ids).topk(min(MAX_LOGPROBS, len(ids)), largest=False).indices
+
+
 def tabulate(
     logits_of: Callable[[Tensor], Tensor], inputs: Tensor, tokens: Tensor, *, ranked: bool = False
 ) -> Table:
     """Scores a token for each of the inputs."""
     logprobs, tops, ranks = [], [], []
     for some, theirs in zip(inputs.split(SLICE), tokens.split(SLICE), strict=True):
-        every = torch.log_softmax(logits_of(some), dim=1, dtype=torch.float32)
-        # Always the most, so that the order of ties does not depend on other requests.
-        likeliest, top = every.topk(min(MAX_LOGPROBS, every.shape[1]))
-        own = every.gather(1, theirs.long()[:, None])
+        every = _log_softmax(logits_of(some))
+        top = _likeliest(every)
+        own, likeliest = every.gather(1, theirs.long()[:, None]), every.gather(1, top)
         logprobs.append(torch.cat([own, likeliest], dim=1))
         tops.append(top)
         if ranked:  # in place, since a sum of booleans would first widen them to 64 bits

@@ -102,6 +102,8 @@ def compiled_ops(size: Dimensions) -> "CompiledOps | None":
 class CompiledOps(TorchOps):
     """Products, attention and delta nets in C, for bfloat16. The rest stays in torch."""
 
+    same_bits = True
+
     def __init__(self, size: Dimensions, kernels: ctypes.CDLL) -> None:
         super().__init__(size)
         self._kernels = kernels

@@ -5,12 +5,14 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from spectre.kernels.cuda.programs.delta import convolve, finish, scan
+from spectre.kernels.cuda.programs.delta_tokens import scan_by_token
 from spectre.kernels.layout import Batch, States
 from spectre.kernels.weights import DeltaNet
 
 BLOCK = 1024  # values in a program of `convolve` or `finish`
 MOST_PROGRAMS = 2048  # of `scan`: several for each place that a large GPU has for one
 COLUMNS = 64  # of a matrix, in a program of `scan`: the fewest that Hopper's best products take
+TOKEN_COLUMNS = 16  # in a program of `scan_by_token`, which is one warp
 CHUNK_LEVELS = 4  # a chunk has 16 tokens. Longer ones overflow the registers, and are slower
 
 
@@ -23,8 +25,9 @@ def delta_net(
     epsilon: float,
     *,
     overlap: bool,
+    same_bits: bool,
 ) -> Tensor:
-    assert batch.rows is not None
+    assert batch.rows is not None and not (same_bits and batch.shape.trees)
     heads, rows, tokens = net.heads, batch.rows, len(inputs)
     parts = states.matrix, states.inputs, states.keys, states.changes, states.decays
     matrices, *rings = (part[net.state] for part in parts)
@@ -44,14 +47,24 @@ def delta_net(
     )  # fmt: skip
 
     outputs, changes = (inputs.new_empty(tokens, heads.outputs) for _ in range(2))
-    block_v = min(COLUMNS, heads.value_width)
-    most_items = min(tokens, len(states.all)) * heads.outputs // block_v
-    scan[(min(most_items, MOST_PROGRAMS),)](
-        outputs, changes, mixed, gates, matrices, *rings[1:], *places,
-        rows.first, rows.size, rows.folded, rows.fold_to, rows.total,
-        *strides, states.recent, *sizes, states.branches, CHUNK_LEVELS, block_v, overlap,
-        num_stages=1, launch_pdl=overlap,
-    )  # fmt: skip
+    tensors = outputs, changes, mixed, gates, matrices, *rings[1:]
+    by_row = rows.first, rows.size, rows.folded, rows.fold_to, rows.total
+    form, most_columns = (
+        (*strides, states.recent, *sizes),
+        min(tokens, len(states.all)) * heads.outputs,
+    )
+    if same_bits:
+        block_v = min(TOKEN_COLUMNS, heads.value_width)
+        scan_by_token[(min(most_columns // block_v, MOST_PROGRAMS),)](
+            *tensors, batch.lane, batch.slot, batch.stride, *by_row, *form, block_v, overlap,
+            num_warps=1, num_stages=1, launch_pdl=overlap,
+        )  # fmt: skip
+    if states.branches or not same_bits:
+        block_v = min(COLUMNS, heads.value_width)
+        scan[(min(most_columns // block_v, MOST_PROGRAMS),)](
+            *tensors, *places, *by_row, *form, states.branches, not same_bits, CHUNK_LEVELS,
+            block_v, overlap, num_stages=1, launch_pdl=overlap,
+        )  # fmt: skip
 
     finish[by_token](
         outputs, changes, mixed, gates, inputs, net.norm, *rings,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from spectre.kernels.cuda.fp8 import Fp8Products
+from spectre.kernels.cuda.fp8 import Narrower
 from spectre.kernels.cuda.programs import fused
 from spectre.kernels.cuda.programs.experts import gather, route
 from spectre.kernels.cuda.programs.tiled import expert_product
@@ -30,7 +30,7 @@ def _tiles(choices: int, experts: int, itemsize: int, *, hopper: bool) -> Tiles:
 
 class CudaExperts:
     def __init__(
-        self, size: Dimensions, device: torch.device, fp8: Fp8Products, *, overlap: bool
+        self, size: Dimensions, device: torch.device, fp8: Narrower, *, overlap: bool
     ) -> None:
         self._size, self._fp8, self._overlap = size, fp8, overlap
         # How many tokens chose each expert. It is all zeros between layers.

@@ -6,30 +6,28 @@ are also fused with what surrounds them. The block sizes were tuned on an H200.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from spectre.kernels import Attend, Memory
-from spectre.kernels.cuda.attention import CudaAttention
+from spectre.kernels.cuda.attention.launch import CudaAttention
 from spectre.kernels.cuda.delta import delta_net
 from spectre.kernels.cuda.experts import CudaExperts
-from spectre.kernels.cuda.fp8 import Fp8Products
+from spectre.kernels.cuda.fp8 import Narrower
+from spectre.kernels.cuda.products import Products
 from spectre.kernels.cuda.programs import fused, sampling
 from spectre.kernels.cuda.programs.product import product
-from spectre.kernels.cuda.tiled import TiledProducts, scales_of
-from spectre.kernels.devices import has_block_scaled_gemm, is_hopper
-from spectre.kernels.layout import Batch, Rows, Shape, States, Tables
+from spectre.kernels.cuda.tiled import scales_of
+from spectre.kernels.devices import FUSED_HIDDEN, is_hopper
+from spectre.kernels.layout import Batch, Rows, States, Tables
 from spectre.kernels.weights import DeltaNet, Dimensions, Experts, Fp8Linear, Linear, Mlp
-from spectre.speculation.arrays import Ints
 from spectre.speculation.drafter.outcomes import CANDIDATES
 
 GATE_BLOCK = 1024  # values in a program of `gate`
 SAMPLE_BLOCK = 4096  # logits that `sample` reads at a time
 # The limits of `product`, whose weights and tokens must fit in shared memory.
-FUSED_TOKENS, FUSED_HIDDEN, FUSED_INPUTS = 16, 1024, 4096
+FUSED_TOKENS, FUSED_INPUTS = 16, 4096
 FUSED_ROWS = 12_288  # a head has more, and a tiled product reads those faster
-TILED_TOKENS = 16  # in 16 bits, the library's product is as fast for more
 
 
 class TritonOps:
@@ -40,29 +38,20 @@ class TritonOps:
         dtype: torch.dtype,
         drafts: bool = False,
         fp8_kv: bool = False,
+        same_bits: bool = False,
     ) -> None:
-        self._size, self._drafts = size, drafts
+        self._size, self._drafts, self.same_bits = size, drafts, same_bits
         self._hopper = hopper = is_hopper(device)
         self.has_fp8 = hopper and dtype is not torch.float32
         fuses = hopper and size.hidden <= FUSED_HIDDEN and dtype is torch.bfloat16
-        self.fused_tokens = FUSED_TOKENS if fuses else 0
-        self.tiled_tokens = TILED_TOKENS if hopper and dtype is not torch.float32 else 0
-        self._tiled = TiledProducts(device, overlap=hopper)
-        self.fp8 = Fp8Products(
-            size, self._tiled, overlap=hopper, library_takes_blocks=has_block_scaled_gemm(device)
-        )
-        self._attention = CudaAttention(size, device, dtype, hopper=hopper, fp8_kv=fp8_kv)
-        self._experts = CudaExperts(size, device, self.fp8, overlap=hopper)
-        self.workers = self._attention.workers
+        self.fused_tokens = FUSED_TOKENS if fuses and not same_bits else 0
+        self.products = Products(device, dtype, same_bits=same_bits)
+        self._fp8 = Narrower(size, overlap=hopper)
+        self._attention = CudaAttention(size, device, dtype, fp8_kv=fp8_kv, same_bits=same_bits)
+        self._experts = CudaExperts(size, device, self._fp8, overlap=hopper)
 
     def tile(self, tokens: int, rows: Rows) -> int:
         return self._attention.tile(tokens, rows)
-
-    def most_parts(self, shape: Shape, lanes: int) -> int:
-        return self._attention.most_parts(shape, lanes)
-
-    def takes_library(self, starts: Ints, sizes: Ints) -> bool:
-        return self._attention.far_keys.takes(starts, sizes)
 
     def prepare(self, linear: Linear, experts: int = 1) -> None:
         """Weights are taken as they are stored."""
@@ -125,19 +114,14 @@ class TritonOps:
         out = x.new_empty(len(x), len(linear.weight)) if onto is None else onto
         fuses = self._fuses(x, linear)
         if isinstance(linear, Fp8Linear) and not fuses:
-            narrowed = self.fp8.narrowed(x, linear, norm, gated=gated)
-            return self.fp8.multiply(out, narrowed, linear, adds=adds)
+            narrowed = self._fp8.narrowed(x, linear, norm, gated=gated)
+            return self.products.multiply(out, *narrowed, linear, adds=adds)
         if gated:
             x = self._gate(x)
         if fuses:
             return self._fused_product(out, x, linear, norm, adds=adds)
         x = x if norm is None else self.norm(x, norm)
-        if len(x) <= self.tiled_tokens:
-            return self._tiled.multiply(out, x, None, linear, adds=adds)
-        if not adds:
-            return F.linear(x, linear.weight, linear.bias)
-        out.addmm_(x, linear.weight.T)
-        return out if linear.bias is None else out.add_(linear.bias)
+        return self.products.multiply(out, x, None, linear, adds=adds)
 
     def _gate(self, both: Tensor) -> Tensor:
         out = both.new_empty(len(both), inner := both.shape[1] // 2)
@@ -177,13 +161,20 @@ class TritonOps:
         return x
 
     def attention(self, batch: Batch, memory: Memory) -> Attend:
-        return self._attention.for_step(batch, memory, self.workers)
+        return self._attention.for_step(batch, memory)
 
     def delta_net(
         self, inputs: Tensor, rates: Tensor, net: DeltaNet, batch: Batch, states: States
     ) -> Tensor:
         return delta_net(
-            inputs, rates, net, batch, states, self._size.epsilon, overlap=self._hopper
+            inputs,
+            rates,
+            net,
+            batch,
+            states,
+            self._size.epsilon,
+            overlap=self._hopper,
+            same_bits=self.same_bits,
         )
 
     def sample(

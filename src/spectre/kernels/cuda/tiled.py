@@ -1,10 +1,11 @@
-"""Launches the product of a few tokens with a large weight. Its tiles were tuned on an H200."""
+"""Launches Spectre's own product of tokens with a weight. Its tiles were tuned on an H200."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from spectre.kernels.cuda.programs.tiled import tiled_product
 from spectre.kernels.weights import SCALE_BLOCK, Fp8Linear, Linear
@@ -13,6 +14,9 @@ PROGRAMS = 264  # two for each multiprocessor of an H100 or H200, so that all ru
 # A part of a split product has at least this many inputs, and this many for each token, because
 # its sums must be written and read again.
 LEAST_PART, LEAST_PART_A_TOKEN = 512, 32
+TALL_ROWS = 4096  # a weight of so many rows fills the GPU with no split
+# Tensor cores have other instructions for fewer tokens than this, which round FP8 differently.
+LEAST_FP8_TILE = 16
 
 
 class Tiles(NamedTuple):
@@ -25,16 +29,28 @@ class Tiles(NamedTuple):
     pieces: int = 1  # how many times `inputs` a stage holds
 
 
-def _tiles(tokens: int, itemsize: int) -> Tiles:
+def _usual_tiles(tokens: int, itemsize: int) -> Tiles:
     """Each fills nearly half of a multiprocessor's shared memory."""
     block_m = min(max(next_power_of_2(tokens), 8), 128)
     stages, pieces = {8: (5, 2), 16: (5, 2), 32: (4, 2), 64: (6, 1), 128: (4, 1)}[block_m]
     return Tiles(block_m, 64, SCALE_BLOCK // itemsize, stages, pieces)
 
 
+def _unsplit_tiles(tokens: int, rows: int) -> Tiles:
+    """For 16 bits on Hopper. There may be few programs, so each keeps many loads in flight."""
+    block_m = min(max(next_power_of_2(tokens), 16), 128 if rows >= TALL_ROWS else 64)
+    if block_m == 128:
+        return Tiles(block_m, 128, 64, 3)
+    if block_m == 16 and rows < TALL_ROWS:
+        return Tiles(block_m, 16, 256, 6)
+    inputs, stages = {16: (256, 5), 32: (256, 4), 64: (128, 6)}[block_m]
+    # Where a second wave would be nearly empty, two programs share a multiprocessor.
+    return Tiles(block_m, 64, inputs // (1 + (PROGRAMS // 2 < rows // 64 <= PROGRAMS)), stages)
+
+
 class TiledProducts:
-    def __init__(self, device: torch.device, *, overlap: bool) -> None:
-        self._overlap = overlap
+    def __init__(self, device: torch.device, *, hopper: bool, same_bits: bool) -> None:
+        self._hopper, self._same_bits = hopper, same_bits
         # How many parts of each split tile have finished.
         self._arrivals = torch.zeros(PROGRAMS, dtype=torch.int32, device=device)
 
@@ -43,17 +59,25 @@ class TiledProducts:
     ) -> Tensor:
         """x has the weight's type, and scales if that is FP8."""
         tokens, (rows, inputs) = len(out), linear.weight.shape
-        tiles = _tiles(tokens, x.itemsize)
+        may_split = not self._same_bits and (x.itemsize == 1 or rows < TALL_ROWS)
+        # Hopper's copy engine loads tiles with far fewer instructions, if their rows are aligned.
+        by_engine = self._hopper and not may_split and inputs * x.itemsize % 16 == 0
+        tiles = _usual_tiles(max(tokens, 1 if may_split else LEAST_FP8_TILE), x.itemsize)
+        if by_engine and x.itemsize == 2:
+            tiles = _unsplit_tiles(tokens, rows)
         across, down = cdiv(tokens, tiles.tokens), cdiv(rows, tiles.rows)
         least_part = max(LEAST_PART, LEAST_PART_A_TOKEN * tiles.tokens)
-        splits = max(min(PROGRAMS // (across * down), inputs // least_part), 1)
+        splits = max(min(PROGRAMS // (across * down), inputs // least_part), 1) if may_split else 1
         partial = out.new_empty(splits, tokens, rows, dtype=torch.float32) if splits > 1 else None
         scales, blocked = scales_of(linear)
-        ragged = inputs % (tiles.inputs * tiles.pieces) != 0
+        ragged, weight = inputs % (tiles.inputs * tiles.pieces) != 0, linear.weight
+        if by_engine:
+            x = TensorDescriptor.from_tensor(x, [tiles.tokens, tiles.inputs])
+            weight = TensorDescriptor.from_tensor(weight, [tiles.rows, tiles.inputs])
         tiled_product[across * splits, down](
-            out, x, x_scales, linear.weight, scales, linear.bias, partial, self._arrivals,
-            tokens, rows, inputs, splits, int(adds), blocked, ragged, *tiles, self._overlap,
-            launch_pdl=self._overlap,
+            out, x, x_scales, weight, scales, linear.bias, partial, self._arrivals,
+            tokens, rows, inputs, splits, int(adds), by_engine, blocked, ragged, *tiles,
+            self._hopper, num_warps=min(tiles.rows // 16, 4), launch_pdl=self._hopper,
         )  # fmt: skip
         return out
 

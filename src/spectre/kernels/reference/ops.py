@@ -7,12 +7,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spectre.kernels import Attend, Memory
-from spectre.kernels.layout import NOT_FINITE, Batch, Rows, Shape, States, Tables
+from spectre.kernels.layout import NOT_FINITE, Batch, Rows, States, Tables
 from spectre.kernels.reference.attention import StepAttention
 from spectre.kernels.reference.delta import delta_net
 from spectre.kernels.reference.draw import draw
 from spectre.kernels.weights import DeltaNet, Dimensions, Experts, Linear, Mlp
-from spectre.speculation.arrays import Ints
 from spectre.speculation.drafter.outcomes import CANDIDATES
 
 SMALL_WEIGHT = 1 << 16  # values; for fewer, a call into oneDNN costs more than it saves
@@ -25,20 +24,13 @@ def cpu_has_bfloat16() -> bool:
 
 
 class TorchOps:
-    workers = 1
-    has_fp8 = False
+    has_fp8 = same_bits = False
 
     def __init__(self, size: Dimensions) -> None:
         self._size = size
 
     def tile(self, tokens: int, rows: Rows) -> int:
         return tokens
-
-    def most_parts(self, shape: Shape, lanes: int) -> int:
-        return 1
-
-    def takes_library(self, starts: Ints, sizes: Ints) -> bool:
-        return False
 
     def prepare(self, linear: Linear, experts: int = 1) -> None:
         # oneDNN multiplies by a weight that it has packed twice as fast as F.linear does.

@@ -11,13 +11,13 @@ from triton.language import constexpr, tensor
 
 from spectre.kernels.cuda.programs.overlap import wait_for_previous
 
-_METADATA = ["lanes", "slots", "positions", "visibles", "strides", "ancestors"]
-_METADATA += ["rows", "firsts", "sizes", "foldeds", "fold_tos", "row_count"]
+METADATA = ["lanes", "slots", "positions", "visibles", "strides", "ancestors"]
+METADATA += ["rows", "firsts", "sizes", "foldeds", "fold_tos", "row_count"]
 # Tokens of a ring that are read at a time: the fewest that `tl.dot` takes.
 RING_BLOCK = constexpr(16)
 
 
-@triton.jit(do_not_specialize_on_alignment=_METADATA)
+@triton.jit(do_not_specialize_on_alignment=METADATA)
 def convolve(
     mixed: tensor,
     gates: tensor,
@@ -177,7 +177,7 @@ def _load_chunk(
     )
 
 
-@triton.jit(do_not_specialize_on_alignment=_METADATA)
+@triton.jit(do_not_specialize_on_alignment=METADATA)
 def scan(
     outputs: tensor,
     changes: tensor,
@@ -206,6 +206,7 @@ def scan(
     KEY: constexpr,
     VALUE: constexpr,
     BRANCHES: constexpr,
+    CHAINS: constexpr,
     LEVELS: constexpr,
     BLOCK_V: constexpr,
     OVERLAP: constexpr,
@@ -214,7 +215,7 @@ def scan(
 
     A graph cannot know how many rows it will have, so its programs share out whatever there is.
     Only a drafter has BRANCHES, and the code for them takes many registers. A tree is never folded
-    past its start.
+    past its start. Without CHAINS, it leaves the other rows to `scan_by_token`.
 
     The matrix and all values are transposed here. The matrix is then the left side of each
     product, which the tensor cores take straight from the registers that hold it.
@@ -237,6 +238,8 @@ def scan(
         stride, end = 0, start + size
         if BRANCHES:
             stride = tl.load(strides + first).to(tl.int32)
+        if not CHAINS and stride == 0:
+            done, end = start, start
         old_keys = ring_keys + lane * LANE_STRIDE + key_at
         old_changes = ring_changes + lane * LANE_STRIDE + value_at
         old_decays = ring_decays + lane * FLOAT_LANE_STRIDE + head
@@ -339,7 +342,7 @@ def scan(
             at = stop
 
 
-@triton.jit(do_not_specialize_on_alignment=_METADATA)
+@triton.jit(do_not_specialize_on_alignment=METADATA)
 def finish(
     outputs: tensor,
     changes: tensor,

@@ -130,7 +130,8 @@ def _mass(
         logits = _load_block(row, start, VOCAB, BLOCK)
         scaled = (logits - best) / temperature
         total += tl.where((scaled >= floor) & (logits > above), tl.exp(scaled), 0.0)
-    return tl.sum(total)
+    # Integers add up the same in any order, and the order here depends on the logits' type.
+    return tl.sum((total * 2.0**40).to(tl.int64)).to(tl.float32) * 2.0**-40
 
 
 @triton.jit

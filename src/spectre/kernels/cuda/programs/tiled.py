@@ -28,6 +28,7 @@ def _sums(
     begin: tensor,
     end: tensor,
     width: tensor,
+    first_input: tensor,
     BLOCKED: constexpr,
     RAGGED: constexpr,
     BLOCK_M: constexpr,
@@ -38,19 +39,23 @@ def _sums(
 ) -> tensor:
     """[row of the weight, one of the `inputs` rows of x], summed from column `begin` to `end`.
 
-    It is RAGGED if the last stage reaches past the `width` of a row.
+    It is RAGGED if the last stage reaches past the `width` of a row. With a `first_input`, from
+    which the others follow, x and the weight are tensor descriptors.
     """
     n, k = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
     # The weight's places past the end repeat a row that exists, so they need no mask. The tokens'
     # do have one, or with a lone token every program would read the same addresses many times over.
     n, inputs = tl.minimum(n, rows_left - 1), tl.where(real, inputs, 0)
-    left = weight + first_row.to(tl.int64) * width + n[:, None] * width + k
-    right = x + inputs[:, None].to(tl.int64) * width + k
+    if first_input is None:
+        left = weight + first_row.to(tl.int64) * width + n[:, None] * width + k
+        right = x + inputs[:, None].to(tl.int64) * width + k
     sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     for stage in tl.range(begin, end, PIECES * BLOCK_K, num_stages=STAGES):
         for piece in tl.static_range(PIECES):
             at = stage + piece * BLOCK_K
-            if RAGGED:
+            if first_input is not None:
+                a, b = weight.load([first_row, at]), x.load([first_input, at])
+            elif RAGGED:
                 a = tl.load(left + at, at + k < width, 0.0)
                 b = tl.load(right + at, real[:, None] & (at + k < width), 0.0)
             else:
@@ -61,14 +66,14 @@ def _sums(
                     group = tl.minimum(group, groups - 1)
                 scale = tl.load(scales + first_row // SCALE_BLOCK * groups + group)
                 scale *= tl.load(x_scales + group * input_count + inputs)
-                sums += tl.dot(a, tl.trans(b)) * scale[None, :]
+                sums = tl.fma(tl.dot(a, tl.trans(b)), scale[None, :], sums)
             elif scales is not None:
                 # The tensor cores keep few bits of an FP8 sum, so it is moved to float32 each time.
                 sums = tl.dot(a, tl.trans(b), sums, max_num_imprecise_acc=BLOCK_K)
             else:
                 sums = tl.dot(a, tl.trans(b), sums, input_precision="ieee")
     if scales is not None and not BLOCKED:
-        sums *= tl.load(scales + first_row + n)[:, None] * tl.load(x_scales + inputs)[None, :]
+        sums = sums * tl.load(scales + first_row + n)[:, None] * tl.load(x_scales + inputs)[None, :]
     return sums
 
 
@@ -87,6 +92,7 @@ def tiled_product(
     width: tensor,
     splits: tensor,
     adds: tensor,
+    DESCRIPTORS: constexpr,
     BLOCKED: constexpr,
     RAGGED: constexpr,
     BLOCK_M: constexpr,
@@ -105,6 +111,7 @@ def tiled_product(
     sums = _sums(
         x, x_scales, weight, scales, m, m < tokens, tokens, first_row, rows - first_row,
         part * stages // splits * STAGE, (part + 1) * stages // splits * STAGE, width,
+        across * BLOCK_M if DESCRIPTORS else None,
         BLOCKED, RAGGED, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, PIECES,
     )  # fmt: skip
     # A product that started any sooner would crowd into the few multiprocessors that have room.
@@ -126,10 +133,12 @@ def tiled_product(
                 other = tl.full([1, 1], first + offset, tl.int32)
                 own = partial + other * tokens * rows + place
                 sums += tl.load(own, inside & (other < splits), 0.0, cache_modifier=".cg")
+    # The library's FP8 product is rounded before each addition. This one must have its bits.
+    KIND: constexpr = tl.float32 if scales is None else out.dtype.element_ty
     if bias is not None:
-        sums += tl.load(bias + n, n < rows)[:, None]
+        sums = sums.to(KIND).to(tl.float32) + tl.load(bias + n, n < rows)[:, None]
     if adds:
-        sums += tl.load(out + place, inside)
+        sums = sums.to(KIND).to(tl.float32) + tl.load(out + place, inside)
     tl.store(out + place, sums, inside)
 
 
@@ -175,7 +184,7 @@ def expert_product(
     first = tl.program_id(0) * BLOCK_N
     sums = _sums(
         x, x_scales, weight, scales, choices // CHOSEN if BY_TOKEN else choices, real,
-        tokens if BY_TOKEN else tokens * CHOSEN, expert * N + first, N - first, 0, K, K,
+        tokens if BY_TOKEN else tokens * CHOSEN, expert * N + first, N - first, 0, K, K, None,
         BLOCKED, K % BLOCK_K != 0, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, 1,
     )  # fmt: skip
     n = first + tl.arange(0, BLOCK_N)[:, None]

@@ -1,0 +1,1 @@
+"""Attention on CUDA: its kernels, and what launches them."""

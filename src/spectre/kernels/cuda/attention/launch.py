@@ -1,0 +1,187 @@
+"""Launches attention. The block sizes for heads of up to 256 values were tuned on an H200."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from spectre.kernels import Attend, Memory
+from spectre.kernels.cuda.attention.hopper import finish_tiles, prompt_attention
+from spectre.kernels.cuda.attention.paged import paged_attention
+from spectre.kernels.cuda.attention.parts import PART_FIELDS, PARTS_A_WORKER, plan_parts
+from spectre.kernels.cuda.programs.fused import rotate_and_store
+from spectre.kernels.devices import has_warp_groups, is_hopper, multiprocessors
+from spectre.kernels.layout import PAGE, Batch, Rows, Shape
+from spectre.kernels.weights import Attention, Dimensions, Heads
+
+LONG_STEP = 192  # tokens; a smaller step would have too few long tiles to fill the GPU
+SHORT_TILE = 8  # tokens; most verifications fit in one such tile
+MANY_DECODES = 96  # rows of one token; so many fill the GPU with small programs
+FEW_TOKENS = 8  # a step this small is split the most, so its parts have few keys each
+MIN_BLOCK = 16  # the shortest side of a matrix that `tl.dot` takes
+# BLOCK_M is the queries in a program: the tokens of a tile, times the heads of a group.
+MAX_BLOCK_M = 128
+PREFILL_BLOCK_M = 64  # a larger block than this is a prefill's
+# With heads of more bytes than this, the usual blocks would not fit in shared memory. Hopper has
+# enough for twice as many bytes.
+WIDE_HEAD_BYTES, WIDE_MAX_BLOCK_M = 256, 32
+KEY_BLOCK = 64  # the keys that a program takes at a time, unless a step does better with others
+REGISTERS = 65_536  # of a multiprocessor
+ROTATE_VALUES = 2048  # in a program of `rotate_and_store`
+# The room for the sums of parts: so many tokens, unless those would take more than so many values.
+ROOM_TOKENS, ROOM_VALUES = 8192, 1 << 25
+
+
+class _Blocks(NamedTuple):
+    keys: int  # that a program takes at a time
+    stages: int  # of its pipeline
+    warps: int
+    two_loops: bool = True  # a second loop takes time to start, which only many keys repay
+    resident: int = 2  # programs on a multiprocessor
+
+
+def _block_d(heads: Heads) -> int:
+    return max(next_power_of_2(heads.width), MIN_BLOCK)
+
+
+def _paths(ancestors: Tensor) -> Tensor:
+    """For each node, the numbers of its bits that are set, in order. Zeros follow them."""
+    bits = ancestors[:, None] >> torch.arange(64, device=ancestors.device) & 1
+    found, numbers = bits.sort(descending=True, stable=True)
+    return numbers * found
+
+
+class CudaAttention:
+    def __init__(
+        self,
+        size: Dimensions,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        fp8_kv: bool,
+        same_bits: bool,
+    ) -> None:
+        self._epsilon, self._dtype, self._same_bits = size.epsilon, dtype, same_bits
+        self._hopper = is_hopper(device)
+        self._has_prompt_kernel = has_warp_groups(device) and dtype.itemsize == 2
+        self._tuned_for_fp8 = fp8_kv and self._hopper and dtype.itemsize == 2
+        self.multiprocessors = multiprocessors(device)
+        # Tiles suit the commonest layers. Any other takes a tile in several programs if need be.
+        self._usual = max(size.heads, key=size.heads.count)
+        queries = max(heads.queries for heads in size.heads)
+        values = max(heads.queries * (_block_d(heads) + 4) for heads in size.heads)
+        self.room_tokens = min(ROOM_TOKENS, ROOM_VALUES // values)
+        self._room = torch.empty(self.room_tokens * values, device=device)
+        # How many of each tile's sets of sums have been stored. All are zeros between layers.
+        self._arrivals = torch.zeros(self.room_tokens * queries, dtype=torch.int32, device=device)
+
+    def _is_wide(self, heads: Heads) -> bool:
+        return _block_d(heads) * self._dtype.itemsize > WIDE_HEAD_BYTES
+
+    def _most_queries(self, heads: Heads) -> int:
+        fits_hopper = self._hopper and self._dtype.itemsize == 2 and heads.width <= WIDE_HEAD_BYTES
+        return MAX_BLOCK_M if fits_hopper or not self._is_wide(heads) else WIDE_MAX_BLOCK_M
+
+    def tile(self, tokens: int, rows: Rows) -> int:
+        most = max(self._most_queries(self._usual) // self._usual.group, 1)
+        if rows is Rows.LONG and tokens >= LONG_STEP:
+            return most
+        if rows is Rows.SINGLE:
+            return 1
+        if rows is Rows.TREES and self._same_bits:  # a program takes its nodes' last keys in turn
+            most = min(most, max(MIN_BLOCK // self._usual.group, 1))
+        return min(SHORT_TILE, most, tokens)
+
+    def _blocks(self, heads: Heads, shape: Shape, block_m: int) -> _Blocks:
+        """A block needs a load of its pages and then one of its keys, so it takes five stages to
+        keep two blocks in flight. For the same bits, a layer's blocks have one size in any step.
+        """
+        is_prefill, is_free = block_m > PREFILL_BLOCK_M, not self._same_bits
+        if self._most_queries(heads) == WIDE_MAX_BLOCK_M:
+            return _Blocks(32, 2, 4, False) if heads.width <= 256 else _Blocks(16, 3, 8, False)
+        if self._is_wide(heads):
+            keys, stages = (32, 5) if is_free and not is_prefill else (KEY_BLOCK, 3)
+            return _Blocks(keys, stages, 8, two_loops=False, resident=1)
+        if self._tuned_for_fp8 and is_free:
+            # Here a program is bound by its instructions, and larger blocks need fewer for a key.
+            return _Blocks(128, 5 if block_m == MIN_BLOCK else 3, 8 if is_prefill else 4)
+        if is_prefill:
+            return _Blocks(KEY_BLOCK, 3, 8, resident=1)
+        if block_m > MIN_BLOCK:
+            return _Blocks(KEY_BLOCK, 5, 4)
+        if shape.tile == 1 and shape.tokens >= MANY_DECODES:
+            return _Blocks(KEY_BLOCK, 3, 2, two_loops=False, resident=4)
+        if is_free and shape.tokens <= FEW_TOKENS:
+            return _Blocks(32, 5, 4, two_loops=False)
+        return _Blocks(KEY_BLOCK, 5, 4, resident=3)
+
+    def _suits_prompt_kernel(self, heads: Heads, shape: Shape) -> bool:
+        fills_a_program = PREFILL_BLOCK_M < shape.tile * heads.group <= MAX_BLOCK_M
+        is_plain = heads.width in (64, 128, 256) and not (heads.softcap or shape.trees)
+        return self._has_prompt_kernel and fills_a_program and is_plain
+
+    def for_step(self, batch: Batch, memory: Memory) -> Attend:
+        tables, shape, same_bits = memory.tables, batch.shape, self._same_bits
+        # Each lane may end in a partial tile.
+        tiles = min(shape.tokens, tables.padding_lane + shape.tokens // shape.tile)
+        trees: tuple[Tensor | None, Tensor | None] = None, None
+        if shape.trees:
+            trees = (None, _paths(batch.ancestors)) if same_bits else (batch.ancestors, None)
+
+        @cache  # layers of one form share a plan
+        def planned(window: int, keys: int, workers: int) -> Tensor:
+            parts = self._arrivals.new_empty(
+                1 + tiles + PARTS_A_WORKER.value * workers, PART_FIELDS.value
+            )
+            plan_parts[(1,)](
+                parts, batch.lane, batch.slot, batch.position, batch.visible, batch.tile_first,
+                batch.tile_size, tiles, workers, self.room_tokens, window, keys, same_bits,
+            )  # fmt: skip
+            return parts
+
+        def attend(qkv: Tensor, layer: Attention) -> Tensor:
+            heads, kv, block_d = layer.heads, memory.caches[layer.cache], _block_d(layer.heads)
+            queries, pages = shape.tile * heads.group, tables.pages[kv.group]
+            form = tables.width, *kv.scales, kv.kv.stride(0)
+            block_m = min(max(next_power_of_2(queries), MIN_BLOCK), self._most_queries(heads))
+            # Overlapping saves a few microseconds, which is nothing to a prefill.
+            overlap = self._hopper and block_m <= PREFILL_BLOCK_M
+            new_kv, block_heads = heads.kv * heads.stores, min(ROTATE_VALUES // block_d, 16)
+            blocks, teams = self._blocks(heads, shape, block_m), heads.kv * cdiv(queries, block_m)
+            for_prompts = self._suits_prompt_kernel(heads, shape)
+            keys, resident = (KEY_BLOCK, 1) if for_prompts else (blocks.keys, blocks.resident)
+            workers = max(self.multiprocessors * resident // max(teams, 1), 1)
+            parts = planned(heads.sliding_window, keys, workers) if teams else None
+            rotate_and_store[shape.tokens, cdiv(heads.queries + 2 * new_kv, block_heads)](
+                qkv, kv.kv, layer.qk_norm, memory.rotaries[layer.rotary], pages,
+                batch.lane, batch.slot, batch.position, *form, self._epsilon,
+                heads.queries, new_kv, heads.width, heads.rotated, heads.query_stride,
+                heads.normed_values, PAGE, block_heads, block_d // 2, overlap,
+                launch_pdl=overlap,
+            )  # fmt: skip
+            out = qkv.new_empty(shape.tokens, heads.queries * heads.width)
+            sizes = heads.queries, heads.kv, heads.width, heads.inputs, heads.gated
+            shared = (
+                out, qkv, kv.kv, pages, parts, self._room,
+                batch.slot, batch.position, batch.visible, batch.stride, *form,
+                heads.sliding_window, heads.scale, *sizes, PAGE, keys, same_bits,
+            )  # fmt: skip
+            if for_prompts:
+                prompt_attention[(self.multiprocessors,)](*shared)
+                finish_tiles[heads.kv * MAX_BLOCK_M // MIN_BLOCK, workers](
+                    out, qkv, parts, self._room, kv.scales[1], *sizes, MIN_BLOCK
+                )
+            elif teams:
+                two_loops = blocks.two_loops or (shape.trees and same_bits)
+                registers = min(REGISTERS // (32 * blocks.warps * resident) // 8 * 8, 255)
+                paged_attention[teams, max(tiles, workers)](
+                    *shared, *trees, self._arrivals, heads.softcap,
+                    min(next_power_of_2(queries), block_m), block_m, block_d, two_loops, overlap,
+                    num_warps=blocks.warps, num_stages=blocks.stages, maxnreg=registers,
+                    launch_pdl=overlap,
+                )  # fmt: skip
+            return out
+
+        return attend

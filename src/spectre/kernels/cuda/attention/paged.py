@@ -1,0 +1,210 @@
+"""Paged attention for prefill, decoding and verification alike.
+
+A program takes one KV head and one part of a tile's keys at a time. A tile is a few queries of one
+row, with all the query heads that share that KV head, so a verification reads its request's KV
+once. Of a tile's parts, the last to finish merges them.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from spectre.kernels.cuda.attention.parts import finish_queries, read_part, segment_end, store_sums
+from spectre.kernels.cuda.attention.softmax import (
+    LOG2_E,
+    NO_PEAK,
+    merged,
+    sees,
+    weighed,
+    write_result,
+)
+from spectre.kernels.cuda.programs.overlap import let_next_start, only_wait
+
+_ON_A_GPU = constexpr(not triton.knobs.runtime.interpret)
+PLACES = ["slots", "positions", "visibles", "strides"]
+
+
+@triton.jit
+def _converted_here(values: tensor) -> tensor:
+    """Keeps Triton from putting off a conversion until after it has transposed the values.
+
+    It would transpose FP8 a byte at a time. This does nothing, but Triton cannot see through it.
+    """
+    if _ON_A_GPU and values.dtype.is_fp16():
+        values = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [values], tl.float16, False, 2
+        )
+    return values
+
+
+@triton.jit
+def _sums_over(
+    begin: tensor,
+    end: tensor,
+    q: tensor,
+    tile: tl.tuple,
+    cache: tensor,
+    page_table: tensor,
+    ancestors: tensor,
+    paths: tensor,
+    score_scale: tensor,
+    SLOT_STRIDE: constexpr,
+    WINDOW: constexpr,
+    SOFTCAP: constexpr,
+    KV_HEADS: constexpr,
+    HEAD: constexpr,
+    PAGE: constexpr,
+    BLOCK_N: constexpr,
+    BY_SEGMENTS: constexpr,
+    TWO_LOOPS: constexpr,
+) -> tl.tuple:
+    """`cache` begins with the KV head's own keys."""
+    BLOCK_M: constexpr = q.shape[0]
+    BLOCK_D: constexpr = q.shape[1]
+    first, size, token, slot, position, visible, stride, seen_by_all = tile
+    d = tl.arange(0, BLOCK_D)[None, :]
+    if ancestors is not None:
+        own_bits = tl.load(ancestors + token)[:, None]
+    total, mixed = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    peak = total + NO_PEAK
+    earlier, boundary = (peak, total, mixed), segment_end(begin, WINDOW, BLOCK_N)
+    # With TWO_LOOPS, the first takes the whole blocks that every query sees, with no masks.
+    middle = begin + tl.maximum(tl.minimum(seen_by_all, end) - begin, 0) // BLOCK_N * BLOCK_N
+    for MASKED in tl.static_range(not TWO_LOOPS, 2):
+        start = middle if MASKED and TWO_LOOPS else begin
+        stop = end if MASKED else middle
+        # With `paths`, each of the last blocks is taken once for each node.
+        repeats = size if MASKED and paths is not None else 1
+        for step in tl.range(
+            tl.cdiv(tl.maximum(stop - start, 0), BLOCK_N) * repeats,
+            num_stages=1 if MASKED and TWO_LOOPS and paths is None else None,
+        ):
+            block = start + step // repeats * BLOCK_N
+            n = block + tl.arange(0, BLOCK_N)
+            at, stored = n, n < end if MASKED else tl.full([BLOCK_N], True, tl.int1)
+            if MASKED and paths is not None:
+                node, depth = first + step % repeats, n - seen_by_all
+                stored &= depth < 64
+                bit = tl.load(paths + node * 64 + depth, stored & (depth >= 0), 0).to(tl.int32)
+                at = tl.where(depth < 0, n, seen_by_all + bit)
+            page = tl.load(page_table + at // PAGE, stored, other=0).to(tl.int64)
+            keys = cache + ((page * PAGE + at % PAGE) * SLOT_STRIDE)[:, None]
+            present = stored[:, None] & (d < HEAD)
+            k = tl.load(keys + d, present, other=0.0).to(q.dtype)
+            v = tl.load(keys + KV_HEADS * HEAD + d, present, other=0.0).to(q.dtype)
+            if cache.dtype.element_ty.is_fp8():
+                v = _converted_here(v)
+            if BY_SEGMENTS and block == boundary:
+                earlier = merged(earlier, (peak, total, mixed))
+                total, mixed = tl.zeros_like(total), tl.zeros_like(mixed)
+                peak, boundary = total + NO_PEAK, segment_end(block, WINDOW, BLOCK_N)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            if SOFTCAP > 0:  # a tanh, written with a sigmoid, of scores that are not yet scaled
+                squashed = 2 * tl.sigmoid(scores * (2 * score_scale / SOFTCAP)) - 1
+                scores = squashed * (SOFTCAP / score_scale)
+            if MASKED and block + BLOCK_N > seen_by_all:
+                if paths is not None:
+                    seen = (n[None, :] <= position[:, None]) & (token == node)[:, None]
+                elif ancestors is not None:
+                    bits = tl.minimum(tl.maximum(n[None, :] - visible[:, None], 0), 63)
+                    seen = (n[None, :] < visible[:, None]) | (own_bits >> bits & 1 == 1)
+                else:
+                    seen = sees(n[None, :], slot, position, visible, stride)
+                scores = tl.where(seen, scores, -float("inf"))
+            if WINDOW:
+                in_window = n[None, :] > position[:, None] - WINDOW
+                scores = tl.where(in_window, scores, -float("inf"))
+            weights, rescale, peak, total = weighed(scores, LOG2_E * score_scale, peak, total)
+            mixed *= rescale[:, None]
+            mixed = tl.dot(weights.to(v.dtype), v, mixed, input_precision="ieee")
+    return merged(earlier, (peak, total, mixed)) if BY_SEGMENTS else (peak, total, mixed)
+
+
+@triton.jit(do_not_specialize_on_alignment=[*PLACES, "ancestors"])
+def paged_attention(
+    out: tensor,
+    qkv: tensor,
+    cache: tensor,
+    pages: tensor,
+    parts: tensor,
+    room: tensor,
+    slots: tensor,
+    positions: tensor,
+    visibles: tensor,
+    strides: tensor,
+    lane_stride: tensor,
+    key_scale: tensor,
+    value_scale: tensor,
+    SLOT_STRIDE: constexpr,
+    WINDOW: constexpr,
+    SCORE_SCALE: constexpr,
+    HEADS: constexpr,
+    KV_HEADS: constexpr,
+    HEAD: constexpr,
+    INPUTS: constexpr,
+    GATED: constexpr,
+    PAGE: constexpr,
+    BLOCK_N: constexpr,
+    BY_SEGMENTS: constexpr,
+    ancestors: tensor,
+    paths: tensor,
+    arrivals: tensor,
+    SOFTCAP: constexpr,
+    QUERIES: constexpr,
+    BLOCK_M: constexpr,
+    BLOCK_D: constexpr,
+    TWO_LOOPS: constexpr,
+    OVERLAP: constexpr,
+) -> None:
+    """A tile with more than BLOCK_M queries for a KV head is shared by several programs. Only
+    the first QUERIES of a block can be real.
+
+    Trees come with `ancestors`, as in `Batch`, or with `paths`, which list the same bits. With
+    those, a node takes its ancestors' keys in the places that a chain would have them in.
+    """
+    GROUP: constexpr = HEADS // KV_HEADS
+    kv_head, first_query = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * BLOCK_M
+    query, d = first_query + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    let_next_start(OVERLAP)
+    for index in range(tl.program_id(1), tl.load(parts), tl.num_programs(1)):
+        part = read_part(parts, index)
+        lane, first, size, begin, end, first_set, sets, place = part
+        real, token = query < size * GROUP, first + tl.minimum(query // GROUP, size - 1)
+        slot, visible = tl.load(slots + token).to(tl.int32), tl.load(visibles + token).to(tl.int32)
+        position, stride = tl.load(positions + token), tl.load(strides + first).to(tl.int32)
+        tile = first, size, token, slot, position.to(tl.int32), visible, stride, tl.min(visible)
+        head, inside = kv_head * GROUP + query % GROUP, real[:, None] & (d < HEAD)
+        source = qkv + (token.to(tl.int64) * INPUTS + head * (2 * HEAD if GATED else HEAD))[:, None]
+        only_wait(OVERLAP)
+        q = tl.load(source + d, inside, 0.0)
+        if cache.dtype.element_ty.is_fp8() and q.dtype.is_bf16():
+            q = q.to(tl.float16)  # a GPU converts FP8 to this type in one instruction
+
+        rows, stored = place * HEADS + kv_head * size * GROUP, 0
+        while (begin < end) & (first_query < size * GROUP):
+            stop = end
+            if BY_SEGMENTS and first_set > 0:
+                stop = tl.minimum(segment_end(begin, WINDOW, BLOCK_N), end)
+            sums = _sums_over(
+                begin, stop, q, tile, cache + kv_head * HEAD, pages + lane * lane_stride,
+                ancestors, paths, SCORE_SCALE * key_scale, SLOT_STRIDE, WINDOW, SOFTCAP,
+                KV_HEADS, HEAD, PAGE, BLOCK_N, BY_SEGMENTS, TWO_LOOPS,
+            )  # fmt: skip
+            if sets == 1:
+                target = out + ((token.to(tl.int64) * HEADS + head) * HEAD)[:, None] + d
+                write_result(target, sums, value_scale, source + HEAD + d, inside, GATED)
+            else:
+                row = rows + (first_set + stored) * size * HEADS + query
+                store_sums(room, row, d, sums, real, BLOCK_D)
+                stored += 1
+            begin = stop
+
+        if stored > 0:
+            tl.debug_barrier()  # every thread's stores must precede the arrival that announces them
+            counter = arrivals + rows + first_query
+            if tl.atomic_add(counter, stored, sem="acq_rel") + stored == sets:
+                tl.store(counter, 0)
+                finish_queries(
+                    (out, qkv, room), part, kv_head, first_query, value_scale,
+                    HEADS, KV_HEADS, HEAD, INPUTS, GATED, QUERIES, BLOCK_D,
+                )  # fmt: skip
