@@ -50,7 +50,7 @@ if is_hopper(DEVICE):
         {"moe_intermediate_size": 128, "mlp_only_layers": [0]},
         {},
     )
-LONG = 400 if GPU else 170
+LONG, COUNT = (400, 100) if GPU else (170, 40)
 PROMPTS = [random_prompt(random.Random(length), length) for length in (1, 30, LONG)]
 
 
@@ -72,12 +72,12 @@ def test_logits_tokens_and_logprobs_depend_on_nothing_but_the_text(name, tmp_pat
     seeded = {"sampling": Sampling(0.7, top_p=0.9, key=3)}
     asked = [(PROMPTS[2], {"logprobs": 3}), (PROMPTS[0], seeded | {"logprobs": 3})]
     asked += [(PROMPTS[2][:-20], {"logprobs": 3, "logit_bias": {5: 1.0}}), (PROMPTS[1], seeded)]
-    expected = [tokens_and_scores(alone, [each], 40)[0] for each in asked]
-    assert len(expected[0][1]) == 40
+    expected = [tokens_and_scores(alone, [each], COUNT)[0] for each in asked]
+    assert len(expected[0][1]) == COUNT
 
     remote, beside = Rig(base=dataclasses.replace(base, max_num_batched_tokens=23)), Rig(base=base)
     crowded = remote.pair(target, drafter, pages=LONG // 16 + 7, lookup=True, policy="parallel")
-    assert tokens_and_scores(remote, asked, 40) == expected
+    assert tokens_and_scores(remote, asked, COUNT) == expected
     assert crowded.stats.accepted_tokens and crowded.stats.preemptions
 
     # A request with logprobs has chains, and the last one gets trees.
@@ -85,7 +85,7 @@ def test_logits_tokens_and_logprobs_depend_on_nothing_but_the_text(name, tmp_pat
     trees = engine.runner.capacity.tree_depth > 0
     follow_plan(engine, Plan(in_round_requests=9, in_round_depth=4, trees=trees))
     for index in 0, 0, 3:
-        assert tokens_and_scores(beside, [asked[index]], 40) == [expected[index]]
+        assert tokens_and_scores(beside, [asked[index]], COUNT) == [expected[index]]
     assert engine.stats.accepted_tokens and engine.stats.cached_tokens
 
 

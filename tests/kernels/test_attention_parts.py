@@ -31,7 +31,7 @@ def parts_by_tile(starts, sizes, room, window, by_segments):
     )
     rows = 1 + tiles + PARTS_A_WORKER.value * WORKERS
     parts = torch.zeros(rows, PART_FIELDS.value, dtype=torch.int32, device=DEVICE)
-    plan_parts[(1,)](
+    plan_parts[(3,)](
         parts, batch.lane, batch.slot, batch.position, batch.visible, batch.tile_first,
         batch.tile_size, tiles, WORKERS, room, window, BLOCK, by_segments,
     )  # fmt: skip

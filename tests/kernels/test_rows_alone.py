@@ -24,6 +24,7 @@ from tests.support.steps import DEVICE, HALF, batch_of, heads_of, random_tensor,
 pytest.importorskip("triton")
 from triton.runtime import interpreter
 
+from spectre.kernels.cuda import products
 from spectre.kernels.cuda.ops import TritonOps
 
 GPU = DEVICE.type == "cuda"
@@ -167,12 +168,12 @@ def test_norms_gates_and_products(hidden, inner, storage):
     assert_tokens_are_independent(lambda x: ops.add_mlp(x, norm, mlp), x)
     assert_tokens_are_independent(lambda x: ops.norm_linear(x, norm, router), x)
     if is_hopper(DEVICE) and storage != "blocks":  # or large steps would be slow
-        assert any(ops.products._trials.values())
+        assert products._library_product in ops.products._chosen.values()
 
 
 @pytest.mark.skipif(not is_hopper(DEVICE), reason="the library splits this shape on Hopper")
 def test_a_library_that_adds_in_another_order_is_not_used(monkeypatch):
-    monkeypatch.setattr("spectre.kernels.cuda.products._no_split", contextlib.nullcontext)
+    monkeypatch.setattr(products, "_no_split", contextlib.nullcontext)
     ops, linear = (
         TritonOps(size_of(), DEVICE, HALF, same_bits=True),
         random_linear(4096, 12288, "16 bits"),
@@ -180,7 +181,10 @@ def test_a_library_that_adds_in_another_order_is_not_used(monkeypatch):
     assert_tokens_are_independent(
         lambda x: ops.linear(x, linear), random_tensor(2048, 12288, dtype=HALF)
     )
-    assert set(ops.products._trials.values()) == {False, True}
+    assert set(ops.products._chosen.values()) == {
+        products._library_product,
+        ops.products._own.multiply,
+    }
 
 
 @pytest.mark.usefixtures("_exact_fp8_in_the_interpreter")

@@ -4,6 +4,7 @@ A call into torch that comes only once a round takes up to 0.1 ms. Here a pass n
 one replay to begin.
 """
 
+import gc
 from collections.abc import Callable
 
 import numpy as np
@@ -31,9 +32,13 @@ def cuda_recorder() -> Record:
     def record(work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         work()  # compiles, which a capture cannot
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool)
-        output = work()
-        graph.capture_end()
+        gc.disable()  # a collection could free another graph, which would end the capture
+        try:
+            graph.capture_begin(pool)
+            output = work()
+            graph.capture_end()
+        finally:
+            gc.enable()
         return graph.replay, output
 
     return record

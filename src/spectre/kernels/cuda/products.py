@@ -1,12 +1,14 @@
 """Chooses between Spectre's own matrix product and the library's.
 
-For the same bits, a product adds its terms from first to last, with no split. A library does that
-for most shapes if it is asked to, but does not promise it. So it gets a shape only once it has
-given the bits of Spectre's own product for random tokens.
+For the same bits, a product adds its terms from first to last, with no split. The library does that
+for most shapes, and for nearly all if it is asked to, but does not promise it. So it gets a shape
+only once it has given the bits of Spectre's own product for random tokens.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,9 +21,12 @@ from spectre.kernels.weights import SCALE_BLOCK, Fp8Linear, Linear
 # On an H200, the library's product is the faster for more tokens than these.
 OWN_TOKENS, OWN_TOKENS_FOR_FEW_ROWS = 64, 16
 # Another order of additions changes about one result in a thousand, so a trial needs many.
-TRIAL_RESULTS = 1 << 21
+TRIAL_RESULTS = 1 << 18
 TRIAL_TOKENS = 8  # only multiples of this are tried, as the sizes of graphs are
-LEAST_TRIAL_ROWS = 512  # with no split, the library is very slow for fewer
+TIMINGS = 3
+QUEUEING_CYCLES = 1_000_000  # the GPU waits so long before a timing, so that no launch is timed
+
+Product = Callable[..., Tensor]  # as `Products.multiply`
 
 
 @contextlib.contextmanager
@@ -60,12 +65,27 @@ def _library_product(
     return out if linear.bias is None else out.add_(linear.bias)
 
 
+def _unsplit_library_product(*arguments: Any, adds: bool) -> Tensor:
+    with _no_split():
+        return _library_product(*arguments, adds=adds)
+
+
+def _milliseconds(work: Callable[[], object]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(QUEUEING_CYCLES)
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end))
+
+
 class Products:
     def __init__(self, device: torch.device, dtype: torch.dtype, *, same_bits: bool) -> None:
         self._own = TiledProducts(device, hopper=is_hopper(device), same_bits=same_bits)
         self._same_bits, self._library_takes_blocks = same_bits, has_block_scaled_gemm(device)
         self.own_tokens = OWN_TOKENS if is_hopper(device) and dtype.itemsize == 2 else 0
-        self._trials: dict[object, bool] = {}
+        self._chosen: dict[object, Product] = {}
 
     def _suits_library(self, out: Tensor, linear: Linear) -> bool:
         tokens, (rows, inputs) = len(out), linear.weight.shape
@@ -79,35 +99,42 @@ class Products:
             return False
         return out.dtype is torch.bfloat16 and rows % 16 == 0 and inputs % 16 == 0
 
-    def _library_agrees(
+    def _tried(
         self, out: Tensor, x: Tensor, x_scales: Tensor | None, linear: Linear, *, adds: bool
-    ) -> bool:
-        if len(out) % TRIAL_TOKENS or out.shape[1] < LEAST_TRIAL_ROWS or not out.is_cuda:
-            return False
+    ) -> Product:
+        """A quick product that has the bits of Spectre's own for this shape."""
 
-        def trial() -> bool:
+        def agrees(product: Product) -> bool:
             tokens = torch.randn_like(x, dtype=out.dtype).to(x.dtype)
             inputs = tokens, None if x_scales is None else torch.rand_like(x_scales), linear
             # What is added to must be small, or it would hide the product's last bits.
             ours = torch.randn_like(out).div_(1024)
-            with _no_split():
-                theirs = _library_product(ours.clone(), *inputs, adds=adds)
+            theirs = product(ours.clone(), *inputs, adds=adds)
             return torch.equal(self._own.multiply(ours, *inputs, adds=adds), theirs)
 
-        form = out.shape, x.shape, x.dtype, scales_of(linear)[1], linear.bias is None, adds
-        if form not in self._trials:
-            self._trials[form] = all(trial() for _ in range(0, TRIAL_RESULTS, out.numel()))
-        return self._trials[form]
+        def time_of(product: Product) -> float:
+            work = partial(product, torch.zeros_like(out), x, x_scales, linear, adds=adds)
+            return min(_milliseconds(work) for _ in range(TIMINGS))
+
+        trials = range(0, TRIAL_RESULTS, out.numel())
+        if all(agrees(_library_product) for _ in trials):
+            return _library_product
+        if all(agrees(_unsplit_library_product) for _ in trials):
+            # For some shapes, the kernel that it then finds is many times slower.
+            return min(_unsplit_library_product, self._own.multiply, key=time_of)
+        return self._own.multiply
 
     def multiply(
         self, out: Tensor, x: Tensor, x_scales: Tensor | None, linear: Linear, *, adds: bool
     ) -> Tensor:
         """x has the weight's type, and scales if that is FP8. Without `adds`, `out` may be left."""
         arguments = out, x, x_scales, linear
-        if self._suits_library(out, linear):
-            if not self._same_bits:
-                return _library_product(*arguments, adds=adds)
-            if self._library_agrees(*arguments, adds=adds):
-                with _no_split():
-                    return _library_product(*arguments, adds=adds)
-        return self._own.multiply(*arguments, adds=adds)
+        product: Product = self._own.multiply
+        if self._suits_library(out, linear) and not self._same_bits:
+            product = _library_product
+        elif self._suits_library(out, linear) and out.is_cuda and len(out) % TRIAL_TOKENS == 0:
+            form = out.shape, x.shape, x.dtype, scales_of(linear)[1], linear.bias is None, adds
+            if form not in self._chosen:
+                self._chosen[form] = self._tried(*arguments, adds=adds)
+            product = self._chosen[form]
+        return product(*arguments, adds=adds)

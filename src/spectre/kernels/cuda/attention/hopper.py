@@ -2,8 +2,9 @@
 
 There the tensor cores wait while a program works out a softmax. This kernel is in Gluon, Triton's
 lower-level language, so that it can do as FlashAttention 3 does. One group of warps only copies
-keys and values into a ring of buffers. Two more each take half of a tile's queries, and work out a
-block's softmax while the tensor cores multiply the block before it.
+keys and values into a ring of buffers. Two more each take half of a tile's queries. In one stage,
+such a group works out a block's softmax, while the tensor cores score the next block's keys and mix
+the last block's values. So a part has two more stages than blocks.
 """
 
 import triton
@@ -39,20 +40,30 @@ def _job(turn: tensor) -> tensor:
 
 
 @gluon.jit
-def _matrix(ring: tl.tuple, count: tensor) -> gl.shared_memory_descriptor:
-    """The one that is copied after so many others."""
-    return ring[0].index(count & ring[0].shape[0] - 1)
+def _buffers(ring: tl.tuple, stage: tensor) -> tl.tuple:
+    """For its keys and its values. Stages are counted through all of a program's jobs."""
+    slot = stage & ring[0].shape[0] - 1
+    return ring[0].index(slot), ring[1].index(slot)
 
 
 @gluon.jit
-def _wait_for(ring: tl.tuple, count: tensor, wanted: tensor) -> None:
+def _wait_for(ring: tl.tuple, stage: tensor) -> None:
     SLOTS: constexpr = ring[0].shape[0]
-    mbarrier.wait(ring[1].index(count & SLOTS - 1), count // SLOTS & 1, wanted)
+    mbarrier.wait(ring[2].index(stage & SLOTS - 1), stage // SLOTS & 1)
 
 
 @gluon.jit
-def _release(ring: tl.tuple, count: tensor) -> None:
-    mbarrier.arrive(ring[2].index(count & ring[0].shape[0] - 1))
+def _release(ring: tl.tuple, stage: tensor) -> None:
+    mbarrier.arrive(ring[3].index(stage & ring[0].shape[0] - 1))
+
+
+@gluon.jit
+def _block_at(cache: tensor, pages: tensor, offsets: tensor, PAGE_STRIDE: constexpr) -> tensor:
+    """Pointers to a block's values, from its pages and each value's offset in its page."""
+    KEYS: constexpr = offsets.shape[0]
+    by_key = pages[:, None].broadcast_to(pages.shape[0], KEYS // pages.shape[0]).reshape(KEYS)
+    by_key = gl.convert_layout(by_key, gl.SliceLayout(1, offsets.type.layout))
+    return cache + by_key.to(gl.int64)[:, None] * PAGE_STRIDE + offsets
 
 
 @gluon.jit
@@ -66,7 +77,7 @@ def _copy(
     KV_HEADS: constexpr,
     PAGE: constexpr,
 ) -> None:
-    """Fills the ring with each block's keys and then its values. FP8 is widened on the way."""
+    """Fills the ring. What is outside a part becomes zeros, and FP8 is widened on the way."""
     SLOTS: constexpr = ring[0].shape[0]
     BLOCK_N: constexpr = ring[0].shape[1]
     HEAD: constexpr = ring[0].shape[2]
@@ -79,31 +90,34 @@ def _copy(
     page = gl.arange(0, BLOCK_N // PAGE, gl.SliceLayout(1, BY_PAGE))
     n = gl.arange(0, BLOCK_N, gl.SliceLayout(1, LAYOUT))[:, None]
     d = gl.arange(0, HEAD, gl.SliceLayout(0, LAYOUT))[None, :]
-    turn, count, jobs = gl.to_tensor(0), 0, gl.load(parts) * KV_HEADS
+    offsets = (n & PAGE - 1) * SLOT_STRIDE + d
+    turn, stage, jobs = gl.to_tensor(0), 0, gl.load(parts) * KV_HEADS
     while _job(turn) < jobs:
         lane, _, _, begin, end, _, _, _ = read_part(parts, _job(turn) // KV_HEADS)
         table, own = pages + lane * lane_stride + page, cache + _job(turn) % KV_HEADS * HEAD
         # Pages are looked up a block ahead, so that no copy waits for them.
-        following = gl.load(table + begin // PAGE, begin + page * PAGE < end, 0)
-        for block in range(begin, end, BLOCK_N):
-            by_key = following[:, None].broadcast_to(BLOCK_N // PAGE, PAGE).reshape(BLOCK_N)
-            by_key = gl.convert_layout(by_key, gl.SliceLayout(1, LAYOUT)).to(gl.int64)[:, None]
-            source = own + by_key * (PAGE * SLOT_STRIDE) + ((n & PAGE - 1) * SLOT_STRIDE + d)
-            stored, later = n < end - block, block + BLOCK_N
-            following = gl.load(table + later // PAGE, later + page * PAGE < end, 0)
-            sources = source, source + KV_HEADS * HEAD
+        current = gl.load(table + begin // PAGE, begin + page * PAGE < end, 0)
+        previous, before_that = current, current
+        for block in range(begin, gl.where(begin < end, end + 2 * BLOCK_N, end), BLOCK_N):
+            sources = (
+                _block_at(own, current, offsets, PAGE * SLOT_STRIDE),
+                _block_at(own + KV_HEADS * HEAD, before_that, offsets, PAGE * SLOT_STRIDE),
+            )
+            mixed_from, later = block - 2 * BLOCK_N, block + BLOCK_N
+            stored = n < end - block, n < gl.where(mixed_from < begin, 0, end - mixed_from)
+            before_that, previous = previous, current
+            current = gl.load(table + later // PAGE, later + page * PAGE < end, 0)
             if FP8:
-                narrow = gl.load(sources[0], stored, 0.0), gl.load(sources[1], stored, 0.0)
+                narrow = gl.load(sources[0], stored[0], 0.0), gl.load(sources[1], stored[1], 0.0)
+            mbarrier.wait(ring[3].index(stage & SLOTS - 1), stage // SLOTS & 1 ^ 1)
             for which in gl.static_range(2):
-                slot = count & SLOTS - 1
-                mbarrier.wait(ring[2].index(slot), count // SLOTS & 1 ^ 1)
                 if FP8:
-                    _matrix(ring, count).store(narrow[which].to(gl.float16))
+                    _buffers(ring, stage)[which].store(narrow[which].to(gl.float16))
                     hopper.fence_async_shared()
                 else:
-                    _async_load(_matrix(ring, count), sources[which], stored)
-                async_copy.mbarrier_arrive(ring[1].index(slot), increment_count=False)
-                count += 1
+                    _async_load(_buffers(ring, stage)[which], sources[which], stored[which])
+            async_copy.mbarrier_arrive(ring[2].index(stage & SLOTS - 1), increment_count=False)
+            stage += 1
         turn += 1
 
 
@@ -126,6 +140,12 @@ def _masked(
         position = gl.load(positions + tokens).to(gl.int32)
         scores = gl.where(keys > position[:, None] - WINDOW, scores, -float("inf"))
     return scores
+
+
+@gluon.jit
+def _as_sums(peak: tensor, total: tensor, mixed: tensor) -> tl.tuple:
+    BY_MIXED: constexpr = gl.SliceLayout(1, mixed.type.layout)
+    return gl.convert_layout(peak, BY_MIXED), gl.convert_layout(total, BY_MIXED), mixed
 
 
 @gluon.jit
@@ -161,7 +181,7 @@ def _attend(
     # Shared memory is too slow to supply the queries too, but wide ones would fill the registers.
     if HEAD > 128:
         q = gl.allocate_shared_memory(KIND, [HALF, HEAD], ring[0].layout)
-    turn, count, jobs = gl.to_tensor(0), 0, gl.load(parts) * KV_HEADS
+    turn, stage, jobs = gl.to_tensor(0), 0, gl.load(parts) * KV_HEADS
     while _job(turn) < jobs:
         _, first, size, begin, end, own_set, sets, place = read_part(parts, _job(turn) // KV_HEADS)
         kv_head, turn = _job(turn) % KV_HEADS, turn + 1
@@ -183,50 +203,44 @@ def _attend(
             tile = first, gl.convert_layout(token, BY_SCORES), seen_by_all, latest
 
             earlier, mixed, boundary = nothing, nothing[2], segment_end(begin, WINDOW, BLOCK_N)
-            _wait_for(ring, count, True)
-            keys = _matrix(ring, count).permute((1, 0))
-            scores = hopper.warpgroup_mma(q, keys, no_scores, use_acc=False)
-            _release(ring, count)
-            scores = _masked(scores, begin, places, tile, WINDOW)
             total = gl.zeros([HALF], gl.float32, BY_SCORES)
-            weights, rescale, peak, total = weighed(scores, scale, total + NO_PEAK, total)
-            narrow = gl.convert_layout(weights.to(KIND), WEIGHTS)
-            _wait_for(ring, count + 2, begin + BLOCK_N < end)
-            # The assembler moves work freely, except past a wait for the ring. So those stand
-            # where they keep the arithmetic behind the products that it is to overlap.
-            for block in range(begin + BLOCK_N, end, BLOCK_N):
-                keys = _matrix(ring, count + 2).permute((1, 0))
+            peak, weights = total + NO_PEAK, gl.zeros([HALF, BLOCK_N], KIND, WEIGHTS)
+            _wait_for(ring, stage)
+            keys = _buffers(ring, stage)[0].permute((1, 0))
+            scores = hopper.warpgroup_mma(q, keys, no_scores, use_acc=False)
+            _release(ring, stage)
+            stage += 1
+            _wait_for(ring, stage)
+            for block in range(begin, end, BLOCK_N):
+                buffers = _buffers(ring, stage)
+                keys = buffers[0].permute((1, 0))
                 scoring = hopper.warpgroup_mma(q, keys, no_scores, use_acc=False, is_async=True)
-                _wait_for(ring, count + 1, True)
-                mixed *= gl.convert_layout(rescale, BY_MIXED)[:, None]
-                values = _matrix(ring, count + 1)
-                mixing = hopper.warpgroup_mma(narrow, values, mixed, is_async=True)
-                scores = hopper.warpgroup_mma_wait(1, [scoring])
-                _release(ring, count + 2)
-                scores = _masked(scores, block, places, tile, WINDOW)
-                before = gl.convert_layout(peak, BY_MIXED), gl.convert_layout(total, BY_MIXED)
+                mixing = hopper.warpgroup_mma(weights, buffers[1], mixed, is_async=True)
+                last_peak, last_total = peak, total
                 if BY_SEGMENTS and block == boundary:
                     peak, total = gl.full_like(peak, NO_PEAK), gl.zeros_like(total)
-                weights, rescale, peak, total = weighed(scores, scale, peak, total)
-                _wait_for(ring, count + 4, block + BLOCK_N < end)
-                mixed, narrow = hopper.warpgroup_mma_wait(0, [mixing, narrow])
-                _release(ring, count + 1)
-                narrow, count = gl.convert_layout(weights.to(KIND), WEIGHTS), count + 2
+                scores = _masked(scores, block, places, tile, WINDOW)
+                wide, rescale, peak, total = weighed(scores, scale, peak, total)
+                # The assembler would wait for the products first, but moves nothing past this.
+                _wait_for(ring, stage + 1)
+                scores, mixed, weights = hopper.warpgroup_mma_wait(0, [scoring, mixing, weights])
+                _release(ring, stage)
                 if BY_SEGMENTS and block == boundary:
+                    sums = _as_sums(last_peak, last_total, mixed)
                     if own_set == 0:
-                        earlier = merged(earlier, (before[0], before[1], mixed))
+                        earlier = merged(earlier, sums)
                     else:
-                        row = rows + own_set * size * HEADS + query
-                        store_sums(room, row, d, (before[0], before[1], mixed), real, HEAD)
+                        store_sums(room, rows + own_set * size * HEADS + query, d, sums, real, HEAD)
                         own_set += 1
-                    mixed, boundary = nothing[2], segment_end(block, WINDOW, BLOCK_N)
-            mixed *= gl.convert_layout(rescale, BY_MIXED)[:, None]
-            _wait_for(ring, count + 1, True)
-            mixed = hopper.warpgroup_mma(narrow, _matrix(ring, count + 1), mixed)
-            _release(ring, count + 1)
-            count += 2
+                    # The values that were mixed so far are now multiplied by zero.
+                    rescale, boundary = gl.zeros_like(rescale), segment_end(block, WINDOW, BLOCK_N)
+                mixed *= gl.convert_layout(rescale, BY_MIXED)[:, None]
+                weights, stage = gl.convert_layout(wide.to(KIND), WEIGHTS), stage + 1
+            mixed = hopper.warpgroup_mma(weights, _buffers(ring, stage)[1], mixed)
+            _release(ring, stage)
+            stage += 1
 
-            sums = gl.convert_layout(peak, BY_MIXED), gl.convert_layout(total, BY_MIXED), mixed
+            sums = _as_sums(peak, total, mixed)
             sums = merged(earlier, sums) if BY_SEGMENTS else sums
             if sets == 1:
                 target = out + ((token.to(gl.int64) * HEADS + head) * HEAD)[:, None] + d
@@ -265,16 +279,17 @@ def prompt_attention(
     """There is a program for each multiprocessor. `finish_tiles` must follow it."""
     FP8: constexpr = cache.dtype.element_ty.is_fp8()
     KIND: constexpr = gl.float16 if FP8 else cache.dtype.element_ty
-    SLOTS: constexpr = 4 if HEAD > 128 else 8
-    # The buffers, and the barriers that say when each has been filled, and when emptied.
+    SLOTS: constexpr = 2 if HEAD > 128 else 4
+    # Buffers for keys and for values, and barriers that say when they are filled, and emptied.
     ring = (
+        gl.allocate_shared_memory(KIND, [SLOTS, BLOCK_N, HEAD], gl.NVMMASharedLayout(128, 16, 2)),
         gl.allocate_shared_memory(KIND, [SLOTS, BLOCK_N, HEAD], gl.NVMMASharedLayout(128, 16, 2)),
         gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout()),
     )
     for slot in gl.static_range(SLOTS):
-        mbarrier.init(ring[1].index(slot), GROUP_THREADS)
-        mbarrier.init(ring[2].index(slot), 2)
+        mbarrier.init(ring[2].index(slot), GROUP_THREADS)
+        mbarrier.init(ring[3].index(slot), 2)
     tensors, places = (out, qkv, parts, room), (slots, positions, visibles, strides)
     scale = LOG2_E * (SCORE_SCALE * key_scale)
     gl.warp_specialize(

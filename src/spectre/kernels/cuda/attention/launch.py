@@ -19,7 +19,7 @@ from spectre.kernels.weights import Attention, Dimensions, Heads
 LONG_STEP = 192  # tokens; a smaller step would have too few long tiles to fill the GPU
 SHORT_TILE = 8  # tokens; most verifications fit in one such tile
 MANY_DECODES = 96  # rows of one token; so many fill the GPU with small programs
-FEW_TOKENS = 8  # a step this small is split the most, so its parts have few keys each
+FEW_TOKENS = 4  # a step this small is split the most, so its parts have few keys each
 MIN_BLOCK = 16  # the shortest side of a matrix that `tl.dot` takes
 # BLOCK_M is the queries in a program: the tokens of a tile, times the heads of a group.
 MAX_BLOCK_M = 128
@@ -28,7 +28,7 @@ PREFILL_BLOCK_M = 64  # a larger block than this is a prefill's
 # enough for twice as many bytes.
 WIDE_HEAD_BYTES, WIDE_MAX_BLOCK_M = 256, 32
 KEY_BLOCK = 64  # the keys that a program takes at a time, unless a step does better with others
-REGISTERS = 65_536  # of a multiprocessor
+PLANNERS = 32  # programs of `plan_parts`
 ROTATE_VALUES = 2048  # in a program of `rotate_and_store`
 # The room for the sums of parts: so many tokens, unless those would take more than so many values.
 ROOM_TOKENS, ROOM_VALUES = 8192, 1 << 25
@@ -109,13 +109,11 @@ class CudaAttention:
             return _Blocks(128, 5 if block_m == MIN_BLOCK else 3, 8 if is_prefill else 4)
         if is_prefill:
             return _Blocks(KEY_BLOCK, 3, 8, resident=1)
-        if block_m > MIN_BLOCK:
-            return _Blocks(KEY_BLOCK, 5, 4)
-        if shape.tile == 1 and shape.tokens >= MANY_DECODES:
+        if shape.tile == 1 and shape.tokens >= MANY_DECODES and block_m == MIN_BLOCK:
             return _Blocks(KEY_BLOCK, 3, 2, two_loops=False, resident=4)
-        if is_free and shape.tokens <= FEW_TOKENS:
+        if is_free and shape.tokens <= FEW_TOKENS and block_m == MIN_BLOCK:
             return _Blocks(32, 5, 4, two_loops=False)
-        return _Blocks(KEY_BLOCK, 5, 4, resident=3)
+        return _Blocks(KEY_BLOCK, 5, 4)
 
     def _suits_prompt_kernel(self, heads: Heads, shape: Shape) -> bool:
         fills_a_program = PREFILL_BLOCK_M < shape.tile * heads.group <= MAX_BLOCK_M
@@ -135,7 +133,7 @@ class CudaAttention:
             parts = self._arrivals.new_empty(
                 1 + tiles + PARTS_A_WORKER.value * workers, PART_FIELDS.value
             )
-            plan_parts[(1,)](
+            plan_parts[(min(workers, PLANNERS),)](
                 parts, batch.lane, batch.slot, batch.position, batch.visible, batch.tile_first,
                 batch.tile_size, tiles, workers, self.room_tokens, window, keys, same_bits,
             )  # fmt: skip
@@ -175,12 +173,10 @@ class CudaAttention:
                 )
             elif teams:
                 two_loops = blocks.two_loops or (shape.trees and same_bits)
-                registers = min(REGISTERS // (32 * blocks.warps * resident) // 8 * 8, 255)
                 paged_attention[teams, max(tiles, workers)](
                     *shared, *trees, self._arrivals, heads.softcap,
                     min(next_power_of_2(queries), block_m), block_m, block_d, two_loops, overlap,
-                    num_warps=blocks.warps, num_stages=blocks.stages, maxnreg=registers,
-                    launch_pdl=overlap,
+                    num_warps=blocks.warps, num_stages=blocks.stages, launch_pdl=overlap,
                 )  # fmt: skip
             return out
 

@@ -28,7 +28,8 @@ PLACES = ["slots", "positions", "visibles", "strides"]
 def _converted_here(values: tensor) -> tensor:
     """Keeps Triton from putting off a conversion until after it has transposed the values.
 
-    It would transpose FP8 a byte at a time. This does nothing, but Triton cannot see through it.
+    It would transpose FP8 a byte at a time, and add a key's products in another order. This does
+    nothing, but Triton cannot see through it.
     """
     if _ON_A_GPU and values.dtype.is_fp16():
         values = tl.inline_asm_elementwise(
@@ -47,6 +48,8 @@ def _sums_over(
     page_table: tensor,
     ancestors: tensor,
     paths: tensor,
+    room: tensor,
+    sets_at: tl.tuple,
     score_scale: tensor,
     SLOT_STRIDE: constexpr,
     WINDOW: constexpr,
@@ -58,11 +61,16 @@ def _sums_over(
     BY_SEGMENTS: constexpr,
     TWO_LOOPS: constexpr,
 ) -> tl.tuple:
-    """`cache` begins with the KV head's own keys."""
+    """The sums of a part's last segment, or of all if it is its tile's first. Those of the other
+    segments are stored, and it also returns how many those are.
+
+    `cache` begins with the KV head's own keys.
+    """
     BLOCK_M: constexpr = q.shape[0]
     BLOCK_D: constexpr = q.shape[1]
     first, size, token, slot, position, visible, stride, seen_by_all = tile
-    d = tl.arange(0, BLOCK_D)[None, :]
+    is_first, row, set_rows, real = sets_at
+    d, stored_sets = tl.arange(0, BLOCK_D)[None, :], 0
     if ancestors is not None:
         own_bits = tl.load(ancestors + token)[:, None]
     total, mixed = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
@@ -94,8 +102,15 @@ def _sums_over(
             v = tl.load(keys + KV_HEADS * HEAD + d, present, other=0.0).to(q.dtype)
             if cache.dtype.element_ty.is_fp8():
                 v = _converted_here(v)
+                if BY_SEGMENTS:
+                    k = _converted_here(k)
             if BY_SEGMENTS and block == boundary:
-                earlier = merged(earlier, (peak, total, mixed))
+                if is_first:
+                    earlier = merged(earlier, (peak, total, mixed))
+                else:
+                    sums = peak, total, mixed
+                    store_sums(room, row + stored_sets * set_rows, d, sums, real, BLOCK_D)
+                    stored_sets += 1
                 total, mixed = tl.zeros_like(total), tl.zeros_like(mixed)
                 peak, boundary = total + NO_PEAK, segment_end(block, WINDOW, BLOCK_N)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
@@ -117,7 +132,8 @@ def _sums_over(
             weights, rescale, peak, total = weighed(scores, LOG2_E * score_scale, peak, total)
             mixed *= rescale[:, None]
             mixed = tl.dot(weights.to(v.dtype), v, mixed, input_precision="ieee")
-    return merged(earlier, (peak, total, mixed)) if BY_SEGMENTS else (peak, total, mixed)
+    last = merged(earlier, (peak, total, mixed)) if BY_SEGMENTS else (peak, total, mixed)
+    return last, stored_sets
 
 
 @triton.jit(do_not_specialize_on_alignment=[*PLACES, "ancestors"])
@@ -180,31 +196,25 @@ def paged_attention(
         if cache.dtype.element_ty.is_fp8() and q.dtype.is_bf16():
             q = q.to(tl.float16)  # a GPU converts FP8 to this type in one instruction
 
-        rows, stored = place * HEADS + kv_head * size * GROUP, 0
-        while (begin < end) & (first_query < size * GROUP):
-            stop = end
-            if BY_SEGMENTS and first_set > 0:
-                stop = tl.minimum(segment_end(begin, WINDOW, BLOCK_N), end)
-            sums = _sums_over(
-                begin, stop, q, tile, cache + kv_head * HEAD, pages + lane * lane_stride,
-                ancestors, paths, SCORE_SCALE * key_scale, SLOT_STRIDE, WINDOW, SOFTCAP,
+        if (begin < end) & (first_query < size * GROUP):
+            rows, set_rows = place * HEADS + kv_head * size * GROUP, size * HEADS
+            row = rows + first_set * set_rows + query
+            sums, stored = _sums_over(
+                begin, end, q, tile, cache + kv_head * HEAD, pages + lane * lane_stride,
+                ancestors, paths, room, (first_set == 0, row, set_rows, real),
+                SCORE_SCALE * key_scale, SLOT_STRIDE, WINDOW, SOFTCAP,
                 KV_HEADS, HEAD, PAGE, BLOCK_N, BY_SEGMENTS, TWO_LOOPS,
             )  # fmt: skip
             if sets == 1:
                 target = out + ((token.to(tl.int64) * HEADS + head) * HEAD)[:, None] + d
                 write_result(target, sums, value_scale, source + HEAD + d, inside, GATED)
             else:
-                row = rows + (first_set + stored) * size * HEADS + query
-                store_sums(room, row, d, sums, real, BLOCK_D)
-                stored += 1
-            begin = stop
-
-        if stored > 0:
-            tl.debug_barrier()  # every thread's stores must precede the arrival that announces them
-            counter = arrivals + rows + first_query
-            if tl.atomic_add(counter, stored, sem="acq_rel") + stored == sets:
-                tl.store(counter, 0)
-                finish_queries(
-                    (out, qkv, room), part, kv_head, first_query, value_scale,
-                    HEADS, KV_HEADS, HEAD, INPUTS, GATED, QUERIES, BLOCK_D,
-                )  # fmt: skip
+                store_sums(room, row + stored * set_rows, d, sums, real, BLOCK_D)
+                tl.debug_barrier()  # every thread's stores must precede their announcement
+                counter = arrivals + rows + first_query
+                if tl.atomic_add(counter, stored + 1, sem="acq_rel") + stored + 1 == sets:
+                    tl.store(counter, 0)
+                    finish_queries(
+                        (out, qkv, room), part, kv_head, first_query, value_scale,
+                        HEADS, KV_HEADS, HEAD, INPUTS, GATED, QUERIES, BLOCK_D,
+                    )  # fmt: skip

@@ -170,6 +170,7 @@ def plan_parts(
 
     Long parts should start first. So tiles' later parts lead the list, and it takes tiles from the
     last, as prompts end a step. There is `room` for so many tokens' sums.
+    Every program makes the same plan, and they share the writing of the later parts.
     """
     fields, each = (slots, positions, visibles, firsts, sizes), tl.arange(0, TILES_AT_ONCE)
     length, total, used = _best_length(fields, tiles, workers, room, WINDOW, BLOCK, BY_SEGMENTS)
@@ -185,11 +186,12 @@ def plan_parts(
         second, needed = segment_of(stop, WINDOW, BLOCK), tl.where(sets > 1, sets * size, 0)
         place = taken + tl.cumsum(needed) - needed
 
-        index = firsts_at + tl.cumsum(real) - 1
-        _write_part(parts, index, (lane, first, size, begin, stop, 0, sets, place), size > 0)
+        index, is_written = firsts_at + tl.cumsum(real) - 1, real > tl.program_id(0)
+        _write_part(parts, index, (lane, first, size, begin, stop, 0, sets, place), is_written)
         index = laters_at + tl.cumsum(count - 1) - count
-        for part in range(1, tl.max(count)):
-            start, stop = stop, _cut(part + 1, (begin, end, count), WINDOW, BLOCK, BY_SEGMENTS)
+        for part in range(1 + tl.program_id(0), tl.max(count), tl.num_programs(0)):
+            start = _cut(part, (begin, end, count), WINDOW, BLOCK, BY_SEGMENTS)
+            stop = _cut(part + 1, (begin, end, count), WINDOW, BLOCK, BY_SEGMENTS)
             own = 1 + segment_of(start, WINDOW, BLOCK) - second if BY_SEGMENTS else part
             _write_part(
                 parts,
