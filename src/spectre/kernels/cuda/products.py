@@ -121,7 +121,8 @@ class Products:
             return _library_product
         if all(agrees(_unsplit_library_product) for _ in trials):
             # For some shapes, the kernel that it then finds is many times slower.
-            return min(_unsplit_library_product, self._own.multiply, key=time_of)
+            if time_of(_unsplit_library_product) < time_of(self._own.multiply):
+                return _unsplit_library_product
         return self._own.multiply
 
     def multiply(

@@ -113,7 +113,7 @@ class CudaAttention:
             return _Blocks(KEY_BLOCK, 3, 2, two_loops=False, resident=4)
         if is_free and shape.tokens <= FEW_TOKENS and block_m == MIN_BLOCK:
             return _Blocks(32, 5, 4, two_loops=False)
-        return _Blocks(KEY_BLOCK, 5, 4)
+        return _Blocks(KEY_BLOCK, 5, 4, two_loops=is_free)
 
     def _suits_prompt_kernel(self, heads: Heads, shape: Shape) -> bool:
         fills_a_program = PREFILL_BLOCK_M < shape.tile * heads.group <= MAX_BLOCK_M
@@ -149,7 +149,10 @@ class CudaAttention:
             new_kv, block_heads = heads.kv * heads.stores, min(ROTATE_VALUES // block_d, 16)
             blocks, teams = self._blocks(heads, shape, block_m), heads.kv * cdiv(queries, block_m)
             for_prompts = self._suits_prompt_kernel(heads, shape)
-            keys, resident = (KEY_BLOCK, 1) if for_prompts else (blocks.keys, blocks.resident)
+            keys, resident = blocks.keys, blocks.resident
+            if for_prompts:  # longer blocks take a tenth less time, but more registers
+                has_room = heads.width <= 128 and kv.kv.itemsize == 2
+                keys, resident = KEY_BLOCK * (2 if has_room and not same_bits else 1), 1
             workers = max(self.multiprocessors * resident // max(teams, 1), 1)
             parts = planned(heads.sliding_window, keys, workers) if teams else None
             rotate_and_store[shape.tokens, cdiv(heads.queries + 2 * new_kv, block_heads)](

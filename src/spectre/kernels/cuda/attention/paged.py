@@ -70,7 +70,7 @@ def _sums_over(
     BLOCK_D: constexpr = q.shape[1]
     first, size, token, slot, position, visible, stride, seen_by_all = tile
     is_first, row, set_rows, real = sets_at
-    d, stored_sets = tl.arange(0, BLOCK_D)[None, :], 0
+    d, each, stored_sets = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_N), 0
     if ancestors is not None:
         own_bits = tl.load(ancestors + token)[:, None]
     total, mixed = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
@@ -88,15 +88,16 @@ def _sums_over(
             num_stages=1 if MASKED and TWO_LOOPS and paths is None else None,
         ):
             block = start + step // repeats * BLOCK_N
-            n = block + tl.arange(0, BLOCK_N)
-            at, stored = n, n < end if MASKED else tl.full([BLOCK_N], True, tl.int1)
+            n, page_at, slot_at = block + each, block // PAGE + each // PAGE, each % PAGE
+            stored = n < end if MASKED else tl.full([BLOCK_N], True, tl.int1)
             if MASKED and paths is not None:
                 node, depth = first + step % repeats, n - seen_by_all
                 stored &= depth < 64
                 bit = tl.load(paths + node * 64 + depth, stored & (depth >= 0), 0).to(tl.int32)
                 at = tl.where(depth < 0, n, seen_by_all + bit)
-            page = tl.load(page_table + at // PAGE, stored, other=0).to(tl.int64)
-            keys = cache + ((page * PAGE + at % PAGE) * SLOT_STRIDE)[:, None]
+                page_at, slot_at = at // PAGE, at % PAGE
+            page = tl.load(page_table + page_at, stored, other=0).to(tl.int64)
+            keys = (cache + slot_at * SLOT_STRIDE + page * (PAGE * SLOT_STRIDE))[:, None]
             present = stored[:, None] & (d < HEAD)
             k = tl.load(keys + d, present, other=0.0).to(q.dtype)
             v = tl.load(keys + KV_HEADS * HEAD + d, present, other=0.0).to(q.dtype)
@@ -129,7 +130,9 @@ def _sums_over(
             if WINDOW:
                 in_window = n[None, :] > position[:, None] - WINDOW
                 scores = tl.where(in_window, scores, -float("inf"))
-            weights, rescale, peak, total = weighed(scores, LOG2_E * score_scale, peak, total)
+            weights, rescale, peak, total = weighed(
+                scores, LOG2_E * score_scale, peak, total, BY_SEGMENTS
+            )
             mixed *= rescale[:, None]
             mixed = tl.dot(weights.to(v.dtype), v, mixed, input_precision="ieee")
     last = merged(earlier, (peak, total, mixed)) if BY_SEGMENTS else (peak, total, mixed)

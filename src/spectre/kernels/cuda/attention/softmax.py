@@ -1,11 +1,11 @@
 """The arithmetic of attention's softmax, which every kernel here shares.
 
-It is taken a block of keys at a time. A query's `peak` is its highest score so far, `total` is the
-sum of its weights, and `mixed` is that of its weighted values. Both sums are scaled down whenever
-the peak rises. A tuple of `sums` has those three.
+It is taken a block of keys at a time. A query's `peak` is at least its highest score so far,
+`total` is the sum of its weights, and `mixed` is that of its weighted values. Both sums are scaled
+down whenever the peak rises. A tuple of `sums` has those three.
 
-No result may depend on how a kernel was compiled. So each fused multiplication is written out, and
-a block's weights are added as integers, whose order makes no difference.
+For the same bits, no result may depend on how a kernel was compiled. So each fused multiplication
+is written out.
 """
 
 import math
@@ -17,6 +17,7 @@ from triton.language import constexpr, tensor
 LOG2_E = constexpr(math.log2(math.e))
 # The first peak is finite, so that a block that a query cannot see gives zeros and not NaN.
 NO_PEAK = constexpr(-1e30)
+HEADROOM = constexpr(2.0)  # a peak rises so far past the score that raised it, and so rises seldom
 
 
 @triton.jit
@@ -32,14 +33,19 @@ def sees(keys: tensor, slot: tensor, position: tensor, visible: tensor, stride: 
 
 @triton.jit
 def weighed(
-    scores: tensor, scale: tensor, peak: tensor, total: tensor
+    scores: tensor, scale: tensor, peak: tensor, total: tensor, IN_ANY_ORDER: constexpr
 ) -> tuple[tensor, tensor, tensor, tensor]:
     """A block's weights, the factor for the mixed values so far, and the new peak and total."""
-    new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
+    best = tl.max(scores, axis=1)
+    new_peak = tl.where(best * scale > peak, tl.fma(best, scale, HEADROOM), peak)
     weights, rescale = tl.exp2(tl.fma(scores, scale, -new_peak[:, None])), tl.exp2(peak - new_peak)
-    # From 2 to 4, the low bits of a float32 count steps of 2**-22.
-    steps = tl.sum((weights + 2.0).to(tl.int32, bitcast=True), axis=1) & 0x3FFFFFFF
-    return weights, rescale, new_peak, tl.fma(total, rescale, steps.to(tl.float32) * 2.0**-22)
+    if IN_ANY_ORDER:
+        # They are added as integers. From 2 to 4, the low bits of a float32 count steps of 2**-22.
+        steps = tl.sum((weights + 2.0).to(tl.int32, bitcast=True), axis=1) & 0x3FFFFFFF
+        added = steps.to(tl.float32) * 2.0**-22
+    else:
+        added = tl.sum(weights, axis=1)
+    return weights, rescale, new_peak, tl.fma(total, rescale, added)
 
 
 @triton.jit
