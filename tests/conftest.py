@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -74,6 +75,15 @@ def _own_log_settings():
     yield
     level, logger.handlers, logger.propagate = before
     logger.setLevel(level)
+
+
+@pytest.fixture(autouse=True)
+def _freed_gpu_memory():
+    """Workers share the GPU, and each would keep the most that any of its tests has needed."""
+    yield
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

@@ -84,7 +84,7 @@ def test_prompts_that_share_pages_all_get_read_in_a_small_pool(seed):
         while waiting and pool.admit(waiting[0]):
             running.append(waiting.pop(0))
             cached += running[-1].computed
-        sequence = rng.choice([each for each in running if pool.can_read_on(each)])
+        sequence = rng.choice([each for each in running if pool.reserve_next_chunk(each)])
         row = pool.next_chunk(sequence, rng.randint(1, capacity.step_tokens))
         for index, page, content in pages_of(sequence, row.start, row.start + row.size):
             if index >= row.start // PAGE:

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from spectre.engine.device.loading import load_runners
+from spectre.engine.device.loading import _wants_same_bits, load_runners
 from spectre.errors import SetupError
 from spectre.kernels.cpu.ops import instruction_sets
 from spectre.kernels.devices import is_hopper
@@ -96,20 +96,21 @@ def test_a_cpu_refuses_to_promise_what_it_cannot_keep(changes):
         load_runners(settings, checkpoint_of(random_model("qwen3", **SIZES)))
 
 
-@pytest.mark.skipif(not is_hopper(DEVICE), reason="the default is off on other GPUs")
 @pytest.mark.parametrize(
     ("family", "hidden", "changes", "expected"),
     [
-        ("qwen3", 2048, {}, True),
-        ("qwen3_moe", 2048, {}, True),
-        ("qwen3", 2048, {"same_bits": "off"}, False),
-        ("qwen3", 2048, {"quantization": "fp8"}, False),
-        ("qwen3", 2048, {"kv_cache_dtype": "fp8"}, False),
-        ("qwen3", 1024, {}, False),
-        ("qwen3_5_text", 2048, {}, False),
+        ("qwen3", 4096, {}, True),
+        ("olmo2", 4096, {}, True),
+        ("qwen3", 4096, {"same_bits": "off"}, False),
+        ("qwen3", 4096, {"quantization": "fp8"}, False),
+        ("qwen3", 4096, {"kv_cache_dtype": "fp8"}, False),
+        ("qwen3", 2048, {}, False),
+        ("qwen3", 2048, {"same_bits": "on"}, True),
+        *((family, 4096, {}, False) for family in ("qwen3_moe", "qwen3_5_text", "gemma3_text")),
     ],
 )
-def test_it_is_the_default_where_it_costs_little(family, hidden, changes, expected):
+def test_which_models_get_it_on_hopper(family, hidden, changes, expected, monkeypatch):
+    monkeypatch.setattr("spectre.kernels.devices.capability", lambda _: (9, 0))
     settings = dataclasses.replace(SETTINGS, **{"same_bits": "auto"} | changes)
-    runner, _ = load_runners(settings, checkpoint_of(random_model(family, hidden_size=hidden)))
-    assert runner.model.ops.same_bits == expected
+    checkpoint = checkpoint_of(random_model(family, hidden_size=hidden, head_dim=16))
+    assert _wants_same_bits(settings, checkpoint, DEVICE, torch.bfloat16) == expected

@@ -147,6 +147,7 @@ def nearest_variants():
         multiply(1024, 16, ["16 bits", "blocks"])
     else:
         attend(HEADS[0], VERIFICATION)
+        attend(HEADS[0], PREFILL, same_bits=True)
         multiply(2048, 16, ["16 bits"], same_bits=True)
     multiply(2048, 128, ["16 bits", "blocks"])  # only some GPUs leave these blocks to the library
     route(64, ["16 bits"])

@@ -7,8 +7,6 @@ from spectre.errors import NeedsVllm, SetupError
 # The compute capabilities for which the tests compile the kernels. Older GPUs have no bfloat16,
 # and too little shared memory for attention.
 SUPPORTED_GPUS = ((8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1))
-# On Hopper, a model this narrow is bound by launches, so its few tokens get fused products.
-FUSED_HIDDEN = 1024
 
 
 def find_device(name: str) -> torch.device:

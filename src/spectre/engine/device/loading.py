@@ -8,9 +8,9 @@ from spectre.engine.device import sizing
 from spectre.engine.device.passes import Passes
 from spectre.engine.device.runner import Runner
 from spectre.errors import SetupError
-from spectre.kernels.devices import FUSED_HIDDEN, has_warp_groups, is_hopper
+from spectre.kernels.devices import has_warp_groups, is_hopper
 from spectre.models.checkpoint import Checkpoint
-from spectre.models.decoder import Model
+from spectre.models.decoder import Model, dimensions_of
 from spectre.models.heads.saved import SavedHead
 from spectre.protocol import messages as wire
 from spectre.settings import Settings
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # A narrower model's step is bound by launches. FP8 saves it little, and lowers acceptance.
 FP8_DRAFTER_HIDDEN = 2048
+SAME_BITS_HIDDEN = 4096  # a narrower model's products are faster if they are split or fused
 
 
 def load_runners(
@@ -56,13 +57,15 @@ def load_runners(
 def _wants_same_bits(
     settings: Settings, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
 ) -> bool:
-    """By default, only where it has been measured to cost at most 5%."""
+    """By default, only for the kind of model whose decoding it has been measured not to slow."""
     if settings.same_bits != "auto":
         return settings.same_bits == "on"
+    size = dimensions_of(config := checkpoint.config)
     has_fp8 = settings.quantization == "fp8" or checkpoint.fp8 or settings.has_fp8_kv
-    recurrent = "linear_attention" in (getattr(checkpoint.config, "layer_types", None) or ())
+    full_layers = sum(not heads.sliding_window for heads in size.heads)
+    is_plain = full_layers == config.num_hidden_layers and not (size.experts or has_fp8)
     is_tuned = has_warp_groups(device) and dtype.itemsize == 2
-    return is_tuned and checkpoint.config.hidden_size > FUSED_HIDDEN and not (has_fp8 or recurrent)
+    return is_tuned and is_plain and size.hidden >= SAME_BITS_HIDDEN
 
 
 def _report_same_bits(settings: Settings, model: Model) -> None:

@@ -41,7 +41,7 @@ class SessionMemory:
             if not self._pool.admit(sequence):
                 return False
             self.sequences[row], table.computed[row] = sequence, sequence.computed
-        return self._pool.can_read_on(self._synced(row))
+        return self._pool.reserve_next_chunk(self._synced(row))
 
     def reserve(self, rows: Ints, tokens: Ints) -> list[int]:
         """Grows each row to hold its `tokens`. Returns the rows for which there was no room."""

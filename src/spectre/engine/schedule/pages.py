@@ -100,7 +100,7 @@ class PagePool:
         """Grows it to hold `tokens`. Takes nothing if there is not enough."""
         return tokens <= sequence.room or self._grow([sequence.pages, *sequence.sliding], tokens)
 
-    def can_read_on(self, sequence: Sequence) -> bool:
+    def reserve_next_chunk(self, sequence: Sequence) -> bool:
         """Takes pages for the next chunk of its prefill. False if not one token has room."""
         if not self._grow([sequence.pages], len(sequence.tokens)):
             return False

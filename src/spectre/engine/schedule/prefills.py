@@ -57,7 +57,9 @@ class Prefills:
 
     def _readable(self) -> list[Request]:
         """One may have to wait for sliding pages, if a later request has shared those it frees."""
-        return [each for each in self.under_way.values() if self._pool.can_read_on(each.sequence)]
+        return [
+            each for each in self.under_way.values() if self._pool.reserve_next_chunk(each.sequence)
+        ]
 
     def _first_prefill(self) -> Request | None:
         first = min(self._readable(), key=priority_of, default=None)

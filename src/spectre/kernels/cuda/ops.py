@@ -18,7 +18,7 @@ from spectre.kernels.cuda.products import Products
 from spectre.kernels.cuda.programs import fused, sampling
 from spectre.kernels.cuda.programs.product import product
 from spectre.kernels.cuda.tiled import scales_of
-from spectre.kernels.devices import FUSED_HIDDEN, is_hopper
+from spectre.kernels.devices import is_hopper
 from spectre.kernels.layout import Batch, Rows, States, Tables
 from spectre.kernels.weights import DeltaNet, Dimensions, Experts, Fp8Linear, Linear, Mlp
 from spectre.speculation.drafter.outcomes import CANDIDATES
@@ -26,7 +26,7 @@ from spectre.speculation.drafter.outcomes import CANDIDATES
 GATE_BLOCK = 1024  # values in a program of `gate`
 SAMPLE_BLOCK = 4096  # logits that `sample` reads at a time
 # The limits of `product`, whose weights and tokens must fit in shared memory.
-FUSED_TOKENS, FUSED_INPUTS = 16, 4096
+FUSED_TOKENS, FUSED_HIDDEN, FUSED_INPUTS = 16, 1024, 4096
 FUSED_ROWS = 12_288  # a head has more, and a tiled product reads those faster
 
 

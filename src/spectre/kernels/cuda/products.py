@@ -119,11 +119,10 @@ class Products:
         trials = range(0, TRIAL_RESULTS, out.numel())
         if all(agrees(_library_product) for _ in trials):
             return _library_product
-        if all(agrees(_unsplit_library_product) for _ in trials):
-            # For some shapes, the kernel that it then finds is many times slower.
-            if time_of(_unsplit_library_product) < time_of(self._own.multiply):
-                return _unsplit_library_product
-        return self._own.multiply
+        # For some shapes, the kernel that it finds with no split is many times slower.
+        unsplit, own = _unsplit_library_product, self._own.multiply
+        is_better = all(agrees(unsplit) for _ in trials) and time_of(unsplit) < time_of(own)
+        return unsplit if is_better else own
 
     def multiply(
         self, out: Tensor, x: Tensor, x_scales: Tensor | None, linear: Linear, *, adds: bool

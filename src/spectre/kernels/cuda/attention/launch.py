@@ -4,11 +4,11 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from spectre.kernels import Attend, Memory
-from spectre.kernels.cuda.attention.hopper import finish_tiles, prompt_attention
 from spectre.kernels.cuda.attention.paged import paged_attention
 from spectre.kernels.cuda.attention.parts import PART_FIELDS, PARTS_A_WORKER, plan_parts
 from spectre.kernels.cuda.programs.fused import rotate_and_store
@@ -16,6 +16,8 @@ from spectre.kernels.devices import has_warp_groups, is_hopper, multiprocessors
 from spectre.kernels.layout import PAGE, Batch, Rows, Shape
 from spectre.kernels.weights import Attention, Dimensions, Heads
 
+# Gluon is experimental, and changes between releases. With a later one, prompts are only slower.
+HAS_KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 LONG_STEP = 192  # tokens; a smaller step would have too few long tiles to fill the GPU
 SHORT_TILE = 8  # tokens; most verifications fit in one such tile
 MANY_DECODES = 96  # rows of one token; so many fill the GPU with small programs
@@ -40,6 +42,7 @@ class _Blocks(NamedTuple):
     warps: int
     two_loops: bool = True  # a second loop takes time to start, which only many keys repay
     resident: int = 2  # programs on a multiprocessor
+    registers: int | None = None  # the most for a thread
 
 
 def _block_d(heads: Heads) -> int:
@@ -65,7 +68,7 @@ class CudaAttention:
     ) -> None:
         self._epsilon, self._dtype, self._same_bits = size.epsilon, dtype, same_bits
         self._hopper = is_hopper(device)
-        self._has_prompt_kernel = has_warp_groups(device) and dtype.itemsize == 2
+        self._has_gluon = has_warp_groups(device) and HAS_KNOWN_GLUON
         self._tuned_for_fp8 = fp8_kv and self._hopper and dtype.itemsize == 2
         self.multiprocessors = multiprocessors(device)
         # Tiles suit the commonest layers. Any other takes a tile in several programs if need be.
@@ -81,6 +84,8 @@ class CudaAttention:
         return _block_d(heads) * self._dtype.itemsize > WIDE_HEAD_BYTES
 
     def _most_queries(self, heads: Heads) -> int:
+        if self._same_bits and not self._hopper:  # storing a segment's sums takes shared memory
+            return MIN_BLOCK if self._is_wide(heads) else WIDE_MAX_BLOCK_M
         fits_hopper = self._hopper and self._dtype.itemsize == 2 and heads.width <= WIDE_HEAD_BYTES
         return MAX_BLOCK_M if fits_hopper or not self._is_wide(heads) else WIDE_MAX_BLOCK_M
 
@@ -99,7 +104,7 @@ class CudaAttention:
         keep two blocks in flight. For the same bits, a layer's blocks have one size in any step.
         """
         is_prefill, is_free = block_m > PREFILL_BLOCK_M, not self._same_bits
-        if self._most_queries(heads) == WIDE_MAX_BLOCK_M:
+        if self._is_wide(heads) and self._most_queries(heads) <= WIDE_MAX_BLOCK_M:
             return _Blocks(32, 2, 4, False) if heads.width <= 256 else _Blocks(16, 3, 8, False)
         if self._is_wide(heads):
             keys, stages = (32, 5) if is_free and not is_prefill else (KEY_BLOCK, 3)
@@ -107,6 +112,10 @@ class CudaAttention:
         if self._tuned_for_fp8 and is_free:
             # Here a program is bound by its instructions, and larger blocks need fewer for a key.
             return _Blocks(128, 5 if block_m == MIN_BLOCK else 3, 8 if is_prefill else 4)
+        if is_prefill and self._hopper and is_free:
+            # With so few registers two programs share a multiprocessor, and one's softmax runs
+            # beside the other's products.
+            return _Blocks(KEY_BLOCK, 3, 8, registers=128)
         if is_prefill:
             return _Blocks(KEY_BLOCK, 3, 8, resident=1)
         if shape.tile == 1 and shape.tokens >= MANY_DECODES and block_m == MIN_BLOCK:
@@ -118,7 +127,7 @@ class CudaAttention:
     def _suits_prompt_kernel(self, heads: Heads, shape: Shape) -> bool:
         fills_a_program = PREFILL_BLOCK_M < shape.tile * heads.group <= MAX_BLOCK_M
         is_plain = heads.width in (64, 128, 256) and not (heads.softcap or shape.trees)
-        return self._has_prompt_kernel and fills_a_program and is_plain
+        return self._has_gluon and self._dtype.itemsize == 2 and fills_a_program and is_plain
 
     def for_step(self, batch: Batch, memory: Memory) -> Attend:
         tables, shape, same_bits = memory.tables, batch.shape, self._same_bits
@@ -170,6 +179,8 @@ class CudaAttention:
                 heads.sliding_window, heads.scale, *sizes, PAGE, keys, same_bits,
             )  # fmt: skip
             if for_prompts:
+                from spectre.kernels.cuda.attention.hopper import finish_tiles, prompt_attention
+
                 prompt_attention[(self.multiprocessors,)](*shared)
                 finish_tiles[heads.kv * MAX_BLOCK_M // MIN_BLOCK, workers](
                     out, qkv, parts, self._room, kv.scales[1], *sizes, MIN_BLOCK
@@ -179,7 +190,8 @@ class CudaAttention:
                 paged_attention[teams, max(tiles, workers)](
                     *shared, *trees, self._arrivals, heads.softcap,
                     min(next_power_of_2(queries), block_m), block_m, block_d, two_loops, overlap,
-                    num_warps=blocks.warps, num_stages=blocks.stages, launch_pdl=overlap,
+                    num_warps=blocks.warps, num_stages=blocks.stages, maxnreg=blocks.registers,
+                    launch_pdl=overlap,
                 )  # fmt: skip
             return out
 
