@@ -20,8 +20,9 @@ from spectre.kernels.weights import SCALE_BLOCK, Fp8Linear, Linear
 
 # On an H200, the library's product is the faster for more tokens than these.
 OWN_TOKENS, OWN_TOKENS_FOR_FEW_ROWS = 64, 16
-# Another order of additions changes about one result in a thousand, so a trial needs many.
-TRIAL_RESULTS = 1 << 18
+# Another order of additions changes about one result in a thousand, and far fewer in FP8. So
+# trials go on until there are this many results, or this many trials.
+TRIAL_RESULTS, MOST_TRIALS = 1 << 20, 64
 TRIAL_TOKENS = 8  # only multiples of this are tried, as the sizes of graphs are
 TIMINGS = 3
 QUEUEING_CYCLES = 1_000_000  # the GPU waits so long before a timing, so that no launch is timed
@@ -116,7 +117,7 @@ class Products:
             work = partial(product, torch.zeros_like(out), x, x_scales, linear, adds=adds)
             return min(_milliseconds(work) for _ in range(TIMINGS))
 
-        trials = range(0, TRIAL_RESULTS, out.numel())
+        trials = range(0, TRIAL_RESULTS, out.numel())[:MOST_TRIALS]
         if all(agrees(_library_product) for _ in trials):
             return _library_product
         # For some shapes, the kernel that it finds with no split is many times slower.

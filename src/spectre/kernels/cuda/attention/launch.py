@@ -70,15 +70,15 @@ class CudaAttention:
         self._hopper = is_hopper(device)
         self._has_gluon = has_warp_groups(device) and HAS_KNOWN_GLUON
         self._tuned_for_fp8 = fp8_kv and self._hopper and dtype.itemsize == 2
-        self.multiprocessors = multiprocessors(device)
+        self._multiprocessors = multiprocessors(device)
         # Tiles suit the commonest layers. Any other takes a tile in several programs if need be.
         self._usual = max(size.heads, key=size.heads.count)
         queries = max(heads.queries for heads in size.heads)
         values = max(heads.queries * (_block_d(heads) + 4) for heads in size.heads)
-        self.room_tokens = min(ROOM_TOKENS, ROOM_VALUES // values)
-        self._room = torch.empty(self.room_tokens * values, device=device)
+        self._room_tokens = min(ROOM_TOKENS, ROOM_VALUES // values)
+        self._room = torch.empty(self._room_tokens * values, device=device)
         # How many of each tile's sets of sums have been stored. All are zeros between layers.
-        self._arrivals = torch.zeros(self.room_tokens * queries, dtype=torch.int32, device=device)
+        self._arrivals = torch.zeros(self._room_tokens * queries, dtype=torch.int32, device=device)
 
     def _is_wide(self, heads: Heads) -> bool:
         return _block_d(heads) * self._dtype.itemsize > WIDE_HEAD_BYTES
@@ -144,7 +144,7 @@ class CudaAttention:
             )
             plan_parts[(min(workers, PLANNERS),)](
                 parts, batch.lane, batch.slot, batch.position, batch.visible, batch.tile_first,
-                batch.tile_size, tiles, workers, self.room_tokens, window, keys, same_bits,
+                batch.tile_size, tiles, workers, self._room_tokens, window, keys, same_bits,
             )  # fmt: skip
             return parts
 
@@ -162,7 +162,7 @@ class CudaAttention:
             if for_prompts:  # longer blocks take a tenth less time, but more registers
                 has_room = heads.width <= 128 and kv.kv.itemsize == 2
                 keys, resident = KEY_BLOCK * (2 if has_room and not same_bits else 1), 1
-            workers = max(self.multiprocessors * resident // max(teams, 1), 1)
+            workers = max(self._multiprocessors * resident // max(teams, 1), 1)
             parts = planned(heads.sliding_window, keys, workers) if teams else None
             rotate_and_store[shape.tokens, cdiv(heads.queries + 2 * new_kv, block_heads)](
                 qkv, kv.kv, layer.qk_norm, memory.rotaries[layer.rotary], pages,
@@ -178,10 +178,10 @@ class CudaAttention:
                 batch.slot, batch.position, batch.visible, batch.stride, *form,
                 heads.sliding_window, heads.scale, *sizes, PAGE, keys, same_bits,
             )  # fmt: skip
-            if for_prompts:
+            if for_prompts:  # an unknown Gluon might fail even on import
                 from spectre.kernels.cuda.attention.hopper import finish_tiles, prompt_attention
 
-                prompt_attention[(self.multiprocessors,)](*shared)
+                prompt_attention[(self._multiprocessors,)](*shared)
                 finish_tiles[heads.kv * MAX_BLOCK_M // MIN_BLOCK, workers](
                     out, qkv, parts, self._room, kv.scales[1], *sizes, MIN_BLOCK
                 )
