@@ -93,9 +93,9 @@ def plan_capacity(settings: Settings, model: Model, drafter: Model | None) -> Ca
     tokens = settings.max_num_batched_tokens or STEP_TOKENS[model.device.type]
     tokens = max(tokens, settings.max_num_seqs)  # or the last requests would never decode
     models = [model, drafter] if drafter else [model]
+    affordable = max(STEP_LOGITS // model.size.vocab - settings.max_num_seqs, LEAST_STEP_SAMPLES)
+    samples = min(tokens, max(min(STEP_SAMPLES, affordable), lanes))
     # Each prompt that ends in a step adds one sample to those of the decodes and the drafts.
-    affordable = STEP_LOGITS // model.size.vocab - settings.max_num_seqs
-    samples = min(tokens, max(min(STEP_SAMPLES, affordable), LEAST_STEP_SAMPLES, lanes))
     with_prompts = min(samples + settings.max_num_seqs, tokens)
     needed = sum(_step_bytes(each, tokens, with_prompts, lanes, window) for each in models)
     memory = settings.kv_cache_memory_bytes or _free_memory(settings, model.device, needed)

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "threads.h"
+#include "trees.h"
 #include "vectors.h"
 
 enum { PAGE = 16 };
@@ -67,15 +68,6 @@ static void rotate_and_store(const Call *call, const float *norm, const float *r
     memcpy(stored(call, token, step->slot[token]), keys, 2 * kv * size * sizeof(bf16));
 }
 
-// Where a tree's node finds the key that has this position in its own text.
-static long slot_of(const Step *step, long token, long position) {
-    uint64_t ancestors = step->ancestors[token];
-    if (position < step->visible[token]) return position;
-    for (long passed = step->visible[token]; passed < position; passed++)
-        ancestors &= ancestors - 1;
-    return step->visible[token] + __builtin_ctzll(ancestors);
-}
-
 // A bit for each query of the tile that starts at token `first`: whether it sees the key at `slot`.
 static unsigned queries_that_see(const Call *call, long first, long count, long slot) {
     const Step *step = call->step;
@@ -86,7 +78,7 @@ static unsigned queries_that_see(const Call *call, long first, long count, long 
         long reach = (step->position[token] - step->visible[token]) * stride;
         int in_own_branch = stride && back >= 0 && back <= reach && back % stride == 0;
         int sees = in_own_branch || slot < step->visible[token];
-        if (step->ancestors) sees = slot <= step->position[token];  // as `slot_of` arranges them
+        if (step->ancestors) sees = slot <= step->position[token];  // a node's keys go by position
         if (sees && (!window || slot > step->position[token] - window))
             mask |= ((1L << group) - 1) << (token - first) * group;
     }
@@ -133,7 +125,7 @@ static void attend(const void *context, long item) {
         floats values[PAGE][width];
         for (long row = 0; row < PAGE; row++) {
             long slot = start + row < last ? start + row : last;
-            if (in_turns) slot = slot_of(step, own, slot);
+            if (in_turns) slot = slot_in_tree(step->ancestors[own], step->visible[own], slot);
             const bf16 *key = stored(call, first, slot) + kv_head * size;
             long ahead = slot + PAGE < length ? slot + PAGE : slot;
             const bf16 *next = stored(call, first, ahead);

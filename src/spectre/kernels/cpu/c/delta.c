@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "threads.h"
+#include "trees.h"
 #include "vectors.h"
 
 // The arrays are those of `Batch` and its `StateRows`.
@@ -31,12 +32,9 @@ static inline floats silu(floats x) { return x * sigmoid(x); }
 // Where the token at this position of `token`'s own text is stored.
 static long slot_of(const Call *call, long token, long position) {
     long visible = call->visible[token];
+    if (call->ancestors) return slot_in_tree(call->ancestors[token], visible, position);
     if (position < visible) return position;
-    if (!call->ancestors)
-        return call->slot[token] - (call->position[token] - position) * call->stride[token];
-    uint64_t ancestors = call->ancestors[token];
-    for (long passed = visible; passed < position; passed++) ancestors &= ancestors - 1;
-    return visible + __builtin_ctzll(ancestors);
+    return call->slot[token] - (call->position[token] - position) * call->stride[token];
 }
 
 // Which of the step's tokens has this slot of `token`'s lane, or -1 if an earlier step had it.

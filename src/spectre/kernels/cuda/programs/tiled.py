@@ -1,4 +1,4 @@
-"""Matrix products that the libraries lack or do slowly: of experts, of few tokens, and in one order.
+"""Matrix products that the libraries lack or do slowly: of experts, of few tokens, in one order.
 
 The weight is the left side of each product, because the tensor cores want 64 rows there and take
 as few as 8 on the right. A token's sums do not depend on the tokens beside it.
