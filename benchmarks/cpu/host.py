@@ -136,7 +136,7 @@ def handover(
     target, runs, steps = TargetWatch(engine), list[list[tuple[Leg, Leg]]](), 0
     quiet_collector()
     for repeat in range(args.repeats):
-        with drafter.lending(pair.draft_times, trace, 0, watch=watch_drafter):
+        with drafter.lending(pair.draft_times, trace, watch=watch_drafter):
             rounds = run(engine, trace, work, 1000 * repeat, tokens=args.tokens or work.tokens)
         steps += len(rounds) - 1
         legs = [

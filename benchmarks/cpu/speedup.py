@@ -1,14 +1,12 @@
 """Real: output tokens over wall time, through HTTP, for each policy against plain decoding."""
 
 import argparse
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.rigs.common import DRAFTER, TARGET, save, spread
-from benchmarks.rigs.handicaps import delayed, save_useless
 from benchmarks.rigs.servers import Server, free_port
 from spectre.bench.pair import parse_policy
 from spectre.bench.prompts import OWN, read_prompts
@@ -34,16 +32,11 @@ def measure(server: Server, prompts: list[str], options: dict[str, object]) -> d
 
 
 def start_pair(args: argparse.Namespace, stack: ExitStack) -> Server:
-    drafter, port = args.drafter, free_port()
-    if args.useless:
-        drafter = save_useless(drafter, stack.enter_context(tempfile.TemporaryDirectory()))
+    link = f"tcp://127.0.0.1:{free_port()}"
     # Every repeat pays for its prefill, as a prompt that is seen once does.
     cold = "--no-enable-prefix-caching"
-    stack.enter_context(Server(drafter, "--lend", f"tcp://127.0.0.1:{port}", cold)).ready()
-    if args.round_trip_ms:
-        port = stack.enter_context(delayed(port, args.round_trip_ms / 2000))
-    target = Server(args.target, "--drafter", f"tcp://127.0.0.1:{port}", cold)
-    return stack.enter_context(target).connected()
+    stack.enter_context(Server(args.drafter, "--lend", link, cold)).ready()
+    return stack.enter_context(Server(args.target, "--drafter", link, cold)).connected()
 
 
 def set_policy(server: Server, text: str) -> None:
@@ -57,10 +50,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, default=OWN, help="as for `spectre bench`")
     parser.add_argument("--target", default=TARGET)
     parser.add_argument("--drafter", default=DRAFTER)
-    parser.add_argument("--useless", action="store_true", help="shuffle the drafter's head")
-    parser.add_argument("--round-trip-ms", type=float, default=0)
     parser.add_argument("--policies", nargs="+", default=["auto"])
-    parser.add_argument("--once", nargs="*", default=[], help="policies for the first repeat only")
     parser.add_argument("--requests", type=int, default=8, help="the first so many prompts")
     parser.add_argument("--concurrency", type=int, default=1)
     parser.add_argument("--max-tokens", type=int, default=128)
@@ -70,9 +60,7 @@ def main() -> None:
     args = parser.parse_args()
 
     prompts = [each.messages[-1]["content"] for each in read_prompts(args.prompts)[: args.requests]]
-    results: dict[str, list[list[dict]]] = {
-        policy: [] for policy in ["off", *args.policies, *args.once]
-    }
+    results: dict[str, list[list[dict]]] = {policy: [] for policy in ["off", *args.policies]}
     with ExitStack() as stack:
         server = start_pair(args, stack)
         for policy in results:
@@ -81,12 +69,11 @@ def main() -> None:
         for repeat in range(args.repeats):
             options = {"max_tokens": args.max_tokens, "temperature": args.temperature}
             options |= {"top_p": 0.95, "seed": repeat}
-            policies = [policy for policy in results if not (repeat and policy in args.once)]
-            for policy in policies:
-                results[policy].append([])
+            for runs in results.values():
+                runs.append([])
             # The policies take turns batch by batch, because the machine's speed drifts.
             for at in range(0, len(prompts), args.concurrency):
-                for policy in policies:
+                for policy in results:
                     set_policy(server, policy)
                     batch = prompts[at : at + args.concurrency]
                     results[policy][-1].append(measure(server, batch, options))
@@ -104,10 +91,10 @@ def report(results: dict[str, list[list[dict]]]) -> None:
     plain = [ratio(run, "tokens", "seconds") for run in results["off"]]
     for policy, runs in results.items():
         speeds = [ratio(run, "tokens", "seconds") for run in runs]
-        same = [a == b for a, b in zip(texts(runs), texts(results["off"]), strict=False)]
+        same = [a == b for a, b in zip(texts(runs), texts(results["off"]), strict=True)]
         print(
             f"{policy}: {spread(speeds, 1)} tokens/s, "
-            f"speed-up {spread(a / b for a, b in zip(speeds, plain, strict=False))}, "
+            f"speed-up {spread(a / b for a, b in zip(speeds, plain, strict=True))}, "
             f"acceptance length {spread(1 + ratio(run, 'accepted', 'rounds') for run in runs)}, "
             f"{sum(same)} of {len(same)} answers equal plain decoding's"
         )

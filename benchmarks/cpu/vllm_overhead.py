@@ -174,7 +174,7 @@ def main() -> None:
             args, stack.enter_context(tempfile.TemporaryDirectory()), drafter.address
         )
         if not args.at_rest:
-            stack.enter_context(drafter.lending(times, load_trace(), 0))
+            stack.enter_context(drafter.lending(times, load_trace()))
         stack.callback(engine.engine_core.shutdown)
         result = measure(engine, args)
     if not (result["drafts_a_round"] or args.at_rest):

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import socket
 import statistics
 import time
 from collections.abc import Iterator
@@ -52,24 +51,17 @@ class Bench:
         if args.drafter_times:
             measured = load_profile(args.drafter_times).drafter
             self.times = msgspec.structs.replace(measured, host=DRIVER_SECONDS, host_per_row=0.0)
-        self._unused = socket.socket()
-        self._unused.bind(("127.0.0.1", 0))  # it never listens, so every connection is refused
 
     def engine(self, case: Case) -> Engine:
-        addresses = {
-            "emulated": (self.emulated.address,),
-            "dead": (f"tcp://127.0.0.1:{self._unused.getsockname()[1]}",),
-            "private": (),
-        }[case.drafter]
-        options = {"connect": connect(addresses)}
         private = case.drafter == "private"
-        return self.pair.engine(options, private=private, drafter=addresses, **case.settings)
+        addresses = () if private else (self.emulated.address,)
+        options = {"connect": connect(addresses)}
+        return self.pair.engine(options, private=private, drafter=addresses, policy=case.policy)
 
     @contextlib.contextmanager
     def drafter(self, case: Case) -> Iterator[None]:
         if case.drafts and case.drafter == "emulated":
-            round_trip = case.round_trip_ms / 1000
-            with self.emulated.lending(self.times, case.agreement_trace(), round_trip, self._ring):
+            with self.emulated.lending(self.times, case.agreement_trace(), self._ring):
                 yield
             return
         if case.drafts:

@@ -5,7 +5,6 @@ import itertools
 import multiprocessing
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
@@ -64,40 +63,17 @@ class EmulatedPair:
         )[0]
 
 
-class _FarLender:
-    """Holds each message to or from a lender for half of a round trip."""
-
-    def __init__(self, lender: Lender, round_trip: float) -> None:
-        self._lender, self._delay = lender, round_trip / 2
-        self.coming: deque[tuple[float, tuple]] = deque()
-        self.going: deque[tuple[float, tuple]] = deque()
-
-    def receive(self, address: bytes, trust: str, frame: bytes, now: float, _: str) -> None:
-        self.coming.append((now + self._delay, (address, trust, frame)))
-
-    def take_messages(self, now: float) -> Iterator[tuple]:
-        while self.coming and self.coming[0][0] <= now:
-            self._lender.receive(*self.coming.popleft()[1], now)
-        self.going += ((now + self._delay, each) for each in self._lender.take_messages(now))
-        while self.going and self.going[0][0] <= now:
-            yield self.going.popleft()[1]
-
-
 def _lend(address: str, orders: Connection, caches: bool) -> None:
     listener = Listener(parse(address), None)
     settings = Settings(
         "emulated drafter", lend=address, enable_prefix_caching=caches, lookup=False
     )
+
+    def links(_: object, lender: Lender) -> list[DrafterLink]:
+        return [DrafterLink(lender, listener)]
+
     while order := orders.recv():
-        times, trace, round_trip, ring, watch = order
-        far: list[_FarLender] = []
-
-        def links(
-            _: object, lender: Lender, round_trip: float = round_trip, far: list = far
-        ) -> list:
-            far.append(_FarLender(lender, round_trip))
-            return [DrafterLink(far[0] if round_trip else lender, listener)]
-
+        times, trace, ring, watch = order
         device = partial(EmulatedDevice, ring=ring)
         engine, _ = emulated_engine(
             settings, times, trace, time.monotonic, spin_until, device, connect=links
@@ -110,7 +86,7 @@ def _lend(address: str, orders: Connection, caches: bool) -> None:
             sleep = engine.step()
             if engine.rounds:
                 rounds += engine.report().rounds
-            if sleep and not (far[0].coming or far[0].going):
+            if sleep:
                 zmq.zmq_poll([(listener.socket, zmq.POLLIN)], 1)
             if turn % 64 == 0 and orders.poll():
                 break
@@ -138,12 +114,11 @@ class EmulatedDrafter:
         self,
         times: StepTimes,
         trace: Trace,
-        round_trip: float,
         ring: int = 0,
         watch: Callable[[Engine], object] | None = None,
     ) -> Iterator[None]:
         """`watch` is given the drafter's engine. What it returns comes back as `watched`."""
-        self._orders.send((times, trace, round_trip, ring, watch))
+        self._orders.send((times, trace, ring, watch))
         self._orders.recv()
         try:
             yield

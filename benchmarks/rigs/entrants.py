@@ -48,13 +48,14 @@ PATIENT = {"VLLM_ENGINE_READY_TIMEOUT_S": "3600"}
 WITH_A_DEPTH = "vllm-draft", *(f"vllm-{method}" for method in heads.METHODS)
 WITHOUT_A_DEPTH = "vllm", "vllm-fp8", "plugin", "spectre", "spectre-draft"
 WITHOUT_A_DEPTH += "vllm-fp8kv", "spectre-fp8kv", "vllm-invariant", "plugin-invariant"
+SAME_BITS = {"spectre-bits-on": "on", "spectre-bits-off": "off"}
 WITH_A_HEAD = tuple(f"{own}-{method}" for own in ("spectre", "plugin") for method in heads.METHODS)
 
 
 def is_known(name: str) -> bool:
     kind, _, depth = name.partition(":")
     has_depth = kind in WITH_A_DEPTH and depth.isdigit() and int(depth) > 0
-    return has_depth or name in (*WITHOUT_A_DEPTH, *WITH_A_HEAD)
+    return has_depth or name in (*WITHOUT_A_DEPTH, *WITH_A_HEAD, *SAME_BITS)
 
 
 class Entrant:
@@ -108,6 +109,7 @@ class Entrant:
             "max_num_seqs": MOST_REQUESTS,
             "enable_prefix_caching": self._caches,
             "kv_cache_dtype": self._kv_dtype,
+            "same_bits": SAME_BITS.get(self.name, "auto"),
             "log_level": "warning",
         }
         if self._args.cache_gib == math.inf:
@@ -188,7 +190,7 @@ class Entrant:
             return
         measured = load_profile("qwen3-32b-h200").drafter
         times = msgspec.structs.replace(measured, host=DRIVER_SECONDS, host_per_row=0.0)
-        with self._emulated.lending(times, self.ring, 0):
+        with self._emulated.lending(times, self.ring):
             wait_until(self.server.remote_drafters_up, "its drafter is in use")
             yield
 

@@ -36,8 +36,6 @@ class Workload(NamedTuple):
     @property
     def tokens(self) -> int:
         """How many a run measures."""
-        if self.long:
-            return 128 * self.batch
         return max(768, min(192 * self.batch, 3072 + 56 * self.batch))
 
 
