@@ -32,7 +32,7 @@ def bars(axes: Axes, groups: list[str], series: dict[str, list[str]], colours: t
         style = {"color": colour, "edgecolor": "white", "hatch": "//" * ("2 GPUs" in name)}
         drawn = axes.bar(places, list(map(float, medians)), width, label=name, **style)
         axes.bar_label(drawn, medians, fontsize=7, padding=2)
-    axes.set(xticks=range(len(groups)), xticklabels=groups, xlabel="requests at once")
+    axes.set(xticks=range(len(groups)), xticklabels=groups)
     axes.margins(y=0.2)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize=9)
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
     page, figure = args.page.read_text("utf-8"), Figure(figsize=(12, 4.4), layout="constrained")
-    gpu, cpu = figure.subplots(1, 2, width_ratios=(5, 2))
+    gpu, cpu = figure.subplots(1, 2, width_ratios=(2, 1))
 
     header, *rows = table(page, "At 8B")
     series = {
@@ -53,14 +53,15 @@ def main() -> None:
     }
     bars(gpu, [each.split()[-1] for each in header[2:5]], series, RACE_COLOURS)
     gpu.axhline(1, color=GREY, linestyle=":")
-    gpu.set_ylabel("speed over stock vLLM's, prefill included")
+    gpu.set(xlabel="requests at once", ylabel="speed over stock vLLM's, prefill included")
     gpu.set_title("8B on an H200 (synthetic weights; a second GPU is emulated)", fontsize=10)
 
     columns = {name: own for name, *own in zip(*table(page, "Against other servers"), strict=True)}
-    series = {name: columns[name] for name in ("vLLM", "llama.cpp", "Spectre")}
-    bars(cpu, columns["concurrency"], series, (GREY, PALE, BLUE))
+    series = {name: columns[name] for name in ("vLLM", "llama.cpp")}
+    series["Spectre"] = columns["Spectre, tokens/s"]
+    bars(cpu, columns["load"], series, (GREY, PALE, BLUE))
     cpu.set_ylabel("tokens a second")
-    cpu.set_title("1.7B and 135M on two cores\n(real weights)", fontsize=10)
+    cpu.set_title("1.7B on two cores (real weights)", fontsize=10)
     figure.savefig(args.picture, dpi=110)
 
 

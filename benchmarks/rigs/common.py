@@ -2,8 +2,6 @@
 
 import json
 import statistics
-import time
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -35,25 +33,6 @@ def spread(values: Iterable[float], digits: int = 2) -> str:
 def save(path: Path | None, results: Any) -> None:
     if path:
         path.write_text(json.dumps({"version": 1, "results": results}))
-
-
-class Meter:
-    """Adds up the thread's CPU time in the methods that it wraps."""
-
-    def __init__(self) -> None:
-        self.seconds: Counter[str] = Counter()
-
-    def count(self, owner: object, name: str, sign: int = 1, part: str = "all") -> None:
-        inner = getattr(owner, name)
-
-        def timed(*args: object, **kwargs: object) -> object:
-            began = time.thread_time()
-            try:
-                return inner(*args, **kwargs)
-            finally:
-                self.seconds[part] += sign * (time.thread_time() - began)
-
-        setattr(owner, name, timed)
 
 
 def first_difference(one: list[int], other: list[int]) -> int:
