@@ -51,6 +51,8 @@ def bench(out, *arguments):
 def test_a_pair_is_started_compared_in_turns_and_stopped(folders, tmp_path):
     flags = "--policy off --policy hybrid:2 --policy auto --repeats 2 --requests 4 --concurrency 2"
     flags += " --max-tokens 60 --ignore-eos --native-rate 2 --target-price 3 --drafter-price 0.5"
+    # Beside other tests a drafter is often late, and the breaker would drop it for a whole run.
+    flags += " --target-flags=--breaker-misses=1000"
     done, results = bench(
         tmp_path, "--model", folders[0], "--draft-model", folders[1], *flags.split()
     )
