@@ -109,4 +109,6 @@ def ops_for(
     from spectre.kernels.reference.ops import TorchOps
 
     compiled = compiled_ops(size) if dtype is torch.bfloat16 else None
+    if compiled and fp8_kv:
+        compiled.same_bits = False  # attention to such a cache is left to torch
     return compiled or TorchOps(size)

@@ -32,7 +32,7 @@ def load_runners(
         fp8, fp8_kv = settings.quantization == "fp8", settings.has_fp8_kv
         same_bits = _wants_same_bits(settings, checkpoint, device, dtype)
         model = Model(checkpoint, device, dtype, fp8=fp8, fp8_kv=fp8_kv, same_bits=same_bits)
-        _report_same_bits(settings, model)
+        _check_same_bits(settings, model)
         if checkpoint.head:
             _load_head(settings, model, checkpoint.head)
         cheaper = _for_drafts(settings, checkpoint, device, model) if settings.lend else model
@@ -68,16 +68,16 @@ def _wants_same_bits(
     return is_tuned and is_plain and size.hidden >= SAME_BITS_HIDDEN
 
 
-def _report_same_bits(settings: Settings, model: Model) -> None:
-    on_cpu = model.device.type == "cpu"
-    if model.ops.same_bits and not (on_cpu and settings.has_fp8_kv):
+def _check_same_bits(settings: Settings, model: Model) -> None:
+    """Logs whether the model has them. Raises if they were asked for and it does not."""
+    if model.ops.same_bits:
         log.info("Logits do not depend on drafts, batches or caches, to the bit")
     elif settings.same_bits == "on":
         raise SetupError(
             "On a CPU, --same-bits on needs the C kernels, which take a model in bfloat16, "
             "and no --kv-cache-dtype fp8"
         )
-    elif settings.same_bits == "auto" and not on_cpu:
+    elif settings.same_bits == "auto" and model.device.type != "cpu":
         log.info("Rounding may depend on drafts and batches here. --same-bits on prevents that")
 
 
