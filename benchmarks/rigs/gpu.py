@@ -190,7 +190,7 @@ class Synthetic:
                 self.draft_runner.model,
             )
             head = next(tensor for name, tensor in tensors if name == "lm_head.weight")
-            new = Linear(head.to(model.dtype))
+            new = Linear(head.to(model.device, model.dtype))
             model.ops.prepare(new)
             if isinstance(model.head, Fp8Linear):
                 new = Fp8Linear.narrowed(new)

@@ -51,9 +51,11 @@ def synthetic(shape: str, trace: Trace, *, drafter: bool = False, **changes: obj
 def _tensors(config: PreTrainedConfig, trace: Trace, drafter: bool) -> Iterator[tuple[str, Tensor]]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(int(drafter))
-    for entry in _ends(config, trace, drafter, device):
-        torch.cuda.empty_cache()
-        yield entry
+    # These come from the host, as a real checkpoint does. Their work in float32 would leave holes
+    # of gigabytes among the weights.
+    ends = [(name, each.bfloat16().cpu()) for name, each in _ends(config, trace, drafter, device)]
+    torch.cuda.empty_cache()
+    yield from ends
     fp8 = hasattr(config, "quantization_config")
     with torch.device("meta"):
         names = AutoModelForCausalLM.from_config(copy.deepcopy(config)).state_dict()
@@ -65,8 +67,7 @@ def _tensors(config: PreTrainedConfig, trace: Trace, drafter: bool) -> Iterator[
                 tensor, scales = in_blocks(tensor)
                 yield f"{part}_scale_inv", scales
             yield part, tensor
-        # A real checkpoint comes from the host, and leaves no holes among the weights.
-        torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # or a weight might take a part of this memory, and leave a hole
 
 
 def values_of(config: PreTrainedConfig, name: str, shape: torch.Size, device: str) -> Tensor:
