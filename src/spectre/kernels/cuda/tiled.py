@@ -39,8 +39,9 @@ def _usual_tiles(tokens: int, itemsize: int) -> Tiles:
 def _unsplit_tiles(tokens: int, rows: int) -> Tiles:
     """For 16 bits on Hopper. There may be few programs, so each keeps many loads in flight."""
     block_m = min(max(next_power_of_2(tokens), 16), 128 if rows >= TALL_ROWS else 64)
-    if block_m == 128:
-        return Tiles(block_m, 128, 64, 3)
+    if block_m == 128:  # large tiles are the most efficient, but only if they fill the GPU
+        fills = cdiv(tokens, 128) * cdiv(rows, 128) > PROGRAMS // 4
+        return Tiles(block_m, 128, 64, 3) if fills else Tiles(block_m, 64, 64, 8)
     if block_m == 16 and rows < TALL_ROWS:
         return Tiles(block_m, 16, 256, 6)
     inputs, stages = {16: (256, 5), 32: (256, 4), 64: (128, 6)}[block_m]

@@ -133,12 +133,12 @@ def tiled_product(
                 other = tl.full([1, 1], first + offset, tl.int32)
                 own = partial + other * tokens * rows + place
                 sums += tl.load(own, inside & (other < splits), 0.0, cache_modifier=".cg")
-    # The library's FP8 product is rounded before each addition. This one must have its bits.
+    # For the library's bits, a sum is rounded before it is added to x, and in FP8 to a bias too.
     KIND: constexpr = tl.float32 if scales is None else out.dtype.element_ty
     if bias is not None:
         sums = sums.to(KIND).to(tl.float32) + tl.load(bias + n, n < rows)[:, None]
     if adds:
-        sums = sums.to(KIND).to(tl.float32) + tl.load(out + place, inside)
+        sums = sums.to(out.dtype.element_ty).to(tl.float32) + tl.load(out + place, inside)
     tl.store(out + place, sums, inside)
 
 
