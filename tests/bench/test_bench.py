@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 from benchmarks.rigs.servers import Server, free_port
 from spectre.bench.candidates import pairs_to_compare
 from spectre.bench.load import Arrivals, Sender
-from spectre.bench.pair import without_secrets
+from spectre.bench.pair import Pair, started, without_secrets
 from spectre.bench.prompts import OWN, read_prompts
 from spectre.bench.server import ServerUnderTest, open_client
 from spectre.cli import app
@@ -230,6 +230,20 @@ def test_a_replay_says_how_long_it_takes_and_needs_a_unit_that_makes_sense(tmp_p
     command += ["--prompts", str(trace)]
     assert "Give --time-unit" in str(CliRunner().invoke(app, command).exception)
     assert "takes 45.0 s" in CliRunner().invoke(app, [*command, "--time-unit", "ms"]).stderr
+
+
+def test_no_other_program_can_take_a_servers_port_while_it_starts(monkeypatch):
+    async def bind_in_its_place(*command, **_):
+        with socket.socket() as other:
+            other.bind(("127.0.0.1", int(command[command.index("--port") + 1])))
+
+    async def start():
+        async with started(None, Pair("lookups", "model", [])):
+            pass
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", bind_in_its_place)
+    with pytest.raises(OSError, match="in use"):
+        asyncio.run(start())
 
 
 def test_no_key_among_a_servers_flags_is_shown():

@@ -102,12 +102,8 @@ def split_flags(flags: str) -> list[str]:
 async def _serving(
     client: aiohttp.ClientSession, model: str, flags: list[str]
 ) -> AsyncIterator[ServerUnderTest]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     # With no prefix cache, every repeat pays for its prefill.
     command = [sys.executable, "-m", "spectre", "serve", "--no-enable-prefix-caching", *flags]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--", model]
     # Variables that are meant for the user's own server must not configure these two.
     environment = {
         name: value
@@ -115,7 +111,13 @@ async def _serving(
         if not name.startswith(("SPECTRE_", "VLLM_API_KEY"))
     }
     environment["SPECTRE_OPERATOR_KEY"] = _OPERATOR_KEY
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as log, socket.socket() as claim:
+        # While this is bound, the system gives its port to no one else. The server can still bind
+        # it, because this socket does not listen.
+        claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        claim.bind(("127.0.0.1", 0))
+        port = claim.getsockname()[1]
+        command += ["--host", "127.0.0.1", "--port", str(port), "--", model]
         process = await asyncio.create_subprocess_exec(
             *command, stdout=log, stderr=log, env=environment
         )
