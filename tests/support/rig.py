@@ -212,7 +212,8 @@ class Rig:
 def tokens_and_scores(rig, asked, count):
     """For each prompt and its options, all asked at once."""
     requests = [rig.submit(prompt, count, **options) for prompt, options in asked]
-    rig.finish(limit=400_000)
+    # Ticks go on while a GPU works, and other tests' processes may take turns on it.
+    rig.finish(limit=10_000 * count)
     return [
         (rig.tokens(each), [score for output in rig.outputs[each] for score in output.scores or ()])
         for each in requests
