@@ -106,11 +106,14 @@ def test_a_cpu_refuses_to_promise_what_it_cannot_keep(changes):
         ("qwen3", 4096, {"kv_cache_dtype": "fp8"}, False),
         ("qwen3", 2048, {}, False),
         ("qwen3", 2048, {"same_bits": "on"}, True),
-        *((family, 4096, {}, False) for family in ("qwen3_moe", "qwen3_5_text", "gemma3_text")),
+        ("gemma3_text", 4096, {}, True),
+        *((family, 4096, {}, False) for family in ("qwen3_moe", "qwen3_5_text", "gemma2")),
+        ("gemma4_text", 4096, {}, False),
     ],
 )
 def test_which_models_get_it_on_hopper(family, hidden, changes, expected, monkeypatch):
     monkeypatch.setattr("spectre.kernels.devices.capability", lambda _: (9, 0))
     settings = dataclasses.replace(SETTINGS, **{"same_bits": "auto"} | changes)
-    checkpoint = checkpoint_of(random_model(family, hidden_size=hidden, head_dim=16))
+    widths = {"head_dim": 16} | ({"global_head_dim": 512} if family == "gemma4_text" else {})
+    checkpoint = checkpoint_of(random_model(family, hidden_size=hidden, **widths))
     assert _wants_same_bits(settings, checkpoint, DEVICE, torch.bfloat16) == expected

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 # A narrower model's step is bound by launches. FP8 saves it little, and lowers acceptance.
 FP8_DRAFTER_HIDDEN = 2048
 SAME_BITS_HIDDEN = 4096  # a narrower model's products are faster if they are split or fused
+SAME_BITS_HEAD = 128  # wider heads, like capped scores, have other blocks that have not been timed
 
 
 def load_runners(
@@ -57,13 +58,14 @@ def load_runners(
 def _wants_same_bits(
     settings: Settings, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
 ) -> bool:
-    """By default, only for the kind of model whose decoding it has been measured not to slow."""
+    """By default, only for the kinds of model in which it has been measured to cost little."""
     if settings.same_bits != "auto":
         return settings.same_bits == "on"
     size = dimensions_of(config := checkpoint.config)
     has_fp8 = settings.quantization == "fp8" or checkpoint.fp8 or settings.has_fp8_kv
-    full_layers = sum(not heads.sliding_window for heads in size.heads)
-    is_plain = full_layers == config.num_hidden_layers and not (size.experts or has_fp8)
+    # Recurrent layers have no heads here, so a model with any is not plain.
+    plain_layers = sum(each.width <= SAME_BITS_HEAD and not each.softcap for each in size.heads)
+    is_plain = plain_layers == config.num_hidden_layers and not (size.experts or has_fp8)
     is_tuned = has_warp_groups(device) and dtype.itemsize == 2
     return is_tuned and is_plain and size.hidden >= SAME_BITS_HIDDEN
 
