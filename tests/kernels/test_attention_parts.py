@@ -19,7 +19,7 @@ BLOCK, WORKERS, TILE = 64, 33, 8
 SEGMENTS = [index * index // 4 * BLOCK for index in range(1, 200)]
 
 
-def parts_by_tile(starts, sizes, room, window, by_segments):
+def parts_by_tile(starts, sizes, room, window, by_segments, shared=False):
     spans, shape = (
         Spans(np.arange(len(sizes)), starts, sizes, sizes, starts),
         Shape(sizes.sum(), TILE),
@@ -33,7 +33,7 @@ def parts_by_tile(starts, sizes, room, window, by_segments):
     parts = torch.zeros(rows, PART_FIELDS.value, dtype=torch.int32, device=DEVICE)
     plan_parts[(3,)](
         parts, batch.lane, batch.slot, batch.position, batch.visible, batch.tile_first,
-        batch.tile_size, tiles, WORKERS, room, window, BLOCK, by_segments,
+        batch.tile_size, tiles, WORKERS, room, window, BLOCK, by_segments, shared,
     )  # fmt: skip
     found = defaultdict(list)
     for lane, first, size, begin, end, *sums in parts[1 : 1 + parts[0, 0]].tolist():
@@ -41,7 +41,7 @@ def parts_by_tile(starts, sizes, room, window, by_segments):
             found[int(starts[lane] + first - sizes[:lane].sum()), first, size].append(
                 (begin, end, *sums)
             )
-    assert sum(size for *_, size in found) == shape.tokens
+    assert shared or sum(size for *_, size in found) == shape.tokens
     return {tile: sorted(own) for tile, own in found.items()}
 
 
@@ -67,9 +67,20 @@ def test_parts_cover_each_tile_once_and_their_sums_have_places_of_their_own(seed
             assert first_set == expected and (sets, place) == parts[0][3:]
             assert not (by_segments and first_set) or begin in edges
             expected += sum(begin <= at < end for at in edges) if by_segments and first_set else 1
-        assert expected == sets
-        taken += range(place, place + sets * size * (sets > 1))
+        assert sets == (expected if len(parts) > 1 else 0)
+        taken += range(place, place + sets * size)
     assert len(set(taken)) == len(taken) and max(taken, default=0) < room
+
+
+@pytest.mark.parametrize("room", [40, 8192])
+def test_the_parts_of_trees_store_the_whole_segments_that_every_node_sees(room):
+    starts = np.array([3, 63, 600, 9000, 20])
+    found, taken = parts_by_tile(starts, np.full(5, TILE), room, 0, True, shared=True), []
+    assert {tile[0]: own[-1][1] for tile, own in found.items()} == {63: 64, 600: 576, 9000: 8448}
+    for (*_, sets, place), *_ in found.values():
+        assert sets > 0
+        taken += range(place, place + sets * TILE)
+    assert len(set(taken)) == len(taken) and max(taken) < room
 
 
 def test_a_long_context_among_short_ones_is_spread_over_the_workers():

@@ -63,6 +63,17 @@ def test_fp8_products_match_torch(storage, tokens):
     assert_close(ops.mlp(x, norm, mlp), plain.mlp(x.float(), norm, mlp), 0.04)
 
 
+@pytest.mark.skipif(not GPU, reason="Gluon has no interpreter")
+@pytest.mark.parametrize("tokens", [1, 19, 64, 203])
+@pytest.mark.parametrize("storage", ["rows", "blocks"])
+def test_an_unsplit_fp8_product_may_end_inside_a_tile(storage, tokens):
+    torch.manual_seed(0)
+    size, linear = size_of(hidden=4200), random_linear(4200, 1360, storage, biased=True)
+    x, update = random_tensor(tokens, 4200, dtype=HALF), random_tensor(tokens, 1360, dtype=HALF)
+    got = TritonOps(size, DEVICE, HALF).add_linear(x.clone(), update, linear)
+    assert_close(got, NarrowingOps(size).add_linear(x.float(), update.float(), linear), 0.01)
+
+
 @pytest.mark.parametrize(
     ("rows", "columns"), [(5120, 8192), (151_936, 2048), (136, 2112)] if GPU else [(72, 1096)]
 )

@@ -122,6 +122,8 @@ FORMS = {
     else heads_of(2, 1, 16, sliding_window=150, softcap=2.0, gated=True),
 }
 if GPU:
+    FORMS["large groups"] = heads_of(64, 8, 128)
+    FORMS["one group"] = heads_of(24, 1, 128)
     FORMS["narrow"] = heads_of(9, 3, 64)
     FORMS["wide"] = heads_of(16, 2, 256, rotated=64, gated=True)
     FORMS["capped"] = heads_of(4, 4, 96, softcap=5.0)

@@ -23,7 +23,7 @@ SHARED_KIB = {
 IN_EVERY_GPU = {
     "rotate_and_store", "paged_attention", "rms_norm", "gate", "route", "expert_product", "gather",
     "convolve", "scan", "finish", "sample", "receive", "match", "lay_out", "commit", "fork",
-    "rebase", "plan_parts", "tiled_product", "scan_by_token",
+    "rebase", "plan_parts", "tiled_product", "scan_by_token", "finish_tiles", "finish_trees",
 }  # fmt: skip
 
 
@@ -45,7 +45,10 @@ def test_the_kernels_compile_and_fit_in_shared_memory():
         assert names >= IN_EVERY_GPU, capability
         assert [each for each in launches if each[1] > limit] == [], capability
         assert ("library GEMM by blocks" in names) == (capability == (9, 0)), capability
-        assert ("prompt_attention" in names) == (capability == (9, 0)), capability
+        in_gluon = {"prompt_attention", "fp8_product"}
+        assert names & in_gluon == (in_gluon if capability == (9, 0) else set()), capability
+        if capability == (9, 0):  # the plan counts on two programs for each multiprocessor
+            assert 2 * min(size for name, size in launches if name == "paged_attention") < limit
 
 
 @pytest.mark.parametrize(

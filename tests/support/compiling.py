@@ -140,11 +140,13 @@ def run_a_round():
 
 def nearest_variants():
     """Every kernel. Attention and the GEMMs are in their variants with the most shared memory."""
+    attend(HEADS[0], VERIFICATION, trees=True, same_bits=True)
     if devices.is_hopper(DEVICE):
         attend(HEADS[1], PREFILL)
         attend(HEADS[1], VERIFICATION, same_bits=True)
         multiply(4096, 32, ["16 bits"])
         multiply(1024, 16, ["16 bits", "blocks"])
+        multiply(4096, 16, ["blocks"])
     else:
         attend(HEADS[0], VERIFICATION)
         attend(HEADS[0], PREFILL, same_bits=True)

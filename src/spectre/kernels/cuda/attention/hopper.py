@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.language import constexpr, tensor
 
 from spectre.kernels.cuda.attention.paged import PLACES
-from spectre.kernels.cuda.attention.parts import finish_queries, read_part, segment_end, store_sums
+from spectre.kernels.cuda.attention.parts import read_part, segment_end, store_sums
 from spectre.kernels.cuda.attention.softmax import (
     LOG2_E,
     NO_PEAK,
@@ -253,7 +253,7 @@ def _attend(
             )
             begin, count = stop, count + 2 * gl.cdiv(stop - begin, BLOCK_N)
             sums = merged(sums, own) if BY_SEGMENTS else own
-            if (begin == end) & (sets == 1):
+            if (begin == end) & (sets == 0):
                 target = out + ((token.to(gl.int64) * HEADS + head) * HEAD)[:, None] + d
                 write_result(target, sums, value_scale, source + HEAD + d, real[:, None], GATED)
             elif (begin == end) | (own_set > 0):
@@ -318,32 +318,3 @@ def prompt_attention(
         worker_num_warps=[4, 4],
         worker_num_regs=[224, 56] if BY_SEGMENTS or HEAD > 128 else [216, 72],
     )  # fmt: skip
-
-
-@triton.jit
-def finish_tiles(
-    out: tensor,
-    qkv: tensor,
-    parts: tensor,
-    room: tensor,
-    value_scale: tensor,
-    HEADS: constexpr,
-    KV_HEADS: constexpr,
-    HEAD: constexpr,
-    INPUTS: constexpr,
-    GATED: constexpr,
-    BLOCK_M: constexpr,
-) -> None:
-    """Merges the sums of the tiles that have several sets."""
-    kv_head, first_query = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * BLOCK_M
-    firsts_at = tl.load(parts + 1)
-    if firsts_at == 0:
-        return
-    for index in range(firsts_at + tl.program_id(1), tl.load(parts), tl.num_programs(1)):
-        part = read_part(parts, index)
-        _, _, size, _, _, _, sets, _ = part
-        if (sets > 1) & (first_query < size * HEADS // KV_HEADS):
-            finish_queries(
-                (out, qkv, room), part, kv_head, first_query, value_scale,
-                HEADS, KV_HEADS, HEAD, INPUTS, GATED, BLOCK_M, HEAD,
-            )  # fmt: skip

@@ -4,20 +4,19 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from spectre.kernels import Attend, Memory
+from spectre.kernels.cuda.attention.finish import finish_tiles, finish_trees
 from spectre.kernels.cuda.attention.paged import paged_attention
 from spectre.kernels.cuda.attention.parts import PART_FIELDS, PARTS_A_WORKER, plan_parts
+from spectre.kernels.cuda.gluon import has_gluon
 from spectre.kernels.cuda.programs.fused import rotate_and_store
-from spectre.kernels.devices import has_warp_groups, is_hopper, multiprocessors
+from spectre.kernels.devices import is_hopper, multiprocessors
 from spectre.kernels.layout import PAGE, Batch, Rows, Shape
 from spectre.kernels.weights import Attention, Dimensions, Heads
 
-# Gluon is experimental, and changes between releases. With a later one, prompts are only slower.
-HAS_KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 LONG_STEP = 192  # tokens; a smaller step would have too few long tiles to fill the GPU
 SHORT_TILE = 8  # tokens; most verifications fit in one such tile
 MANY_DECODES = 96  # rows of one token; so many fill the GPU with small programs
@@ -30,6 +29,10 @@ PREFILL_BLOCK_M = 64  # a larger block than this is a prefill's
 # enough for twice as many bytes.
 WIDE_HEAD_BYTES, WIDE_MAX_BLOCK_M = 256, 32
 KEY_BLOCK = 64  # the keys that a program takes at a time, unless a step does better with others
+# A step of up to this many tokens has few tiles, and so each is cut into many parts. Unless a tile
+# has few queries, its last part would take longer to merge them than another kernel takes.
+MUCH_CUT_TOKENS = 64
+FINISHERS = 16  # programs of `finish_tiles` or `finish_trees` for each multiprocessor
 PLANNERS = 32  # programs of `plan_parts`
 ROTATE_VALUES = 2048  # in a program of `rotate_and_store`
 # The room for the sums of parts: so many tokens, unless those would take more than so many values.
@@ -68,7 +71,7 @@ class CudaAttention:
     ) -> None:
         self._epsilon, self._dtype, self._same_bits = size.epsilon, dtype, same_bits
         self._hopper = is_hopper(device)
-        self._has_gluon = has_warp_groups(device) and HAS_KNOWN_GLUON
+        self._has_gluon = has_gluon(device)
         self._tuned_for_fp8 = fp8_kv and self._hopper and dtype.itemsize == 2
         self._multiprocessors = multiprocessors(device)
         # Tiles suit the commonest layers. Any other takes a tile in several programs if need be.
@@ -95,8 +98,6 @@ class CudaAttention:
             return most
         if rows is Rows.SINGLE:
             return 1
-        if rows is Rows.TREES and self._same_bits:  # a program takes its nodes' last keys in turn
-            most = min(most, max(MIN_BLOCK // self._usual.group, 1))
         return min(SHORT_TILE, most, tokens)
 
     def _blocks(self, heads: Heads, shape: Shape, block_m: int) -> _Blocks:
@@ -107,7 +108,8 @@ class CudaAttention:
         if self._is_wide(heads) and self._most_queries(heads) <= WIDE_MAX_BLOCK_M:
             return _Blocks(32, 2, 4, False) if heads.width <= 256 else _Blocks(16, 3, 8, False)
         if self._is_wide(heads):
-            keys, stages = (32, 5) if is_free and not is_prefill else (KEY_BLOCK, 3)
+            keys = 32 if is_free and not is_prefill else KEY_BLOCK
+            stages = 5 if keys * block_m < KEY_BLOCK * PREFILL_BLOCK_M else 3  # as memory allows
             return _Blocks(keys, stages, 8, two_loops=False, resident=1)
         if self._tuned_for_fp8 and is_free:
             # Here a program is bound by its instructions, and larger blocks need fewer for a key.
@@ -122,7 +124,7 @@ class CudaAttention:
             return _Blocks(KEY_BLOCK, 3, 2, two_loops=False, resident=4)
         if is_free and shape.tokens <= FEW_TOKENS and block_m == MIN_BLOCK:
             return _Blocks(32, 5, 4, two_loops=False)
-        return _Blocks(KEY_BLOCK, 5, 4, two_loops=is_free)
+        return _Blocks(KEY_BLOCK, 5, 4, two_loops=is_free and block_m > MIN_BLOCK)
 
     def _suits_prompt_kernel(self, heads: Heads, shape: Shape) -> bool:
         fills_a_program = PREFILL_BLOCK_M < shape.tile * heads.group <= MAX_BLOCK_M
@@ -133,9 +135,10 @@ class CudaAttention:
         tables, shape, same_bits = memory.tables, batch.shape, self._same_bits
         # Each lane may end in a partial tile.
         tiles = min(shape.tokens, tables.padding_lane + shape.tokens // shape.tile)
-        trees: tuple[Tensor | None, Tensor | None] = None, None
-        if shape.trees:
-            trees = (None, _paths(batch.ancestors)) if same_bits else (batch.ancestors, None)
+        by_node = shape.trees and same_bits
+        assert not by_node or shape.tokens <= self._room_tokens, "every node's sums are stored"
+        paths = _paths(batch.ancestors) if by_node else None
+        ancestors = batch.ancestors if shape.trees and not by_node else None
 
         @cache  # layers of one form share a plan
         def planned(window: int, keys: int, workers: int) -> Tensor:
@@ -144,9 +147,13 @@ class CudaAttention:
             )
             plan_parts[(min(workers, PLANNERS),)](
                 parts, batch.lane, batch.slot, batch.position, batch.visible, batch.tile_first,
-                batch.tile_size, tiles, workers, self._room_tokens, window, keys, same_bits,
+                batch.tile_size, tiles, workers, self._room_tokens, window, keys,
+                same_bits, by_node,
             )  # fmt: skip
             return parts
+
+        def finishers(for_a_tile: int) -> tuple[int, int]:
+            return for_a_tile, min(tiles, cdiv(FINISHERS * self._multiprocessors, for_a_tile))
 
         def attend(qkv: Tensor, layer: Attention) -> Tensor:
             heads, kv, block_d = layer.heads, memory.caches[layer.cache], _block_d(layer.heads)
@@ -178,20 +185,31 @@ class CudaAttention:
                 batch.slot, batch.position, batch.visible, batch.stride, *form,
                 heads.sliding_window, heads.scale, *sizes, PAGE, keys, same_bits,
             )  # fmt: skip
-            if for_prompts:  # an unknown Gluon might fail even on import
-                from spectre.kernels.cuda.attention.hopper import finish_tiles, prompt_attention
+            if not teams:  # the layer only stores KV
+                return out
+            is_much_cut = shape.tokens <= MUCH_CUT_TOKENS and block_m > MIN_BLOCK
+            if for_prompts:
+                from spectre.kernels.cuda.attention.hopper import prompt_attention
 
                 prompt_attention[(self._multiprocessors,)](*shared)
-                finish_tiles[heads.kv * MAX_BLOCK_M // MIN_BLOCK, workers](
-                    out, qkv, parts, self._room, kv.scales[1], *sizes, MIN_BLOCK
-                )
-            elif teams:
-                two_loops = blocks.two_loops or (shape.trees and same_bits)
+            else:
                 paged_attention[teams, max(tiles, workers)](
-                    *shared, *trees, self._arrivals, heads.softcap,
-                    min(next_power_of_2(queries), block_m), block_m, block_d, two_loops, overlap,
-                    num_warps=blocks.warps, num_stages=blocks.stages, maxnreg=blocks.registers,
+                    *shared, ancestors, None if by_node or is_much_cut else self._arrivals,
+                    heads.softcap, min(next_power_of_2(queries), block_m), block_m, block_d,
+                    blocks.two_loops, overlap, num_warps=blocks.warps, num_stages=blocks.stages,
+                    maxnreg=blocks.registers, launch_pdl=overlap,
+                )  # fmt: skip
+            if by_node:
+                finish_trees[finishers(heads.kv * shape.tile * cdiv(heads.group, MIN_BLOCK))](
+                    *shared, paths, heads.softcap, MIN_BLOCK, block_d, overlap,
+                    num_warps=max(block_d // 64, 2), num_stages=min(blocks.stages, 3),
                     launch_pdl=overlap,
+                )  # fmt: skip
+            elif for_prompts or is_much_cut:
+                at_once, warps = (MIN_BLOCK, 4) if for_prompts else (1, 1)
+                finish_tiles[finishers(heads.kv * cdiv(queries, at_once))](
+                    out, qkv, parts, self._room, kv.scales[1], *sizes, at_once, block_d, overlap,
+                    num_warps=warps, launch_pdl=overlap,
                 )  # fmt: skip
             return out
 

@@ -49,6 +49,12 @@ def weighed(
 
 
 @triton.jit
+def no_sums(BLOCK_M: constexpr, BLOCK_D: constexpr) -> tl.tuple:
+    total = tl.zeros([BLOCK_M], tl.float32)
+    return total + NO_PEAK, total, tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+
+
+@triton.jit
 def merged(sums: tl.tuple, later: tl.tuple) -> tl.tuple:
     """The sums over two sets of keys. If either set is empty, they are exactly the other's."""
     peak = tl.maximum(sums[0], later[0])

@@ -77,6 +77,34 @@ def _sums(
     return sums
 
 
+@triton.jit
+def _places(m: tensor, n: tensor, tokens: tensor, rows: tensor) -> tuple[tensor, tensor]:
+    """Where a tile's sums lie in the output, and which of them exist."""
+    return m[None, :].to(tl.int64) * rows + n[:, None], (m < tokens)[None, :] & (n < rows)[:, None]
+
+
+@triton.jit
+def store_product(
+    out: tensor,
+    sums: tensor,
+    bias: tensor,
+    m: tensor,
+    n: tensor,
+    tokens: tensor,
+    rows: tensor,
+    adds: tensor,
+    FP8: constexpr,
+) -> None:
+    """For the library's bits, a sum is rounded before it is added to x, and in FP8 to a bias."""
+    place, inside = _places(m, n, tokens, rows)
+    KIND: constexpr = out.dtype.element_ty if FP8 else tl.float32
+    if bias is not None:
+        sums = sums.to(KIND).to(tl.float32) + tl.load(bias + n, n < rows)[:, None]
+    if adds:
+        sums = sums.to(out.dtype.element_ty).to(tl.float32) + tl.load(out + place, inside)
+    tl.store(out + place, sums, inside)
+
+
 @triton.jit(do_not_specialize=["tokens", "splits", "adds"])
 def tiled_product(
     out: tensor,
@@ -116,9 +144,8 @@ def tiled_product(
     )  # fmt: skip
     # A product that started any sooner would crowd into the few multiprocessors that have room.
     let_next_start(OVERLAP)
-    place = m[None, :].to(tl.int64) * rows + n[:, None]
-    inside = (m < tokens)[None, :] & (n < rows)[:, None]
     if partial is not None:
+        place, inside = _places(m, n, tokens, rows)
         tl.store(partial + part * tokens * rows + place, sums, inside)
         tl.debug_barrier()  # every thread's stores must precede the arrival that announces them
         counter = arrivals + across * tl.num_programs(1) + tl.program_id(1)
@@ -133,13 +160,7 @@ def tiled_product(
                 other = tl.full([1, 1], first + offset, tl.int32)
                 own = partial + other * tokens * rows + place
                 sums += tl.load(own, inside & (other < splits), 0.0, cache_modifier=".cg")
-    # For the library's bits, a sum is rounded before it is added to x, and in FP8 to a bias too.
-    KIND: constexpr = tl.float32 if scales is None else out.dtype.element_ty
-    if bias is not None:
-        sums = sums.to(KIND).to(tl.float32) + tl.load(bias + n, n < rows)[:, None]
-    if adds:
-        sums = sums.to(out.dtype.element_ty).to(tl.float32) + tl.load(out + place, inside)
-    tl.store(out + place, sums, inside)
+    store_product(out, sums, bias, m, n, tokens, rows, adds, scales is not None)
 
 
 @triton.jit(do_not_specialize=["tokens"])
