@@ -34,13 +34,6 @@ LAYERS = {
     "max_position_embeddings": 1024,
 }
 LONG = random_prompt(random.Random(0), 700)
-PATIENCE = 400_000  # the rig's ticks go on while a GPU works
-
-
-def answers(rig, prompts, count, **options):
-    requests = [rig.submit(prompt, count, **options) for prompt in prompts]
-    rig.finish(PATIENCE)
-    return list(map(rig.tokens, requests))
 
 
 @pytest.mark.parametrize(
@@ -112,12 +105,12 @@ def test_a_long_request_holds_only_a_window_and_later_ones_find_its_pages(slidin
         rig.step()
     assert capacity.groups == sliding_model.config.num_hidden_layers
     assert engine.pool.size - engine.pool.free <= capacity.pages_to_hold(len(LONG) + 40, 2 * PAGE)
-    rig.finish(PATIENCE)
+    rig.finish()
     answer = rig.tokens(request)
     assert answer == greedy_answer(sliding_model, LONG, 40)
     for prompt, shared in ([*LONG, *answer, 7], 736), ([*LONG[:330], 9, 9], 320):
         before = engine.stats.cached_tokens
-        assert answers(rig, [prompt], 5) == [greedy_answer(sliding_model, prompt, 5)]
+        assert rig.answers([prompt], 5) == [greedy_answer(sliding_model, prompt, 5)]
         assert engine.stats.cached_tokens - before == shared
     rig.assert_nothing_leaked()
 
@@ -136,7 +129,7 @@ def test_answers_stay_the_same_with_drafts_and_little_memory(drafts):
     # One request of the whole window would take 108 pages if no layer slid.
     engine = rig.add("target", target, pages=33, policy="ordinary", max_model_len=576, **options)
     rig.step(5)
-    assert answers(rig, prompts, 24) == [greedy_answer(model, prompt, 24) for prompt in prompts]
+    assert rig.answers(prompts, 24) == [greedy_answer(model, prompt, 24) for prompt in prompts]
     assert engine.stats.accepted_tokens > 20
     rig.assert_nothing_leaked()
 
@@ -148,7 +141,7 @@ def test_a_tree_moves_each_groups_kv_and_a_head_reads_its_targets_window(tmp_pat
         rig = Rig(base=settings)
         engine = rig.add("target", pair.open())
         follow_plan(engine, Plan(in_round_requests=9, in_round_depth=4, trees=True))
-        [answer] = answers(rig, [LONG[:230]], 50, sampling=seeded)
+        [answer] = rig.answers([LONG[:230]], 50, sampling=seeded)
         found.append((engine.runner.capacity.groups > 1, answer, engine.stats.accepted_tokens))
     assert [slides for slides, *_ in found] == [True, False]
     assert found[0][1] == found[1][1] and min(accepted for *_, accepted in found) > 10
@@ -238,5 +231,5 @@ def test_fp8_kv_holds_more_and_drafts_change_no_answer(target, drafter):
     exact = load_runners(dataclasses.replace(SETTINGS, **few_bytes), target)[0]
     assert pages == 4 * exact.capacity.pages  # of float32
     engine = drafted.add("target", target, draft=drafter, policy="ordinary")
-    assert answers(drafted, prompts, 30) == answers(plain, prompts, 30)
+    assert drafted.answers(prompts, 30) == plain.answers(prompts, 30)
     assert engine.stats.accepted_tokens > 10

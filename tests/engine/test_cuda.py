@@ -50,12 +50,6 @@ def capture(runner):
         runner.passes.capture(cuda_recorder())
 
 
-def finish_slowly(rig, prompts, **options):
-    requests = [rig.submit(prompt, 60, **options) for prompt in prompts]
-    rig.finish(limit=400_000)
-    return [rig.tokens(request) for request in requests]
-
-
 def test_graphs_eager_runs_and_transformers_agree():
     model, rng = random_model("qwen3", head_dim=32), random.Random(0)
     target, draft = checkpoint_of(model), checkpoint_of(blurred(model))
@@ -68,8 +62,8 @@ def test_graphs_eager_runs_and_transformers_agree():
     for eager, policy in [(True, "hybrid"), (False, "off"), (False, "ordinary"), (False, "auto")]:
         rig = Rig(base=CUDA)
         engine = rig.add("target", target, draft=draft, policy=policy, enforce_eager=eager)
-        assert finish_slowly(rig, prompts) == greedy
-        assert finish_slowly(rig, prompts, sampling=sampling, logit_bias={5: 2.0}) == sampled
+        assert rig.answers(prompts, 60) == greedy
+        assert rig.answers(prompts, 60, sampling=sampling, logit_bias={5: 2.0}) == sampled
         assert (engine.stats.accepted_tokens > 0) == (policy != "off")
         rig.assert_nothing_leaked()
 
@@ -87,7 +81,7 @@ def test_a_long_prompt_is_as_near_to_transformers_at_its_end_as_earlier():
     # Now it follows another request's decoding in each step, whose rows only the device knows.
     rig.submit(prompt[::-1][:50], 200)
     request = rig.submit(prompt, 1)
-    rig.finish(limit=400_000)
+    rig.finish()
     assert rig.tokens(request)[0] in exact[-1].topk(2).indices
 
 
@@ -141,8 +135,8 @@ def test_grammars_preemption_and_a_remote_drafter_change_nothing(policy, drafter
     rig.add("drafter", checkpoint_of(blurred(model)), lend="memory", device=drafter_on)
     engine = rig.add("target", target, pages=12, drafter=("drafter",), policy=policy)
     rig.step(5)
-    assert finish_slowly(rig, prompts) == on_cpu.answers(prompts, 60)
-    answers = finish_slowly(rig, prompts, **options)
+    assert rig.answers(prompts, 60) == on_cpu.answers(prompts, 60)
+    answers = rig.answers(prompts, 60, **options)
     assert answers == on_cpu.answers(prompts, 60, **options)
     assert all(len(json.loads(target.tokenizer.decode(each[:-1]))) == 40 for each in answers)
     assert engine.stats.preemptions > 0
@@ -210,7 +204,7 @@ def test_each_family_has_the_logits_and_answers_of_transformers_through_graphs(k
     rig.step(5)
     for policy in ("ordinary", "auto", "off"):
         engine.handle(SetPolicy(policy, None))
-        assert finish_slowly(rig, prompts) == expected
+        assert rig.answers(prompts, 60) == expected
     assert 0 < engine.stats.accepted_tokens < engine.stats.draft_tokens
     assert engine.stats.cached_tokens > 0
     rig.assert_nothing_leaked()
@@ -231,7 +225,7 @@ def test_fp8_through_graphs_is_as_near_to_transformers_as_its_rounding_allows(
     checkpoint = open_checkpoint(str(tmp_path)) if form else checkpoint_of(true)
     rig = Rig(base=dataclasses.replace(SMALL, dtype="bfloat16", quantization="fp8"))
     engine = rig.add("target", checkpoint, draft=checkpoint, policy="ordinary", draft_weights="fp8")
-    got, [answer] = logits_of(engine.runner), finish_slowly(rig, [PROMPT])
+    got, [answer] = logits_of(engine.runner), rig.answers([PROMPT], 60)
     assert engine.stats.accepted_tokens > 0
     # Each token of the answer is the best, or as near to it as the logits' error.
     scores = expected_logits(true, PROMPT + answer)[len(PROMPT) - 1 : -1]
@@ -258,7 +252,7 @@ def test_lookups_change_no_answer():
     for prompt in prompts:
         expected = greedy_answer(model, prompt, 60)
         predicted = [*expected[:25], 7, *expected[30:]]
-        assert finish_slowly(rig, [prompt], prediction=predicted) == [expected]
+        assert rig.answers([prompt], 60, prediction=predicted) == [expected]
     assert engine.stats.accepted_tokens > 60
 
 
@@ -270,7 +264,7 @@ def test_a_step_with_a_grammar_is_sampled_after_the_verdict_that_it_queued_behin
     on_cpu, rig = Rig(), Rig(base=CUDA)
     on_cpu.add("target", target)
     rig.add("target", target, policy="off", enforce_eager=eager)
-    assert finish_slowly(rig, prompts, **options) == on_cpu.answers(prompts, 60, **options)
+    assert rig.answers(prompts, 60, **options) == on_cpu.answers(prompts, 60, **options)
 
 
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
@@ -282,10 +276,10 @@ def test_bad_words_and_a_prompts_ranks_are_as_on_a_cpu(eager):
     for base in (BASE, SMALL):
         rig, draft = Rig(base=base), checkpoint_of(blurred(model))
         engine = rig.add("target", target, 9, draft, policy="ordinary", enforce_eager=eager)
-        answers = finish_slowly(rig, prompts, bad_words=words)
+        answers = rig.answers(prompts, 60, bad_words=words)
         assert all(ours != theirs for ours, theirs in zip(answers, usual, strict=True))
         scored = [rig.submit(prompt, 60, prompt_logprobs=2, rank_prompt=True) for prompt in prompts]
-        rig.finish(limit=400_000)
+        rig.finish()
         assert list(map(rig.tokens, scored)) == usual
         assert engine.stats.accepted_tokens > 0 and engine.stats.preemptions > 0
         scores = [score for each in scored for score in rig.outputs[each][0].start.scores]
@@ -307,10 +301,10 @@ def test_a_head_drafts_on_a_gpu_as_on_a_cpu_and_trees_change_no_answer(kind, tmp
         engine = rig.add("target", checkpoint)
         follow_plan(engine, chains := Plan(in_round_requests=9, in_round_depth=4))
         drafts = drafts_by_length(engine)
-        answers = finish_slowly(rig, prompts[1:2], **seeded)
+        answers = rig.answers(prompts[1:2], 60, **seeded)
         del engine.speculator.started
         follow_plan(engine, chains._replace(trees=True))
-        answers += finish_slowly(rig, prompts, **seeded) + finish_slowly(rig, prompts[:1])
+        answers += rig.answers(prompts, 60, **seeded) + rig.answers(prompts[:1], 60)
         found.append((answers, {length: own for length, own in drafts.items() if length < 70}))
         assert engine.stats.accepted_tokens > 40 and engine.speculator._proposers[-1].sources()
         rig.assert_nothing_leaked()

@@ -66,7 +66,7 @@ def test_it_stops_when_its_drafts_are_unlikely_and_a_gpu_one_pass_later(device, 
         learn = engine.speculator._proposers[-1]._calibrate
         with mock.patch.object(DraftModel, "_calibrate", side_effect=learn) as judged:
             request = rig.submit(PROMPTS[2], 100)
-            rig.finish(limit=400_000)
+            rig.finish()
         depths = [call.args[4].shape[1] for call in judged.call_args_list]
         assert rig.tokens(request) == greedy_answer(model, PROMPTS[2], 100)
         assert statistics.mode(depths) == depth

@@ -22,7 +22,7 @@ def rig_on(device):
 
 def answer(rig, prompt, count=30, **options):
     request = rig.submit(prompt, count, **options)
-    rig.finish(limit=400_000)
+    rig.finish()
     return rig.tokens(request), rig.outputs[request][-1]
 
 

@@ -76,7 +76,7 @@ def test_queued_rounds_in_padded_graphs_give_the_answers_of_plain_steps(drafts, 
     found = []
     for each in (plain, rig):
         requests = [each.submit(prompt, 14, **own) for prompt, own in asked]
-        each.finish(limit=400_000)
+        each.finish()
         found.append([each.tokens(request) for request in requests])
     assert found[1] == found[0]
     assert engine.stats.accepted_tokens > 4

@@ -75,7 +75,7 @@ def test_an_option_does_what_it_says_with_drafts_or_none(
     for rig, _ in rigs(target, drafter, device):
         bystander = rig.submit(PROMPTS[1], 30)
         requests = [rig.submit(prompt, 30, **OPTIONS[name]) for prompt in PROMPTS]
-        rig.finish(limit=400_000)
+        rig.finish()
         assert [rig.tokens(request) for request in requests] == expected
         assert rig.tokens(bystander) == untouched
 
@@ -145,7 +145,7 @@ def test_logprobs_of_prompt_and_answer_are_the_models_own(
         for _ in range(2):  # the second time, the prompts are in the prefix cache
             rig.submit(PROMPTS[0], 70)
             requests = [rig.submit(prompt, 60, **options) for prompt in PROMPTS]
-            rig.finish(limit=400_000)
+            rig.finish()
         assert engine.stats.preemptions > 0
         for prompt, request in zip(PROMPTS, requests, strict=True):
             outputs, tokens = rig.outputs[request], torch.tensor(prompt + rig.tokens(request))

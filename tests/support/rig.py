@@ -4,8 +4,10 @@ import copy
 import dataclasses
 import itertools
 import random
+import time
 
 import numpy as np
+import torch
 
 from spectre.engine.build import assemble, warm_up_both
 from spectre.engine.commands import Submit
@@ -20,6 +22,9 @@ from spectre.speculation.drafter.lender import EXPIRY
 from tests.support.network import Clock, DrafterEnd, Network, TargetEnd
 
 TICK = 0.001
+# Requests have stalled after so many ticks. But ticks go on while a GPU works, and other tests'
+# processes take turns on it, so there the time must have passed too.
+MOST_TICKS, GPU_PATIENCE_SECONDS = 20_000, 600
 DRAFTER_STEPS = 6  # in a tick, where a target takes one
 # Tiny models soon repeat themselves, so lookups would take the place of the drafter under test.
 BASE = Settings(
@@ -186,12 +191,13 @@ class Rig:
     def tokens(self, request):
         return [token for output in self.outputs[request] for token in output.tokens]
 
-    def finish(self, limit=20_000):
-        for _ in range(limit):
+    def finish(self):
+        deadline = time.monotonic() + GPU_PATIENCE_SECONDS * torch.cuda.is_available()
+        for ticks in itertools.count():
             self.step()
             if all(engine.idle for engine in self.engines.values()):
                 return
-        raise AssertionError("requests stalled")
+            assert ticks < MOST_TICKS or time.monotonic() < deadline, "requests stalled"
 
     def answers(self, prompts, count, **options):
         requests = [self.submit(prompt, count, **options) for prompt in prompts]
@@ -212,8 +218,7 @@ class Rig:
 def tokens_and_scores(rig, asked, count):
     """For each prompt and its options, all asked at once."""
     requests = [rig.submit(prompt, count, **options) for prompt, options in asked]
-    # Ticks go on while a GPU works, and other tests' processes may take turns on it.
-    rig.finish(limit=10_000 * count)
+    rig.finish()
     return [
         (rig.tokens(each), [score for output in rig.outputs[each] for score in output.scores or ()])
         for each in requests
