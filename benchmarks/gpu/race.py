@@ -15,10 +15,10 @@ must fit in the GPU's memory. vLLM must be installed beside Spectre. The servers
   plugin         vLLM with Spectre's plugin
   plugin-dflash  the same beside vLLM's DFlash, with no depth given; likewise -eagle3 and -mtp
   spectre        Spectre's engine
-  spectre-bits-on, spectre-bits-off
-                 the same with --same-bits on, and off
   spectre-draft  the same with --draft-model
   spectre-dflash the same with a DFlash head; likewise spectre-eagle3 and spectre-mtp
+
+Any of Spectre's names may end in -bits-off, for --same-bits off.
 
 A head has random weights, and its drafts are accepted as often as the emulated drafter's are right.
 vLLM's answers with a head are then counted, and not checked. Of its depths with one head, one that

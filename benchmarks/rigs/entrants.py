@@ -48,14 +48,16 @@ PATIENT = {"VLLM_ENGINE_READY_TIMEOUT_S": "3600"}
 WITH_A_DEPTH = "vllm-draft", *(f"vllm-{method}" for method in heads.METHODS)
 WITHOUT_A_DEPTH = "vllm", "vllm-fp8", "plugin", "spectre", "spectre-draft"
 WITHOUT_A_DEPTH += "vllm-fp8kv", "spectre-fp8kv", "vllm-invariant", "plugin-invariant"
-SAME_BITS = {"spectre-bits-on": "on", "spectre-bits-off": "off"}
+BITS_OFF = "-bits-off"
 WITH_A_HEAD = tuple(f"{own}-{method}" for own in ("spectre", "plugin") for method in heads.METHODS)
 
 
 def is_known(name: str) -> bool:
     kind, _, depth = name.partition(":")
     has_depth = kind in WITH_A_DEPTH and depth.isdigit() and int(depth) > 0
-    return has_depth or name in (*WITHOUT_A_DEPTH, *WITH_A_HEAD, *SAME_BITS)
+    if name.startswith("spectre"):
+        name = name.removesuffix(BITS_OFF)
+    return has_depth or name in (*WITHOUT_A_DEPTH, *WITH_A_HEAD)
 
 
 class Entrant:
@@ -67,7 +69,7 @@ class Entrant:
     def __init__(self, name: str, args: argparse.Namespace, home: Path) -> None:
         self.name, self._args, self._home = name, args, home
         self._own_drafter, self._closed = "draft" in name, False
-        kind, _, depth = name.partition(":")
+        kind, _, depth = name.removesuffix(BITS_OFF).partition(":")
         self._depth, method = int(depth or 0), kind.partition("-")[2]
         self.head = method if method in heads.METHODS else None
         self._kv_dtype = "fp8" if method == "fp8kv" else "auto"
@@ -109,7 +111,7 @@ class Entrant:
             "max_num_seqs": MOST_REQUESTS,
             "enable_prefix_caching": self._caches,
             "kv_cache_dtype": self._kv_dtype,
-            "same_bits": SAME_BITS.get(self.name, "auto"),
+            "same_bits": "off" if self.name.endswith(BITS_OFF) else "auto",
             "log_level": "warning",
         }
         if self._args.cache_gib == math.inf:

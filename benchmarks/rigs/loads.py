@@ -31,7 +31,7 @@ LOADS = {
     "chat": Load("the trace's acceptance rate, with no drafter up"),
     "remote": Load(
         "the same, with an emulated drafter",
-        "^(vllm|plugin|plugin-invariant|spectre|spectre-bits-o.+)$",
+        "^(vllm|plugin|plugin-invariant|spectre|spectre-bits-off)$",
         drafter=True,
     ),
     "chains": Load("chat, with no trees", f"^spectre{_WITH_A_HEAD}", (1,), trees=False),

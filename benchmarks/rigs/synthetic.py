@@ -99,8 +99,9 @@ def _ends(
     config: PreTrainedConfig, trace: Trace, drafter: bool, device: str
 ) -> Iterator[tuple[str, Tensor]]:
     hidden, vocab, ring = config.hidden_size, config.vocab_size, len(trace)
-    embedding = F.normalize(torch.randn(vocab, hidden, device=device))
-    head = F.normalize(torch.randn(vocab, hidden, device=device))
+    # These hold the agreement, which arithmetic in vLLM's default type would blur.
+    embedding = F.normalize(torch.randn(vocab, hidden, device=device, dtype=torch.float32))
+    head = F.normalize(torch.randn_like(embedding))
     before = embedding[:ring].roll(1, 0)
     if drafter:
         # A spare id is close to the token that it displaces, so a miss leaves no less confidence.

@@ -3,7 +3,6 @@
 vLLM imports this in each worker when it is given `--worker-extension-cls` with `Extension`.
 """
 
-import itertools
 import json
 import os
 from pathlib import Path
@@ -13,7 +12,6 @@ import numpy as np
 import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-from vllm.utils.torch_utils import set_default_torch_dtype
 
 from benchmarks.rigs.controls import ORDERS, steerable, wait_for_turn
 from benchmarks.rigs.edits import Edits
@@ -48,11 +46,7 @@ class Loader(BaseModelLoader):
         else:
             accept_as_ordered()
         checkpoint = synthetic(folder.name, trace, drafter=folder.parent.name == "drafter")
-        tensors = steerable(checkpoint.tensors)
-        # The embedding and the head hold the agreement, which bfloat16 arithmetic would blur.
-        with set_default_torch_dtype(torch.float32):
-            ends = list(itertools.islice(tensors, 2))
-        model.load_weights(itertools.chain(ends, tensors))
+        model.load_weights(steerable(checkpoint.tensors))
 
 
 def accept_as_ordered() -> None:
