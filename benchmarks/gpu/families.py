@@ -8,6 +8,7 @@ Settings may follow a shape. With one that begins `draft_`, the shape is run as 
 
 import argparse
 import gc
+import itertools
 import json
 import re
 import statistics
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from benchmarks.rigs.common import save, spread
@@ -23,10 +25,11 @@ from benchmarks.rigs.gpu import drafter_alone, fill_memory, make_rows, queue
 from benchmarks.rigs.sampling import WAYS, SampledSteps
 from benchmarks.rigs.synthetic import synthetic
 from benchmarks.rigs.traces import load_trace
+from spectre.engine.device.batch import Room
 from spectre.engine.device.graphs import cuda_recorder
 from spectre.engine.device.loading import load_runners
 from spectre.engine.device.runner import Runner
-from spectre.engine.step import Step
+from spectre.engine.step import Kind, Spans, Step
 from spectre.settings import Settings
 
 CONTEXT, CHUNK = 512, 2048
@@ -42,10 +45,14 @@ CASES = {
 }
 
 
-def load(case: str, layers: int | None, kv_bytes: int, window: int) -> tuple[Settings, Runner]:
+def load(
+    case: str, layers: int | None, kv_bytes: int, window: int, trees: bool = False
+) -> tuple[Settings, Runner]:
     shape, _, text = case.partition(":")
     pairs = (each.split("=") for each in text.split(",") if each)
     options = {name: json.loads(value) if value.isdecimal() else value for name, value in pairs}
+    if trees:  # only a target that has a drafter gets graphs for them
+        options["drafter"] = ("tcp://127.0.0.1:7100",)
     settings = Settings(
         shape, max_model_len=window, max_num_seqs=64, max_num_batched_tokens=256,
         enable_prefix_caching=False, kv_cache_memory_bytes=kv_bytes, **options,
@@ -70,6 +77,25 @@ def step_ms(runner: Runner, context: int, batch: int, width: int) -> float:
         tickets.append(queue(runner, Step(rows=moved)))
     # The first step uploads the tokens.
     return 1000 * statistics.mean([runner.collect(ticket).seconds for ticket in tickets][1:])
+
+
+def tree_ms(runner: Runner, context: int, tokens: int) -> float:
+    """The forward pass over a lone request's binary tree."""
+    rows, paths = make_rows(runner, 1, tokens, context), [0]
+    runner.collect(queue(runner, Step(rows=rows)))  # uploads the tokens
+    for node in range(tokens - 1):
+        paths.append(paths[node // 2] | 1 << node)
+    tree = Spans.of(rows)._replace(kind=Kind.TREE, ancestors=np.array([paths[1:]]))
+    with runner.on_stream():
+        prepared = runner.passes.prepare([tree], [], Room(trees=True))
+        runner.passes.forward(prepared)
+        began = runner.mark()
+        for _ in range(STEPS):
+            runner.passes.forward(prepared)
+        ended = runner.mark()
+    while not ended.passed():
+        pass
+    return 1000 * began.seconds_until(ended) / STEPS
 
 
 def prefill_ms(runner: Runner, context: int) -> float:
@@ -110,6 +136,7 @@ def main() -> None:
     parser.add_argument("--cache-gib", type=float, default=16)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--long", type=int, nargs="+", default=[], help="also these contexts")
+    parser.add_argument("--trees", type=int, nargs="+", default=[], help="of so many tokens")
     parser.add_argument("--sampling", metavar="CASE", help="also time this one's whole engine")
     parser.add_argument("--kernels", metavar="REGEX", help="say where these cases' time goes")
     parser.add_argument("--out", type=Path)
@@ -117,10 +144,13 @@ def main() -> None:
     results: dict[str, dict[str, list[float]]] = {}
     window = max(args.long, default=0) + 2 * CHUNK
     for case in args.cases:
-        settings, runner = load(case, args.layers, int(args.cache_gib * 2**30), window)
+        kv_bytes = int(args.cache_gib * 2**30)
+        settings, runner = load(case, args.layers, kv_bytes, window, bool(args.trees))
         results[case] = times = {}
         print(case)
         works = measurements(runner, args.long)
+        for context, tokens in itertools.product((CONTEXT, *args.long), args.trees):
+            works[f"a tree of {tokens} after {context}"] = partial(tree_ms, runner, context, tokens)
         if case == args.sampling:
             works |= whole_steps(settings, runner)
         for name, work in works.items():

@@ -11,6 +11,7 @@ from spectre.errors import SetupError
 from spectre.kernels.devices import has_warp_groups, is_hopper
 from spectre.models.checkpoint import Checkpoint
 from spectre.models.decoder import Model, dimensions_of
+from spectre.models.families.support import has_family
 from spectre.models.heads.saved import SavedHead
 from spectre.protocol import messages as wire
 from spectre.settings import Settings
@@ -19,8 +20,8 @@ log = logging.getLogger(__name__)
 
 # A narrower model's step is bound by launches. FP8 saves it little, and lowers acceptance.
 FP8_DRAFTER_HIDDEN = 2048
-SAME_BITS_HIDDEN = 4096  # a narrower model's products are faster if they are split or fused
-SAME_BITS_HEAD = 128  # wider heads, like capped scores, have other blocks that have not been timed
+# A narrower model's products are faster if they are split or fused, and its step is mostly those.
+SAME_BITS_HIDDEN, SAME_BITS_FP8_HIDDEN = 2048, 4096
 
 
 def load_runners(
@@ -62,12 +63,14 @@ def _wants_same_bits(
     if settings.same_bits != "auto":
         return settings.same_bits == "on"
     size = dimensions_of(config := checkpoint.config)
-    has_fp8 = settings.quantization == "fp8" or checkpoint.fp8 or settings.has_fp8_kv
-    # Recurrent layers have no heads here, so a model with any is not plain.
-    plain_layers = sum(each.width <= SAME_BITS_HEAD and not each.softcap for each in size.heads)
-    is_plain = plain_layers == config.num_hidden_layers and not (size.experts or has_fp8)
-    is_tuned = has_warp_groups(device) and dtype.itemsize == 2
-    return is_tuned and is_plain and size.hidden >= SAME_BITS_HIDDEN
+    has_fp8 = settings.quantization == "fp8" or checkpoint.fp8
+    is_wide = size.hidden >= (SAME_BITS_FP8_HIDDEN if has_fp8 else SAME_BITS_HIDDEN)
+    is_tuned = has_warp_groups(device) and dtype.itemsize == 2 and not settings.has_fp8_kv
+    # A recurrent layer has no heads here. Capped scores have no quick kernel for prompts.
+    is_plain = sum(not each.softcap for each in size.heads) == config.num_hidden_layers
+    # In transformers' code, torch multiplies by the experts, and adds in an order of its own.
+    owns_its_sums = not size.experts or has_family(config.to_dict())
+    return is_wide and is_tuned and is_plain and owns_its_sums
 
 
 def _check_same_bits(settings: Settings, model: Model) -> None:
