@@ -14,7 +14,6 @@ import numpy as np
 
 from benchmarks.rigs.common import read_jsonl
 from benchmarks.rigs.traces import FOLDER, MAIN, load_trace
-from spectre.planner.steady import SteadyLoad
 from spectre.speculation.arrays import Ints, TokenRows
 from spectre.speculation.proposers.lookups import proposer
 from spectre.speculation.proposers.lookups.search import Search
@@ -54,15 +53,6 @@ def showing_edits(tensors: Callable[[], Any]) -> Any:
     """A checkpoint's tensors. The process that loads them is the one that makes the engine."""
     Edits().shown_to_lookups().start()
     return tensors()
-
-
-class EditLoad(SteadyLoad):
-    def __init__(self, edits: Edits, *args: Any) -> None:
-        self._edits = edits
-        super().__init__(*args)
-
-    def request(self, key: int, to_come: int) -> tuple[list[int], int]:
-        return self._edits.request(key, to_come / self._answer)
 
 
 class _RecordedSearch(Search):

@@ -53,9 +53,7 @@ class EmulatedPair:
         )
         self._trace, self.cost = trace, self._times.cost_curve()
 
-    def engine(self, options: dict, *, private: bool, **changes: object) -> Engine:
-        if private:
-            raise SystemExit("A private drafter needs a GPU")
+    def engine(self, options: dict, **changes: object) -> Engine:
         changes = {"lookup": False} | changes
         settings = Settings("emulated target", enable_prefix_caching=False, **changes)
         return emulated_engine(
