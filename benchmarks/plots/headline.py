@@ -54,7 +54,9 @@ def main() -> None:
     bars(gpu, [each.split()[-1] for each in header[2:5]], series, RACE_COLOURS)
     gpu.axhline(1, color=GREY, linestyle=":")
     gpu.set(xlabel="requests at once", ylabel="speed over stock vLLM's, prefill included")
-    gpu.set_title("8B on an H200 (synthetic weights; a second GPU is emulated)", fontsize=10)
+    gpu.set_title(
+        "8B on an H200 with a slow host (synthetic; a second GPU is emulated)", fontsize=10
+    )
 
     columns = {name: own for name, *own in zip(*table(page, "Against other servers"), strict=True)}
     series = {name: columns[name] for name in ("vLLM", "llama.cpp")}
