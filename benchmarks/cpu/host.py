@@ -132,7 +132,7 @@ def handover(
     trace, work, addresses = profile.trace(), Workload(batch), (drafter.address,)
     pair = EmulatedPair(profile, trace)
     options = {"connect": connect(addresses)}
-    engine = pair.engine(options, drafter=addresses, policy=args.policy)
+    engine = pair.engine(options, private=False, drafter=addresses, policy=args.policy)
     target, runs, steps = TargetWatch(engine), list[list[tuple[Leg, Leg]]](), 0
     quiet_collector()
     for repeat in range(args.repeats):

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -28,15 +29,17 @@ KEPT_DRAFTER_ROUNDS = 400  # of a run, for fitting a profile
 
 
 class Bench:
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, cases: set[Case]) -> None:
         self.emulated, self.trace = EmulatedDrafter(), load_trace()
         self.times, self._ring = None, 0
         if args.emulated:
             self.pair = EmulatedPair(load_profile(args.emulated), self.trace)
             self.times = self.pair.draft_times
         else:
-            measures = not args.drafter_times
-            self.pair = Synthetic(self.trace, args.target, args.drafter if measures else None)
+            drafters = {case.drafter for case in cases if case.drafts}
+            measures = "emulated" in drafters and not args.drafter_times
+            loads = measures or "private" in drafters
+            self.pair = Synthetic(self.trace, args.target, args.drafter if loads else None)
             layers = getattr(config_of(args.drafter), "layer_types", None) or ()
             self._ring = BRANCHING_RING if "linear_attention" in layers else 0
             if measures:
@@ -50,14 +53,20 @@ class Bench:
             self.times = msgspec.structs.replace(measured, host=DRIVER_SECONDS, host_per_row=0.0)
 
     def engine(self, case: Case) -> Engine:
-        addresses = (self.emulated.address,)
+        private = case.drafter == "private"
+        addresses = () if private else (self.emulated.address,)
         options = {"connect": connect(addresses)}
-        return self.pair.engine(options, drafter=addresses, policy=case.policy)
+        return self.pair.engine(options, private=private, drafter=addresses, policy=case.policy)
 
-    def drafter(self, case: Case) -> contextlib.AbstractContextManager[None]:
-        if not case.drafts:
-            return contextlib.nullcontext()
-        return self.emulated.lending(self.times, case.agreement_trace(), self._ring)
+    @contextlib.contextmanager
+    def drafter(self, case: Case) -> Iterator[None]:
+        if case.drafts and case.drafter == "emulated":
+            with self.emulated.lending(self.times, case.agreement_trace(), self._ring):
+                yield
+            return
+        if case.drafts:
+            self.pair.follow(case.agreement_trace())
+        yield
 
     def measure(self, work: Workload, cases: list[Case], repeats: int) -> dict[Case, list[dict]]:
         engines = {case: self.engine(case) for case in [PLAIN, *cases]}
@@ -66,12 +75,12 @@ class Bench:
         quiet_collector()
         for repeat in range(repeats):
             for case, engine in engines.items():
-                with self.drafter(case):
+                with self.drafter(case), meters[case].timing_draft_prefills():
                     first, tokens = repeat * 1000, case.tokens(work)
                     rounds = run(
                         engine, self.trace, work, first, tokens=tokens, drafting=case.drafts
                     )
-                lent = self.emulated.rounds if case.drafts else []
+                lent = self.emulated.rounds if case.drafts and case.drafter == "emulated" else []
                 lent = lent[:: len(lent) // KEPT_DRAFTER_ROUNDS + 1]
                 result = {
                     "rounds": rounds,
@@ -131,7 +140,7 @@ def main() -> None:
         for work, cases in EXPERIMENTS[name]:
             if work.batch in (args.batches or [work.batch]):
                 wanted.setdefault(work, {}).update(dict.fromkeys(cases))
-    bench = Bench(args)
+    bench = Bench(args, {case for cases in wanted.values() for case in cases})
     results = {"target": bench.pair.cost.measured, "drafter": bench.times, "cells": []}
     began = time.monotonic()
     for work, cases in wanted.items():

@@ -11,10 +11,14 @@ from spectre.planner.trace import Trace
 @dataclass(frozen=True)
 class Case:
     policy: str = "auto"
+    drafter: str = "emulated"  # or "private", on the target's GPU
     agreement: float | None = None  # every position agrees by this chance, in place of the trace
 
     def __str__(self) -> str:
-        return self.policy if self.agreement is None else f"{self.policy} at {self.agreement}"
+        changed = (
+            f"{k}={v}" for k, v in vars(self).items() if v != getattr(Case, k) and k != "policy"
+        )
+        return " ".join([self.policy, *changed])
 
     @property
     def drafts(self) -> bool:
@@ -38,4 +42,5 @@ PLAIN = Case("off")
 EXPERIMENTS: dict[str, list[tuple[Workload, list[Case]]]] = {
     "headline": [(Workload(batch), [Case()]) for batch in (1, 32, 64, 128)],
     "useless": [(Workload(batch), [Case(agreement=0)]) for batch in (1, 32)],
+    "private": [(Workload(batch), [Case(drafter="private")]) for batch in (1, 32, 64)],
 }

@@ -53,7 +53,9 @@ class EmulatedPair:
         )
         self._trace, self.cost = trace, self._times.cost_curve()
 
-    def engine(self, options: dict, **changes: object) -> Engine:
+    def engine(self, options: dict, *, private: bool, **changes: object) -> Engine:
+        if private:
+            raise SystemExit("A private drafter needs a GPU")
         changes = {"lookup": False} | changes
         settings = Settings("emulated target", enable_prefix_caching=False, **changes)
         return emulated_engine(

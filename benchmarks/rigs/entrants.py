@@ -183,6 +183,8 @@ class Entrant:
     def under(self, load: Load) -> Iterator[None]:
         if self.head and self.checks_answers:
             self.controls.order("head_acceptance", load.head_acceptance)
+        if self.head and self.name.startswith("spectre"):
+            self.controls.order("trees", load.trees)
         if not (self._emulated and load.drafter):
             if self._emulated:
                 wait_until(lambda: not self.server.remote_drafters_up(), "its drafter is missed")

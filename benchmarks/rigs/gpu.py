@@ -19,6 +19,7 @@ from spectre.engine.schedule.pages import PagePool
 from spectre.engine.sequence import Row, Sequence
 from spectre.engine.step import Kind, Spans, Step, describe_step
 from spectre.kernels.layout import pages_for
+from spectre.kernels.weights import Fp8Linear, Linear
 from spectre.planner.fit import fit_steps
 from spectre.planner.profile import StepTimes
 from spectre.planner.steady import HeadStartPool
@@ -160,11 +161,12 @@ def measure_drafter(runner: Runner) -> tuple[StepTimes, float]:
 
 
 class Synthetic:
-    """A target, loaded once for any number of engines, and perhaps a drafter to be timed."""
+    """A target and perhaps a drafter, loaded once for any number of engines."""
 
     def __init__(self, trace: Trace, target: str, drafter: str | None) -> None:
         self.checkpoint = synthetic(target, trace)
-        draft = synthetic(drafter, trace, drafter=True) if drafter else None
+        self._draft = synthetic(drafter, trace, drafter=True) if drafter else None
+        self._drafter, self._trace = drafter, trace
         self.settings = Settings(
             target,
             max_model_len=WINDOW,
@@ -172,14 +174,37 @@ class Synthetic:
             lookup=False,  # a trace repeats itself, as real answers would not
             gpu_memory_utilization=0.96,
         )
-        self.runner, draft_model = load_runners(self.settings, self.checkpoint, draft)
-        for owner in filter(None, (self.runner, draft_model)):
+        self.runner, self._draft_model = load_runners(self.settings, self.checkpoint, self._draft)
+        for owner in filter(None, (self.runner, self._draft_model)):
             fill_memory(owner)
-        self.cost = warm_up_both(self.runner, draft_model, graphs=True)
-        self.draft_runner = draft_model and drafter_alone(self.settings, self.runner, draft_model)
+        self.cost = warm_up_both(self.runner, self._draft_model, graphs=True)
+        self.draft_runner = self._draft_model and drafter_alone(
+            self.settings, self.runner, self._draft_model
+        )
 
-    def engine(self, options: dict, **changes: object) -> Engine:
+    def follow(self, trace: Trace) -> None:
+        """Gives the private drafter another agreement."""
+        if trace is not self._trace:
+            tensors, model = (
+                synthetic(self._drafter, trace, drafter=True).tensors(),
+                self.draft_runner.model,
+            )
+            head = next(tensor for name, tensor in tensors if name == "lm_head.weight")
+            new = Linear(head.to(model.device, model.dtype))
+            model.ops.prepare(new)
+            if isinstance(model.head, Fp8Linear):
+                new = Fp8Linear.narrowed(new)
+                model.head.scales.copy_(new.scales)
+            model.head.weight.copy_(new.weight)  # in place, because graphs hold its address
+            self._trace = trace
+            if self.runner.overlaps:
+                torch.cuda.synchronize()
+
+    def engine(self, options: dict | None = None, *, private: bool, **changes: object) -> Engine:
         """`options` go to `assemble`, and `changes` to the settings."""
-        settings = dataclasses.replace(self.settings, **changes)
-        options = {"make_pool": HeadStartPool, **options}
-        return assemble(settings, self.checkpoint, self.runner, self.cost, None, **options)
+        settings = dataclasses.replace(
+            self.settings, draft_model=self._drafter if private else None, **changes
+        )
+        pair = (self._draft, self._draft_model) if private else None
+        options = {"make_pool": HeadStartPool, **(options or {})}
+        return assemble(settings, self.checkpoint, self.runner, self.cost, pair, **options)

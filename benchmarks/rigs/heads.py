@@ -14,7 +14,7 @@ import numpy as np
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
-from benchmarks.rigs.synthetic import synthetic
+from benchmarks.rigs.synthetic import synthetic, with_agreement
 from spectre.planner.trace import Trace
 
 METHODS = "dflash", "eagle3", "mtp"
@@ -75,7 +75,9 @@ def stored_config(method: str, target: PreTrainedConfig) -> dict[str, Any]:
 
 
 def head_trace(trace: Trace, acceptance_rate: float | None) -> Trace:
-    return trace if acceptance_rate is None else trace.degraded(acceptance_rate)
+    if acceptance_rate is None:
+        return trace
+    return trace.degraded(acceptance_rate) if acceptance_rate else with_agreement(trace, 0)
 
 
 def _eagle3(target: PreTrainedConfig) -> dict[str, Any]:

@@ -2,13 +2,18 @@
 
 import itertools
 import time
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
+
+import torch
 
 from spectre.engine.device.runner import Mark, Ticket
 from spectre.engine.engine import Engine
+from spectre.engine.proposers.draft_model import DraftModel
 from spectre.engine.step import Result, Step
-from spectre.speculation.arrays import Branches, Proposal
+from spectre.speculation.arrays import Branches, Ints, Proposal
 from spectre.speculation.journal import Round
 
 
@@ -18,9 +23,15 @@ class _Metered:
 
     waited: bool = False  # for a drafter, while the device had nothing to do
     prefill: bool = False
+    draft_prefills: list[tuple[Mark, Mark]] = field(default_factory=list)
     seconds: float = 0.0
     end: Any = None  # a `Mark`, or an emulated device's time
     seen_at: float = 0.0
+
+    def busy(self) -> float:
+        return self.seconds + sum(
+            began.seconds_until(ended) for began, ended in self.draft_prefills
+        )
 
     def since(self, earlier: "_Metered") -> float:
         if isinstance(self.end, Mark):
@@ -63,11 +74,23 @@ class IdleMeter:
         self._steps.append(step)
         return result
 
+    def timing_draft_prefills(self) -> AbstractContextManager[Any]:
+        """A draft model reads prompts between the target's steps, where no `Result` counts them."""
+        prefill = DraftModel._prefill
+
+        def timed(model: DraftModel, rows: Ints) -> None:
+            stream = torch.cuda.current_stream() if self._runner.uuid else None
+            began = Mark(stream)
+            prefill(model, rows)
+            self._next.draft_prefills.append((began, Mark(stream)))
+
+        return mock.patch.object(DraftModel, "_prefill", timed)
+
     def take(self, rounds: list[Round]) -> dict[str, float]:
         """The idle share of this stretch, and of its rounds with no prefill and no wait."""
         steps, self._steps = self._steps, []
         timed = [
-            (step.seconds, step.since(last), step)
+            (step.busy(), step.since(last), step)
             for last, step in itertools.pairwise(steps)
             if rounds[0].ended < step.seen_at <= rounds[-1].ended
         ]

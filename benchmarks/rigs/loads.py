@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+_WITH_A_HEAD = "-(dflash|eagle3|mtp)"
+
 
 class Load(NamedTuple):
     description: str
@@ -12,6 +14,7 @@ class Load(NamedTuple):
     drafter: bool = False  # whether an emulated drafter is up, which stands for a second GPU
     head_acceptance: float | None = None  # a lower acceptance rate than the trace's
     edits: bool = False
+    trees: bool = True
     agents: bool = False  # then `context` is where a session ends
     decoding: bool = False  # whether the clock starts only once every request has a token
 
@@ -31,10 +34,11 @@ LOADS = {
         "^(vllm|plugin|plugin-invariant|spectre|spectre-bits-off)$",
         drafter=True,
     ),
+    "chains": Load("chat, with no trees", f"^spectre{_WITH_A_HEAD}", (1,), trees=False),
     "edits": Load("the recorded edits", "^(?!vllm$)", (1, 32), context=768, edits=True),
     "faded": Load(
         "heads at an acceptance rate of 0.45, and an emulated drafter",
-        "-(dflash|eagle3|mtp)",
+        _WITH_A_HEAD,
         drafter=True,
         head_acceptance=0.45,
     ),
@@ -51,5 +55,10 @@ LOADS = {
         drafter=True,
         edits=True,
         agents=True,
+    ),
+    # At this rate three drafts give an acceptance length of 2.25, as in vLLM's test of that head.
+    "published": Load("as Qwen3-8B's own EAGLE-3 on chat", "-eagle3", head_acceptance=0.65),
+    "useless": Load(
+        "heads that are never right", f"^(spectre|plugin){_WITH_A_HEAD}", (1, 32), head_acceptance=0
     ),
 }

@@ -9,7 +9,7 @@ import msgspec
 from spectre.engine.engine import Engine
 from spectre.planner.steady import SteadyLoad
 from spectre.planner.trace import Trace
-from spectre.speculation.journal import Round
+from spectre.speculation.journal import PRIVATE, Round
 from spectre.speculation.speculator import CHORES_INTERVAL
 
 WARM_ROUNDS = 16
@@ -51,8 +51,17 @@ def _settle(engine: Engine) -> None:
         speculator.tick(now := time.monotonic())
         for link in engine.links:
             link.send(now)
+        if engine.private:
+            engine.private.work()
         if sessions.owes.any() or not any(speculator.drafters_up().values()):
             unsettled_at = now = time.monotonic()
+
+
+def _rounds_to_catch_up(engine: Engine, work: Workload) -> int:
+    """A draft model reads the prompts that the target skipped, a step's worth in each round."""
+    if not (engine.speculator and PRIVATE in engine.speculator.drafters_up()):
+        return 0
+    return work.batch * work.context // engine.runner.capacity.step_tokens
 
 
 def run(
@@ -63,6 +72,7 @@ def run(
     *,
     tokens: int,
     drafting: bool = True,
+    make_load: Callable[..., SteadyLoad] = SteadyLoad,
 ) -> list[Round]:
     """The rounds of one measured stretch. `first` chooses the requests."""
 
@@ -73,12 +83,13 @@ def run(
                 load.take(report := engine.report())
                 msgspec.msgpack.encode(report)  # as the engine's process does
 
-    load = SteadyLoad(engine, trace, work.batch, work.prompt, work.answer, first)
+    load = make_load(engine, trace, work.batch, work.prompt, work.answer, first)
     until(lambda: load.started)
     if drafting:
         _settle(engine)
     load.restart_count()
-    until(lambda: len(load.rounds) > WARM_ROUNDS)
+    warm = WARM_ROUNDS + _rounds_to_catch_up(engine, work)
+    until(lambda: len(load.rounds) > warm)
     if work.batch == 1:  # every policy is to meet the same requests
         until(lambda: load.issued > first + 1)
     load.restart_count()

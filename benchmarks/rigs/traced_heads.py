@@ -21,6 +21,8 @@ from spectre.kernels.layout import LENGTH, Batch, Tables
 from spectre.models.checkpoint import Checkpoint
 from spectre.models.heads import dflash, eagle3, mtp, saved
 from spectre.planner.trace import Trace
+from spectre.speculation import speculator
+from spectre.speculation.policy.plan import TREE_ROWS
 
 # The score of a block's draft j, counted from 0, is the true one with this chance to the power j.
 # Otherwise it is that of a random place in the trace, and tells nothing.
@@ -41,6 +43,7 @@ class _Traced:
         self._trace, self._vocab = head.options["trace"], head.config.vocab_size
         self._table = torch.from_numpy(self._table_for(self._trace)).to(weights.device)
         ORDERS["head_acceptance"] = self._accept_at
+        ORDERS["trees"] = lambda allowed: setattr(speculator, "TREE_ROWS", TREE_ROWS * allowed)
 
     def _accept_at(self, rate: float | None) -> None:
         self._table.copy_(torch.from_numpy(self._table_for(heads.head_trace(self._trace, rate))))
